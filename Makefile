@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Generated stubs refuse an older runtime, so the generator is the oldest version we support.
+GRPCIO_TOOLS := 1.76.0
+PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
+
+.PHONY: demo test lint format proto
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev $(PROTOC)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(PROTOC)/bin/python scripts/generate_stubs.py --check
+
+format: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+proto: $(PROTOC)/installed
+	$(PROTOC)/bin/python scripts/generate_stubs.py
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+$(PROTOC)/installed:
+	$(PYTHON) -m venv $(PROTOC)
+	$(PROTOC)/bin/pip install --quiet grpcio-tools==$(GRPCIO_TOOLS)
+	touch $@

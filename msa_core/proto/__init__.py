@@ -1,0 +1,6 @@
+"""Stubs generated from proto/ by `make proto`."""
+
+from msa_core.proto import api_pb2 as api
+from msa_core.proto import node_pb2 as node
+
+__all__ = ["api", "node"]

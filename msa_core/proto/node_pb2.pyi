@@ -1,0 +1,403 @@
+from msa_core.proto import api_pb2 as _api_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DATA_TYPE_UNSPECIFIED: _ClassVar[DataType]
+    DATA_TYPE_FLOAT32: _ClassVar[DataType]
+    DATA_TYPE_FLOAT16: _ClassVar[DataType]
+    DATA_TYPE_BFLOAT16: _ClassVar[DataType]
+DATA_TYPE_UNSPECIFIED: DataType
+DATA_TYPE_FLOAT32: DataType
+DATA_TYPE_FLOAT16: DataType
+DATA_TYPE_BFLOAT16: DataType
+
+class TensorFrame(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: DataType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Fingerprint(_message.Message):
+    __slots__ = ("model", "weights", "config", "tokenizer", "dtype")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    weights: str
+    config: str
+    tokenizer: str
+    dtype: str
+    def __init__(self, model: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class InfoResponse(_message.Message):
+    __slots__ = ("status", "fingerprint", "block_size")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    status: _api_pb2.NodeStatus
+    fingerprint: Fingerprint
+    block_size: int
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ...) -> None: ...
+
+class Bank(_message.Message):
+    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv")
+    UUID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    COSINE_FIELD_NUMBER: _ClassVar[int]
+    POOLED_KV_FIELD_NUMBER: _ClassVar[int]
+    uuid: str
+    fingerprint: Fingerprint
+    router: str
+    cosine: bool
+    pooled_kv: bool
+    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: bool = ..., pooled_kv: bool = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("index", "addresses")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, index: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PositionRequest(_message.Message):
+    __slots__ = ("bank",)
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ...) -> None: ...
+
+class PositionResponse(_message.Message):
+    __slots__ = ("position",)
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    def __init__(self, position: _Optional[int] = ...) -> None: ...
+
+class Addition(_message.Message):
+    __slots__ = ("number", "version", "chunks")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    version: int
+    chunks: int
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., chunks: _Optional[int] = ...) -> None: ...
+
+class Removal(_message.Message):
+    __slots__ = ("number", "version")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    version: int
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+
+class AppendRequest(_message.Message):
+    __slots__ = ("bank", "after", "through", "layers", "additions", "removals", "frames")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    ADDITIONS_FIELD_NUMBER: _ClassVar[int]
+    REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    after: int
+    through: int
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    additions: _containers.RepeatedCompositeFieldContainer[Addition]
+    removals: _containers.RepeatedCompositeFieldContainer[Removal]
+    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., after: _Optional[int] = ..., through: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., additions: _Optional[_Iterable[_Union[Addition, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class AppendResponse(_message.Message):
+    __slots__ = ("position",)
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    def __init__(self, position: _Optional[int] = ...) -> None: ...
+
+class Query(_message.Message):
+    __slots__ = ("version", "top_k", "reductions")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    top_k: int
+    reductions: _api_pb2.Reductions
+    def __init__(self, version: _Optional[int] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ...) -> None: ...
+
+class ScoreRequest(_message.Message):
+    __slots__ = ("bank", "layer", "queries", "frames")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    layer: int
+    queries: _containers.RepeatedCompositeFieldContainer[Query]
+    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., layer: _Optional[int] = ..., queries: _Optional[_Iterable[_Union[Query, _Mapping]]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class ScoreResponse(_message.Message):
+    __slots__ = ("selections",)
+    SELECTIONS_FIELD_NUMBER: _ClassVar[int]
+    selections: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
+    def __init__(self, selections: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("number", "version")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    version: int
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("bank", "layer", "passages")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    layer: int
+    passages: _containers.RepeatedCompositeFieldContainer[Wanted]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., layer: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Wanted, _Mapping]]] = ...) -> None: ...
+
+class FetchResponse(_message.Message):
+    __slots__ = ("numbers", "frames")
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class Passage(_message.Message):
+    __slots__ = ("number", "version", "token_ids")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    version: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ShardChanges(_message.Message):
+    __slots__ = ("shard", "passages", "removals")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    shard: Shard
+    passages: _containers.RepeatedCompositeFieldContainer[Passage]
+    removals: _containers.RepeatedCompositeFieldContainer[Removal]
+    def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ...) -> None: ...
+
+class EncodeRequest(_message.Message):
+    __slots__ = ("bank", "after", "through", "changes")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    after: int
+    through: int
+    changes: _containers.RepeatedCompositeFieldContainer[ShardChanges]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., after: _Optional[int] = ..., through: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[ShardChanges, _Mapping]]] = ...) -> None: ...
+
+class EncodeResponse(_message.Message):
+    __slots__ = ("failed",)
+    class FailedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    FAILED_FIELD_NUMBER: _ClassVar[int]
+    failed: _containers.ScalarMap[int, str]
+    def __init__(self, failed: _Optional[_Mapping[int, str]] = ...) -> None: ...
+
+class Memory(_message.Message):
+    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
+    ROUTING_INDICES_FIELD_NUMBER: _ClassVar[int]
+    GIVEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    version: int
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    top_k: int
+    reductions: _api_pb2.Reductions
+    routing_indices: _containers.RepeatedScalarFieldContainer[int]
+    given: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
+    max_chunks: int
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ...) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory")
+    PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    prefix_ids: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    first_position: int
+    memory: Memory
+    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
+
+class RouteRequest(_message.Message):
+    __slots__ = ("prompt", "depth")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    depth: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., depth: _Optional[int] = ...) -> None: ...
+
+class RouteResponse(_message.Message):
+    __slots__ = ("round",)
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    round: _api_pb2.Round
+    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ...) -> None: ...
+
+class PrefillRequest(_message.Message):
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "return_logits")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    sampling: _api_pb2.Sampling
+    fingerprint: Fingerprint
+    block_size: int
+    return_logits: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: bool = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "finish_reason", "logits")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    finish_reason: _api_pb2.FinishReason
+    logits: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., logits: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class PrefillResponse(_message.Message):
+    __slots__ = ("frames", "round", "token")
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    round: _api_pb2.Round
+    token: Token
+    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+
+class FitRouterRequest(_message.Message):
+    __slots__ = ("passages", "layers", "heads", "head_dim")
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HEADS_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    passages: _containers.RepeatedCompositeFieldContainer[_api_pb2.TokenIds]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    heads: int
+    head_dim: int
+    def __init__(self, passages: _Optional[_Iterable[_Union[_api_pb2.TokenIds, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[int] = ..., head_dim: _Optional[int] = ...) -> None: ...
+
+class FitRouterResponse(_message.Message):
+    __slots__ = ("done_tokens", "data")
+    DONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    done_tokens: int
+    data: bytes
+    def __init__(self, done_tokens: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class LoadRouterRequest(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class LoadRouterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Stopping(_message.Message):
+    __slots__ = ("max_tokens", "stop_token_ids")
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    max_tokens: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    APPEND_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    sampling: _api_pb2.Sampling
+    stopping: Stopping
+    prefill_address: str
+    append_tokens: int
+    return_logits: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ...) -> None: ...
+
+class Rewind(_message.Message):
+    __slots__ = ("keep", "token_ids", "stopping")
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    STOPPING_FIELD_NUMBER: _ClassVar[int]
+    keep: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    stopping: Stopping
+    def __init__(self, keep: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ...) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("start", "rewind")
+    START_FIELD_NUMBER: _ClassVar[int]
+    REWIND_FIELD_NUMBER: _ClassVar[int]
+    start: Start
+    rewind: Rewind
+    def __init__(self, start: _Optional[_Union[Start, _Mapping]] = ..., rewind: _Optional[_Union[Rewind, _Mapping]] = ...) -> None: ...
+
+class Rewound(_message.Message):
+    __slots__ = ("full",)
+    FULL_FIELD_NUMBER: _ClassVar[int]
+    full: bool
+    def __init__(self, full: bool = ...) -> None: ...
+
+class GenerateResponse(_message.Message):
+    __slots__ = ("prefilled", "token", "rewound")
+    PREFILLED_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REWOUND_FIELD_NUMBER: _ClassVar[int]
+    prefilled: _api_pb2.Round
+    token: Token
+    rewound: Rewound
+    def __init__(self, prefilled: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ...) -> None: ...
