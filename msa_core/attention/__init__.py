@@ -1,0 +1,1 @@
+"""Causal attention behind one interface, for packed prompts and for paged decoding."""

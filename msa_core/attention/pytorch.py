@@ -1,0 +1,91 @@
+"""Attention in plain PyTorch, for any device."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# Queries per call when a mask is needed, which bounds the mask's size.
+_QUERY_STRIP = 512
+# Sequences decode together while padding stays below their own length plus this.
+_FREE_PADDING = 256
+
+
+class TorchAttention:
+    def __init__(self, block_size: int | None = None) -> None:
+        self.block_size = block_size or 16
+
+    def packed(self, q: Tensor, kv: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Tensor:
+        pairs = zip(q.split(list(query_lengths)), kv.split(list(key_lengths)), strict=True)
+        return torch.cat([_causal(queries, slots) for queries, slots in pairs])
+
+    def paged(
+        self, q: Tensor, pool: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]
+    ) -> Tensor:
+        groups = list(_similar_lengths(query_lengths, key_lengths))
+        if len(groups) == 1 and len(groups[0]) == len(q):
+            return _decode(q, pool, tables, key_lengths)
+
+        out = q.new_empty(q.shape)
+        starts = [0, *accumulate(query_lengths)]
+        for group in groups:
+            rows = [starts[i] for i in group]
+            out[rows] = _decode(q[rows], pool, tables[group], [key_lengths[i] for i in group])
+        for i, (queries, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
+            if queries > 1:
+                span = slice(starts[i], starts[i + 1])
+                out[span] = _causal(q[span], _gather(pool, tables[i : i + 1], keys)[0])
+        return out
+
+
+def _causal(q: Tensor, kv: Tensor) -> Tensor:
+    """One sequence whose queries are its last slots."""
+    q = q.transpose(0, 1)[None]
+    k, v = kv.permute(1, 2, 0, 3)[:, None]
+    queries, earlier = q.shape[2], len(kv) - q.shape[2]
+    if not earlier:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[0].transpose(0, 1)
+    # `is_causal` would align the mask top-left.
+    strips = []
+    for start in range(0, queries, _QUERY_STRIP):
+        strip = q[:, :, start : start + _QUERY_STRIP]
+        keys = earlier + start + strip.shape[2]
+        mask = q.new_full((strip.shape[2], keys), -torch.inf).triu_(earlier + start + 1)
+        strips.append(scaled_dot_product_attention(strip, k[:, :, :keys], v[:, :, :keys], mask, enable_gqa=True))
+    return torch.cat(strips, 2)[0].transpose(0, 1)
+
+
+def _decode(q: Tensor, pool: Tensor, tables: Tensor, lengths: Sequence[int]) -> Tensor:
+    """One query per sequence, all in one call."""
+    longest = max(lengths)
+    kv = _gather(pool, tables, longest)
+    mask = None
+    if (shortest := min(lengths)) < longest:
+        used = torch.arange(longest, device=q.device) < torch.tensor(lengths, device=q.device)[:, None]
+        # A mask alone isn't enough: unused slots may hold NaN, and zero times NaN is NaN.
+        kv[:, shortest:].masked_fill_(~used[:, shortest:, None, None, None], 0)
+        mask = used[:, None, None]
+    k, v = kv.permute(2, 0, 3, 1, 4)
+    # The query heads that share a KV head stand in as its query positions.
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    return scaled_dot_product_attention(grouped, k, v, mask).flatten(1, 2)
+
+
+def _gather(pool: Tensor, tables: Tensor, length: int) -> Tensor:
+    """A copy of each sequence's first `length` slots: [sequences, length, *slot]."""
+    blocks = tables[:, : -(-length // pool.shape[1])]
+    return pool.index_select(0, blocks.flatten()).view(len(tables), -1, *pool.shape[2:])[:, :length]
+
+
+def _similar_lengths(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Iterator[list[int]]:
+    """The sequences with one query, grouped so that a long one doesn't pad many short ones."""
+    group: list[int] = []
+    for i in sorted((i for i, n in enumerate(query_lengths) if n == 1), key=key_lengths.__getitem__):
+        if group and key_lengths[i] > 2 * key_lengths[group[0]] + _FREE_PADDING:
+            yield group
+            group = []
+        group.append(i)
+    if group:
+        yield group
