@@ -1,0 +1,1 @@
+"""KV intake, continuous batching and sampling."""

@@ -1,0 +1,50 @@
+"""Decides whether pooled K/V sit on the device or stay on the host, mapped from their files."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from msa_core.errors import InvalidArgument, quoted
+
+
+@dataclass
+class PooledKV:
+    """One segment's."""
+
+    host: Tensor
+    on_device: Tensor | None = None
+
+    def rows(self, layer: int, start: int, count: int) -> Tensor:
+        return (self.host if self.on_device is None else self.on_device)[layer, start : start + count]
+
+
+class Placement:
+    """`auto` keeps pooled K/V on the device while they fit beside the keys, which always come first.
+
+    Without a budget, as on a CPU, `auto` is `host`: the page cache does the same job.
+    """
+
+    def __init__(self, mode: str, device: torch.device, budget: int | None) -> None:
+        if mode not in ("auto", "device", "host"):
+            raise InvalidArgument(f"the K/V placement must be auto, device or host, not {quoted(mode)}")
+        self.device = device
+        self._mode = mode
+        self._free = budget or 0
+        self._evictable: list[PooledKV] = []
+
+    def make_room_for_keys(self, size: int) -> None:
+        self._free -= size
+        while self._free < 0 and self._evictable:
+            pooled = self._evictable.pop()
+            pooled.on_device = None
+            self._free += pooled.host.nbytes
+
+    def place(self, kv: Tensor) -> PooledKV:
+        if self._mode == "host" or (self._mode == "auto" and kv.nbytes > self._free):
+            return PooledKV(kv)
+        pooled = PooledKV(kv, kv.to(self.device, copy=True))
+        if self._mode == "auto":
+            self._free -= kv.nbytes
+            self._evictable.append(pooled)
+        return pooled

@@ -1,0 +1,125 @@
+"""A stretch of a shard's log as one immutable file. docs/storage.md describes the format."""
+
+import json
+import os
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from msa_core.errors import Corrupt, InvalidArgument, Mismatch
+from msa_core.fingerprint import Fingerprint
+
+FORMAT_VERSION = 1
+NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
+
+
+class Addition(NamedTuple):
+    number: int
+    version: int
+    chunks: int
+
+
+class Removal(NamedTuple):
+    number: int
+    version: int
+
+
+@dataclass(frozen=True)
+class Segment:
+    after: int
+    through: int
+    fingerprint: Fingerprint
+    layers: tuple[int, ...]
+    additions: list[Addition]
+    removals: list[Removal]
+    keys: Tensor | None = None  # [layers, chunks, heads, head size]
+    kv: Tensor | None = None  # [layers, chunks, 2, KV heads, head size]
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.after < self.through:
+            raise InvalidArgument(f"({self.after}, {self.through}] isn't a stretch of a log")
+        if any(addition.chunks < 1 for addition in self.additions) or (self.additions and self.keys is None):
+            raise InvalidArgument("every passage of a segment needs routing keys")
+        expected = (len(self.layers), sum(addition.chunks for addition in self.additions))
+        for tensor, rank in ((self.keys, 4), (self.kv, 5)):
+            if tensor is not None and (tensor.dim() != rank or tensor.shape[:2] != expected):
+                raise InvalidArgument(f"a tensor of shape {list(tensor.shape)} isn't (layers, chunks) {expected}")
+
+
+def write_segment(folder: Path, segment: Segment) -> Path:
+    """Durable on return. The rename is the commit, so a crash leaves all of it or none."""
+    tensors = {
+        "additions": torch.tensor(segment.additions, dtype=torch.int64).view(-1, 3),
+        "removals": torch.tensor(segment.removals, dtype=torch.int64).view(-1, 2),
+        "keys": segment.keys,
+        "kv": segment.kv,
+    }
+    header = {
+        "format": FORMAT_VERSION,
+        "after": segment.after,
+        "through": segment.through,
+        "layers": segment.layers,
+        "fingerprint": vars(segment.fingerprint),
+    }
+    data = safetensors.torch.save(
+        {name: tensor for name, tensor in tensors.items() if tensor is not None}, {"msa_segment": json.dumps(header)}
+    )
+    path = folder / f"{segment.after:016}-{segment.through:016}-{zlib.crc32(data):08x}.segment"
+    draft = path.with_suffix(".draft")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(folder)
+    return path
+
+
+def verify_segment(path: Path) -> None:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(1 << 22):
+            checksum = zlib.crc32(piece, checksum)
+    if not path.stem.endswith(f"-{checksum:08x}"):
+        raise Corrupt(f"{path} fails its checksum")
+
+
+def map_segment(path: Path) -> Segment:
+    """Its tensors are backed by the file, and are read when touched."""
+    try:
+        file = safe_open(path, framework="pt")
+        header = json.loads(file.metadata()["msa_segment"])
+        if header["format"] != FORMAT_VERSION:
+            raise Mismatch(f"{path} has format {header['format']}; this release reads {FORMAT_VERSION}")
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return Segment(
+            header["after"],
+            header["through"],
+            Fingerprint(**header["fingerprint"]),
+            tuple(header["layers"]),
+            [Addition(*row) for row in tensors["additions"].tolist()],
+            [Removal(*row) for row in tensors["removals"].tolist()],
+            tensors.get("keys"),
+            tensors.get("kv"),
+        )
+    except (SafetensorError, InvalidArgument, KeyError, TypeError, ValueError) as error:
+        raise Corrupt(f"{path} isn't a segment: {error}") from None
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

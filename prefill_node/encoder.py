@@ -1,0 +1,72 @@
+"""Stage 1: passages in, pooled routing keys and K/V out."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from msa_core.model.decoder import Projection
+from msa_core.model.loader import Model
+from prefill_node.router import Router
+
+
+class Encoded(NamedTuple):
+    """One passage, on the host."""
+
+    keys: Tensor  # [layers, chunks, heads, head size]
+    kv: Tensor  # [layers, chunks, 2, KV heads, head size]
+
+
+def batch_tokens(model: Model) -> int:
+    """Tokens per forward pass: enough to fill the device, and no more, since others wait for it."""
+    return 1024 if model.decoder.device.type == "cpu" else 16384
+
+
+def packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[slice]:
+    """Runs of sequences within the token budget. A longer one goes alone."""
+    start, tokens = 0, 0
+    for end, sequence in enumerate(sequences):
+        if end > start and tokens + len(sequence) > budget:
+            yield slice(start, end)
+            start, tokens = end, 0
+        tokens += len(sequence)
+    if sequences:
+        yield slice(start, len(sequences))
+
+
+def projections(
+    model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int]
+) -> Iterator[tuple[int, Projection]]:
+    """Runs packed sequences, each alone from position 0, no further than the last of `layers`."""
+    lengths = [len(sequence) for sequence in sequences]
+    hidden, rotation = model.decoder.embed([*chain(*sequences)], [*chain(*map(range, lengths))])
+    for index, layer in enumerate(model.decoder.layers):
+        projection = layer.project(hidden, rotation)
+        if index in layers:
+            yield index, projection
+        if index == max(layers):
+            return
+        hidden = layer.finish(hidden, model.attention.packed(projection.q, projection.kv, lengths, lengths))
+
+
+def encode(model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool) -> list[Encoded]:
+    size = model.checkpoint.chunk_tokens
+    chunk_lengths = [[min(size, len(p) - start) for start in range(0, len(p), size)] for p in passages]
+    lengths = torch.tensor([*chain(*chunk_lengths)], device=model.decoder.device)
+    owners = torch.repeat_interleave(lengths)
+
+    def pool(x: Tensor) -> Tensor:
+        rows = x.flatten(1).float()
+        sums = rows.new_zeros(len(lengths), rows.shape[1]).index_add_(0, owners, rows)
+        return (sums / lengths[:, None]).to(x.dtype).view(-1, *x.shape[1:])
+
+    keys, kv = [], []
+    for layer, projection in projections(model, passages, router.layers):
+        layer_keys = router.keys(layer, pool(router.source(projection))).float()
+        keys.append((functional.normalize(layer_keys, dim=-1) if cosine else layer_keys).to(model.decoder.dtype))
+        kv.append(pool(projection.kv))
+    chunks = [len(lengths) for lengths in chunk_lengths]
+    return list(map(Encoded, torch.stack(keys).cpu().split(chunks, 1), torch.stack(kv).cpu().split(chunks, 1)))

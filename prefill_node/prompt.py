@@ -1,0 +1,64 @@
+"""A prompt as the prefill node sees it, checked so that it can't fail the batch it joins."""
+
+from dataclasses import dataclass
+
+from msa_core.errors import InvalidArgument
+from msa_core.model.loader import Model
+from msa_core.proto import node
+from msa_core.routing import Hit, Reductions, hits_of
+
+
+@dataclass(frozen=True)
+class Memory:
+    bank: node.Bank
+    shards: list[node.Shard]
+    version: int
+    # The layers that attend to pooled K/V.
+    layers: tuple[int, ...]
+    top_k: int
+    reductions: Reductions
+    routing_indices: list[int]
+    # If any, nothing is routed.
+    given: dict[int, list[Hit]]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    prefix_ids: tuple[int, ...]
+    token_ids: list[int]
+    first_position: int
+    memory: Memory | None = None
+
+
+def read_prompt(message: node.Prompt, model: Model) -> Prompt:
+    model.checkpoint.require_tokens(message.token_ids)
+    if message.prefix_ids:
+        model.checkpoint.require_tokens(message.prefix_ids)
+    if message.first_position < len(message.prefix_ids):
+        raise InvalidArgument(f"the first position {message.first_position} lies inside the prefix")
+    model.checkpoint.require_positions(message.first_position + len(message.token_ids))
+    memory = _read_memory(message.memory, len(message.token_ids), model) if message.HasField("memory") else None
+    return Prompt(tuple(message.prefix_ids), list(message.token_ids), message.first_position, memory)
+
+
+def _read_memory(message: node.Memory, length: int, model: Model) -> Memory:
+    given = {selection.layer: hits_of(selection) for selection in message.given}
+    if not all(0 <= layer < model.checkpoint.depth for layer in message.layers):
+        raise InvalidArgument(f"memory layers must be between 0 and {model.checkpoint.depth - 1}")
+    if given and set(given) != set(message.layers):
+        raise InvalidArgument("given selections must cover exactly the memory layers")
+    if not given:
+        if not message.routing_indices or not all(0 <= index < length for index in message.routing_indices):
+            raise InvalidArgument(f"routing needs at least one token, at indices below {length}")
+        if message.top_k < 1:
+            raise InvalidArgument(f"top_k must be 1 or more, not {message.top_k}")
+    return Memory(
+        message.bank,
+        list(message.shards),
+        message.version,
+        tuple(message.layers),
+        message.top_k,
+        Reductions().overridden_by(message.reductions),
+        list(message.routing_indices),
+        given,
+    )

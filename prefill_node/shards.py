@@ -1,0 +1,76 @@
+"""A bank's shards as one memory: scatters a batch's queries and gathers the answers."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from contextlib import aclosing
+from typing import TypeVar
+
+from torch import Tensor
+
+from msa_core.errors import Unavailable
+from msa_core.proto import node
+from msa_core.routing import Hit, best, hits_of
+from msa_core.rpc.frames import pack, unpack
+from msa_core.rpc.peers import Peers
+from msa_core.rpc.services import MemoryService
+from msa_core.tasks import all_of, stream_of
+
+Result = TypeVar("Result")
+
+_TIMEOUT_SECONDS = 60
+
+
+class Shards:
+    """Lives for one batch."""
+
+    def __init__(self, peers: Peers, bank: node.Bank, shards: Sequence[node.Shard]) -> None:
+        self._peers = peers
+        self._bank = bank
+        self._shards = shards
+        # Where scoring found each passage. Others, the given ones, are asked of every shard.
+        self._homes: dict[int, int] = {}
+
+    async def score(self, layer: int, queries: Sequence[node.Query], vectors: Sequence[Tensor]) -> list[list[Hit]]:
+        """Each query's global top-k, from one call to each shard."""
+        messages = pack(node.ScoreRequest(bank=self._bank, layer=layer, queries=queries), vectors)
+
+        async def ask(shard: node.Shard) -> list[list[Hit]]:
+            response = await self._any_replica(shard, lambda memory: memory.score(stream_of(messages)))
+            rankings = [hits_of(selection) for selection in response.selections]
+            self._homes.update((hit.number, shard.index) for hits in rankings for hit in hits)
+            return rankings
+
+        by_shard = await all_of(map(ask, self._shards))
+        return [best((rankings[i] for rankings in by_shard), query.top_k) for i, query in enumerate(queries)]
+
+    async def fetch(self, layer: int, wanted: Collection[tuple[int, int]]) -> dict[int, Tensor]:
+        """The pooled K/V of each (number, version) that exists."""
+
+        async def ask(shard: node.Shard) -> dict[int, Tensor]:
+            passages = [
+                node.Wanted(number=number, version=version)
+                for number, version in wanted
+                if self._homes.get(number, shard.index) == shard.index
+            ]
+            request = node.FetchRequest(bank=self._bank, layer=layer, passages=passages)
+            return await self._any_replica(shard, lambda memory: _fetch(memory, request)) if passages else {}
+
+        return {number: kv for found in await all_of(map(ask, self._shards)) for number, kv in found.items()}
+
+    async def _any_replica(self, shard: node.Shard, call: Callable[[MemoryService], Awaitable[Result]]) -> Result:
+        cause = "it has no replica"
+        for address in shard.addresses:
+            try:
+                async with asyncio.timeout(_TIMEOUT_SECONDS):
+                    return await call(self._peers.memory(address))
+            except Unavailable as error:
+                cause = str(error)
+            except TimeoutError:
+                cause = f"{address} didn't answer in {_TIMEOUT_SECONDS} s"
+        raise Unavailable(f"shard {shard.index} is unavailable: {cause}")
+
+
+async def _fetch(memory: MemoryService, request: node.FetchRequest) -> dict[int, Tensor]:
+    async with aclosing(memory.fetch(request)) as messages:
+        head, tensors = await unpack(messages)
+    return dict(zip(head.numbers, tensors, strict=True))
