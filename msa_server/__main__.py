@@ -1,0 +1,3 @@
+from msa_server.cli.app import main
+
+main()

@@ -1,0 +1,43 @@
+"""`msa adapt`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_server.cli import loading
+from msa_server.cli.options import Json, Target
+from msa_server.cli.output import fields, plural, print_json
+from msa_server.cli.target import open_target
+
+
+async def adapt(
+    *,
+    paths: Annotated[list[Path] | None, typer.Argument(help="Documents to add first, as for `msa add`.")] = None,
+    as_json: Json = False,
+    target: Target,
+) -> None:
+    """Fit a router for an ordinary checkpoint on a bank's first documents, and encode them with it.
+
+    Every command that loads documents does this when needed; this one does only that. A bank keeps its router.
+    """
+    corpora = [loading.read(path) for path in paths or []]
+    async with open_target(target) as gateway:
+        outcome = await loading.put(gateway, corpora, target.local.bank)
+        bank = await loading.bank_status(gateway, target.bank)
+    if outcome.conflicts:
+        raise InvalidArgument(loading.conflicts(outcome))
+    settings = bank.settings
+    if not settings.router_heads:
+        raise InvalidArgument("this is a native MSA checkpoint: it has its own router, and needs no adapting")
+    if not bank.router:
+        raise InvalidArgument(f"the bank {quoted(bank.name)} has no documents to fit a router on; give --corpus")
+    if as_json:
+        print_json(fields(bank))
+        return
+    print(
+        f"The bank {quoted(bank.name)} has the router {bank.router[:12]}: layers "
+        f"{', '.join(map(str, settings.router_layers))}, {plural(settings.router_heads, 'head')} of "
+        f"{settings.router_head_dim}; {plural(bank.passages, 'passage')} encoded"
+    )

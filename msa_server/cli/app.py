@@ -1,0 +1,86 @@
+"""Assembles the commands, and turns every failure into one line and an exit status."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from importlib import metadata
+from typing import Annotated, Any
+
+import typer
+
+from msa_core.errors import MsaError, describe
+from msa_server.cli import adapt, ask, documents, evaluate, node, serve, status
+from msa_server.cli.commands import command
+from msa_server.cli.output import say
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"msa-server {metadata.version('msa-server')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Answer questions from a bank of documents with Memory Sparse Attention.
+
+    Start with: msa ask --corpus FOLDER "your question"
+    """
+
+
+def build() -> Any:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, callback=_root)
+    commands: dict[str, Callable[..., Any]] = {
+        "ask": ask.ask,
+        "search": ask.search,
+        "serve": serve.serve,
+        "add": documents.add,
+        "rm": documents.remove,
+        "ls": documents.list_documents,
+        "status": status.status,
+        "eval": evaluate.evaluate,
+        "adapt": adapt.adapt,
+        "gateway": serve.gateway,
+    }
+    for name, function in commands.items():
+        app.command(name)(command(function))
+    nodes = typer.Typer(help="Run one node of a cluster.")
+    for role in (node.memory, node.prefill, node.decode):
+        nodes.command()(command(role))
+    app.add_typer(nodes, name="node")
+    root = typer.main.get_command(app)
+    _bind_variables(root)
+    return root
+
+
+def _bind_variables(group: Any) -> None:
+    """Makes every flag of every command an MSA_* variable too."""
+    for child in getattr(group, "commands", {}).values():
+        _bind_variables(child)
+        for parameter in child.params:
+            if parameter.opts[0].startswith("--"):
+                parameter.envvar = "MSA_" + parameter.opts[0][2:].replace("-", "_").upper()
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", level=logging.WARNING)
+    try:
+        code = build().main(sys.argv[1:] or ["--help"], prog_name="msa", standalone_mode=False)
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        os._exit(130)  # Without waiting for a download or a forward pass on another thread.
+    except BrokenPipeError:
+        os._exit(141)
+    except typer.TyperException as error:
+        say(f"error: {' '.join(error.format_message().split())}")
+        code = error.exit_code
+    except (MsaError, OSError) as error:
+        say(f"error: {describe(error)}")
+        code = 1
+    sys.exit(code or 0)

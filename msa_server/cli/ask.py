@@ -1,0 +1,122 @@
+"""`msa ask` and `msa search`."""
+
+from contextlib import aclosing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from msa_core.errors import InvalidArgument, MsaError
+from msa_core.proto import api
+from msa_server.cli.commands import flag
+from msa_server.cli.options import AskOptions, Json, RoutingOptions, Target, count
+from msa_server.cli.output import answer_json, excerpt, finish_reason, hit_json, print_json, safe, say
+from msa_server.cli.target import open_target
+from msa_server.files.questions import read_questions
+from msa_server.services import Api
+
+_UNFINISHED = {
+    "length": "the answer was cut short by --max-tokens or by the model's context",
+    "no_answer": "the model ended without an answer",
+    "max_rounds": "no answer within --max-rounds",
+    "max_injected_tokens": "no answer within --max-injected-tokens",
+}
+
+
+async def ask(
+    *,
+    question: Annotated[list[str] | None, typer.Argument(help="One or more questions, each in quotes.")] = None,
+    questions: Annotated[Path | None, flag("A JSON or JSON Lines file of questions.")] = None,
+    as_json: Json = False,
+    options: AskOptions,
+    target: Target,
+) -> None:
+    """Answer questions, with citations."""
+    if bool(question) == bool(questions):
+        raise InvalidArgument("give either questions as arguments or --questions FILE")
+    texts = [case.question for case in read_questions(questions)] if questions else question or []
+    if len(texts) == 1:
+        _require_text(texts[0])
+    async with open_target(target) as gateway:
+        if len(texts) == 1 and not as_json:
+            await _stream(gateway, options.request(texts[0], target.bank))
+        else:
+            await _batch(gateway, options.batch(texts, target.bank), as_json)
+
+
+async def search(
+    *,
+    question: Annotated[str, typer.Argument(help="What to look for.")],
+    limit: Annotated[int, count("The most passages to list.")] = 16,
+    as_json: Json = False,
+    options: RoutingOptions,
+    target: Target,
+) -> None:
+    """Rank the passages for a question, without answering it."""
+    _require_text(question)
+    async with open_target(target) as gateway:
+        request = api.SearchRequest(question=question, bank=target.bank, limit=limit, routing=options.routing())
+        response = await gateway.search(request)
+    for notice in response.notices:
+        say(f"note: {notice}")
+    if as_json:
+        print_json({"hits": [hit_json(hit) for hit in response.hits], "notices": list(response.notices)})
+        return
+    for hit in response.hits:
+        print(f"{hit.score:7.3f}  {_source(hit)}")
+
+
+def _require_text(question: str) -> None:
+    """The gateway checks too, but only after a model has loaded."""
+    if not question.strip():
+        raise InvalidArgument("the question is empty")
+
+
+async def _stream(gateway: Api, request: api.AskRequest) -> None:
+    async with aclosing(gateway.ask(request)) as events:
+        async for event in events:
+            if event.notice:
+                say(f"note: {event.notice}")
+            elif event.text:
+                print(safe(event.text), end="", flush=True)
+            elif event.HasField("answer"):
+                _conclude(event.answer)
+
+
+async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> None:
+    failures = []
+    noticed: set[str] = set()
+    async with aclosing(gateway.batch_ask(request)) as responses:
+        async for response in responses:
+            question, answer = request.requests[response.index].question, response.answer
+            for notice in set(answer.notices) - noticed:
+                say(f"note: {notice}")
+                noticed.add(notice)
+            if failed := response.HasField("failure"):
+                failures.append(response)
+            if as_json:
+                print_json({"question": question, "error": response.failure.message} if failed else answer_json(answer))
+            elif failed:
+                print(f"> {safe(question)}\n(failed: {safe(response.failure.message)})\n", flush=True)
+            else:
+                print(f"> {safe(question)}\n{safe(answer.text)}", end="")
+                _conclude(answer)
+                print(flush=True)
+    if failures:
+        first, total = failures[0], len(request.requests)
+        which = f"{len(failures)} of {total} questions failed; question {first.index + 1}: " if total > 1 else ""
+        raise MsaError(which + first.failure.message)
+
+
+def _conclude(answer: api.Answer) -> None:
+    """What follows an answer's text."""
+    if answer.text:
+        print(flush=True)
+    if reason := _UNFINISHED.get(finish_reason(answer)):
+        say(f"note: {reason}")
+    for citation in answer.citations:
+        print(f"  {_source(citation)}", flush=True)
+
+
+def _source(passage: api.Citation | api.SearchHit) -> str:
+    return f"[{passage.number}] {excerpt(passage.id)}: {excerpt(passage.text, 70)}"

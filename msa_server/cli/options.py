@@ -1,0 +1,171 @@
+"""The groups of flags that several commands share."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.proto import api
+from msa_core.settings import NodeSettings
+from msa_server.cli.commands import flag
+from msa_server.cli.output import say
+from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
+from msa_server.services import DEFAULT_BANK
+
+_INT32 = 2**31 - 1
+
+Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.", "--json")]
+Host = Annotated[str, flag("The address to listen on.")]
+Port = Annotated[int, flag("The gRPC port; 0 picks a free one.")]
+
+
+def count(help: str, least: int = 1) -> object:
+    return flag(help, min=least, max=_INT32, metavar="N")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str | None, flag(f"A hub name or a folder. Default: {CUDA_MODEL} with CUDA, else {CPU_MODEL}.")
+    ] = None
+    revision: Annotated[str | None, flag("The hub branch, tag or commit.")] = None
+
+    def open(self, device: str = "auto") -> Checkpoint:
+        name = self.model or default_model(device)
+        return Checkpoint.open(name, self.revision, on_download=lambda: say(f"Downloading {name}"))
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    device: Annotated[str, flag("auto, cpu, cuda or cuda:N.")] = NodeSettings.device
+    dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
+    attention: Annotated[str, flag("auto, torch or flash.")] = NodeSettings.attention
+    block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
+    kv_tokens: Annotated[int | None, count("Tokens in each decode node's KV pool. Default: from the memory.")] = None
+    kv_placement: Annotated[str, flag("Where pooled K/V sit: auto, device or host.")] = NodeSettings.kv_placement
+    memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
+        NodeSettings.memory_fraction
+    )
+    threads: Annotated[int | None, count("Compute threads per process.")] = None
+
+    def settings(self) -> NodeSettings:
+        return NodeSettings(**vars(self))
+
+
+@dataclass(frozen=True)
+class BankOptions:
+    bank: Annotated[str, flag("The bank's name.")] = DEFAULT_BANK
+    passage_tokens: Annotated[
+        int | None,
+        count("New banks: tokens per passage; 0 keeps documents whole. Default: 2048 native, 384 adapted.", 0),
+    ] = None
+    cosine: Annotated[bool | None, flag("New native banks: score by cosine.")] = None
+    pooled_kv: Annotated[bool | None, flag("New adapted banks: keep pooled K/V beside the routing keys (default).")] = (
+        None
+    )
+    router_layers: Annotated[str | None, flag("New adapted banks: the layers that route. Default: 0,1,2,4.")] = None
+    router_heads: Annotated[int | None, count("New adapted banks: the router's heads. Default: 1.")] = None
+    router_head_dim: Annotated[int | None, count("New adapted banks: each head's width.")] = None
+
+    def settings(self) -> api.BankSettings:
+        given = {name: value for name, value in vars(self).items() if name not in ("bank", "router_layers")}
+        return api.BankSettings(router_layers=integers(self.router_layers, "--router-layers", _INT32), **given)
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    """What it takes to run a cluster on this machine."""
+
+    model: ModelOptions
+    node: NodeOptions
+    bank: BankOptions
+    data: Annotated[Path | None, flag("Where banks are kept. Default: the user's cache folder.")] = None
+    corpus: Annotated[Path | None, flag("A folder, or a JSON or JSON Lines file, that the bank should follow.")] = None
+
+    def data_folder(self, checkpoint: Checkpoint) -> Path:
+        if self.data:
+            return self.data.expanduser()
+        # With a corpus the folder is only a cache, so other settings get another one instead of an error.
+        variant = f"{self.node.dtype} {self.bank.settings().SerializeToString().hex()}" if self.corpus else ""
+        return default_data(checkpoint, self.corpus, variant)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A server to talk to, or else what to run embedded."""
+
+    local: LocalOptions
+    server: Annotated[
+        str | None, flag("A running gateway. Without it, the model runs in this process.", metavar="HOST:PORT")
+    ] = None
+
+    @property
+    def bank(self) -> str:
+        return self.local.bank.bank
+
+
+class Reduce(StrEnum):
+    max = "max"
+    mean = "mean"
+    last = "last"
+
+
+@dataclass(frozen=True)
+class RoutingOptions:
+    top_k: Annotated[
+        int | None, count("Passages that routing selects. Default: the checkpoint's, or 3 if adapted.")
+    ] = None
+    head_reduce: Annotated[Reduce | None, flag("How scores reduce over heads: max or mean.")] = None
+    query_reduce: Annotated[Reduce | None, flag("How scores reduce over routing tokens.")] = None
+    chunk_reduce: Annotated[Reduce | None, flag("How scores reduce over a passage's chunks: max or mean.")] = None
+
+    def routing(self) -> api.Routing:
+        methods = {"head": self.head_reduce, "query": self.query_reduce, "chunk": self.chunk_reduce}
+        reductions = {axis: f"REDUCE_{method.upper()}" for axis, method in methods.items() if method}
+        return api.Routing(top_k=self.top_k, reductions=api.Reductions(**reductions))
+
+
+@dataclass(frozen=True)
+class AskOptions:
+    routing: RoutingOptions
+    select: Annotated[str | None, flag("Passage numbers to attend to instead of routing, such as 3,17.")] = None
+    max_tokens: Annotated[int | None, count("The most tokens to generate. Default: 512.")] = None
+    max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8.")] = None
+    max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (
+        None
+    )
+    stop: Annotated[list[str] | None, flag("End the answer before this text. May be repeated.")] = None
+    temperature: Annotated[float, flag("0 always takes the most likely token.")] = 0.0
+    top_p: Annotated[float | None, flag("Sample from the fewest tokens that hold this much probability.")] = None
+    sample_top_k: Annotated[int | None, count("Sample from this many of the most likely tokens.")] = None
+    seed: Annotated[int | None, flag("Make sampling repeatable.", min=0, max=2**64 - 1, metavar="N")] = None
+    concurrency: Annotated[int, count("Questions in flight at once.")] = 16
+
+    def request(self, question: str, bank: str) -> api.AskRequest:
+        routing = self.routing.routing()
+        if self.select is not None:
+            routing.selections.CopyFrom(api.Selections(numbers=integers(self.select, "--select", 2**63 - 1)))
+        return api.AskRequest(
+            question=question,
+            bank=bank,
+            routing=routing,
+            sampling=api.Sampling(
+                temperature=self.temperature, top_p=self.top_p, top_k=self.sample_top_k, seed=self.seed
+            ),
+            stopping=api.Stopping(max_tokens=self.max_tokens, stop=self.stop),
+            max_rounds=self.max_rounds,
+            max_injected_tokens=self.max_injected_tokens,
+        )
+
+    def batch(self, questions: list[str], bank: str) -> api.BatchAskRequest:
+        return api.BatchAskRequest(requests=[self.request(q, bank) for q in questions], concurrency=self.concurrency)
+
+
+def integers(text: str | None, name: str, largest: int) -> list[int]:
+    parts = (text or "").replace(",", " ").split()
+    if not all(part.isdecimal() and len(part) < 20 and int(part) <= largest for part in parts):
+        raise typer.BadParameter("it takes whole numbers with commas between, such as 0,1,2", param_hint=name)
+    return [int(part) for part in parts]

@@ -1,0 +1,83 @@
+"""What the command prints. Results go to standard output, and all else to standard error."""
+
+import json
+import re
+import sys
+from typing import Any
+
+from google.protobuf.message import Message
+
+from msa_core.proto import api
+
+# A document could otherwise move the cursor or retitle the window.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def safe(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text)
+
+
+def excerpt(text: str, width: int = 100) -> str:
+    line = " ".join(safe(text).split())
+    return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def say(message: str) -> None:
+    print(safe(message).replace("\n", " "), file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value), flush=True)
+
+
+def fields(message: Message) -> dict[str, Any]:
+    """A message for JSON. Unlike protobuf's own mapping, it keeps zeros and writes int64 as numbers."""
+
+    def plain(value: Any) -> Any:
+        return fields(value) if isinstance(value, Message) else value
+
+    result: dict[str, Any] = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.has_presence:
+            result[field.name] = plain(value) if message.HasField(field.name) else None
+        else:
+            result[field.name] = value if isinstance(value, str | int | float) else list(map(plain, value))
+    return result
+
+
+def finish_reason(answer: api.Answer) -> str:
+    return str(api.FinishReason.Name(answer.finish_reason)).removeprefix("FINISH_REASON_").lower()
+
+
+def answer_json(answer: api.Answer) -> dict[str, Any]:
+    return {
+        "question": answer.question,
+        "answer": answer.text,
+        "finish_reason": finish_reason(answer),
+        "citations": [_without_empty_title(fields(citation)) for citation in answer.citations],
+        "rounds": [
+            {"routing": {str(s.layer): [fields(hit) for hit in s.hits] for s in routed.selections}}
+            for routed in answer.rounds
+        ],
+        "transcript": answer.transcript,
+        "usage": fields(answer.usage),
+        "timings": fields(answer.timings),
+        "notices": list(answer.notices),
+    }
+
+
+def hit_json(hit: api.SearchHit) -> dict[str, Any]:
+    return _without_empty_title(fields(hit))
+
+
+def document_json(document: api.Document) -> dict[str, Any]:
+    return _without_empty_title({"id": document.id, "text": document.text, "title": document.title})
+
+
+def _without_empty_title(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value or key != "title"}

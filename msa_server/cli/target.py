@@ -1,0 +1,44 @@
+"""Opens the gateway that a command talks to."""
+
+import contextlib
+import signal
+from collections.abc import AsyncIterator, Iterator
+
+from msa_core.errors import InvalidArgument
+from msa_server.cli import loading
+from msa_server.cli.options import Target
+from msa_server.client import connect
+from msa_server.launcher.layout import Layout
+from msa_server.services import Api
+
+
+@contextlib.asynccontextmanager
+async def open_target(target: Target) -> AsyncIterator[Api]:
+    """The server, or else an embedded cluster with its corpus loaded."""
+    local = target.local
+    if target.server:
+        if local.corpus:
+            raise InvalidArgument("--corpus runs the model here; to load a server, use `msa add PATH --server …`")
+        async with connect(target.server) as remote:
+            yield remote
+        return
+
+    from msa_server.launcher.local import local_cluster  # Slow to import, and a client needs none of it.
+
+    with _interruptible():
+        corpus = loading.read(local.corpus) if local.corpus else None
+        checkpoint = local.model.open(local.node.device)
+    async with local_cluster(checkpoint, local.data_folder(checkpoint), local.node.settings(), Layout()) as gateway:
+        if corpus:
+            await loading.preload(gateway, corpus, local.bank)
+        yield gateway
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """asyncio defers Ctrl-C to the next await, and a download has none."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,0 +1,1 @@
+"""Reads users' files: corpora and questions."""

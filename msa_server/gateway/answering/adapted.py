@@ -1,0 +1,86 @@
+"""Ask with an adapted checkpoint: route the question alone, then answer from the best passages."""
+
+from msa_core.proto import api, node
+from msa_core.routing import Hit, round_of
+from msa_core.rpc.services import Stream
+from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.answering.view import View, citation_of
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer
+from msa_server.gateway.text.templates import Passage
+
+# Positions that passages leave free: the template's, and a short answer's.
+_SPARE_POSITIONS = 192
+
+
+class AdaptedLoop:
+    def __init__(self, view: View, run: Run, question: Question) -> None:
+        self._view = view
+        self._run = run
+        self._question = question
+
+    async def events(self) -> Stream[api.AskResponse]:
+        tokenizer, run = self._view.context.tokenizer, self._run
+        with run.prefilling():
+            numbers, routing = await self._select()
+        yield api.AskResponse(round=routing)
+
+        found = await self._view.passages(numbers)
+        passages = self._within_budget([found[number] for number in numbers if number in found])
+        if len(passages) < len(found):
+            yield api.AskResponse(notice=f"only {len(passages)} of the {len(found)} best passages fit the prompt")
+        for passage in passages:
+            yield api.AskResponse(citation=citation_of(passage))
+
+        prompt = await self._prompt(passages)
+        token_ids = [*prompt.prefix_ids, *prompt.token_ids]
+        detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
+        finish = api.FINISH_REASON_LENGTH
+        async with run.generate(prompt) as generation:
+            async for token in generation.tokens():
+                if kept := run.keeps(token):
+                    token_ids.append(token.id)
+                    if text := answer.feed(detokenizer.feed(token.id)):
+                        yield api.AskResponse(text=text)
+                if not kept or answer.stopped:
+                    finish = api.FINISH_REASON_STOP
+                    break
+        if text := answer.flush():
+            yield api.AskResponse(text=text)
+        yield api.AskResponse(answer=api.Answer(finish_reason=finish, transcript=tokenizer.decode(token_ids)))
+
+    async def _select(self) -> tuple[list[int], api.Round]:
+        view = self._view
+        if view.given is not None:
+            return view.given_numbers, round_of({layer: [Hit(n, 0) for n in ns] for layer, ns in view.given.items()})
+        hits, routing = await rank(view, self._question, view.top_k)
+        return [hit.number for hit in hits], routing
+
+    def _within_budget(self, ranked: list[Passage]) -> list[Passage]:
+        """The best passages whose text fits both the request's cap and the model's context."""
+        context, usage = self._view.context, self._run.usage
+        asked = len(context.tokenizer.encode([self._question.text]).ids)
+        # Each passage also takes a separator, and a position for its memory.
+        free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 3 * len(ranked)
+        budget = min(self._question.max_injected_tokens, free)
+        passages = []
+        for passage in ranked:
+            tokens = len(context.tokenizer.encode([passage.titled]).ids)
+            if usage.injected_tokens + tokens <= budget:
+                usage.injected_tokens += tokens
+                passages.append(passage)
+        return passages
+
+    async def _prompt(self, passages: list[Passage]) -> node.Prompt:
+        """As a native round's, with the template's opening as the prefix and the passages as selections."""
+        view = self._view
+        prefix, token_ids = view.context.templates.answer_prompt(self._question.text, passages)
+        if not passages or not view.bank.settings.pooled_kv:
+            return node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix))
+        numbers = [passage.number for passage in passages]
+        given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
+        memory = await view.memory({layer: [n for n in chosen if n in numbers] for layer, chosen in given.items()})
+        return node.Prompt(
+            prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix) + len(numbers), memory=memory
+        )

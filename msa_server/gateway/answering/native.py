@@ -1,0 +1,89 @@
+"""Ask with a native checkpoint: runs the Memory Interleave loop on the nodes."""
+
+from contextlib import aclosing
+
+from msa_core.proto import api, node
+from msa_core.rpc.services import Stream
+from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.answering.view import View, citation_of
+from msa_server.gateway.text.interleave import Interleave, Marker
+from msa_server.gateway.text.streaming import AnswerText
+from msa_server.gateway.text.templates import Passage
+
+
+class NativeLoop:
+    def __init__(self, view: View, run: Run, question: Question) -> None:
+        self._view = view
+        self._run = run
+        self._question = question
+        self._interleave = Interleave(view.context.tokenizer, question.text)
+        self._answer = AnswerText(run.stops)
+        self._cited: dict[int, Passage] = {}
+        self._finish = api.FINISH_REASON_UNSPECIFIED
+
+    async def events(self) -> Stream[api.AskResponse]:
+        interleave = self._interleave
+        while not self._finish:
+            prompt = await self._view.prompt(*interleave.begin_round())
+            end = prompt.first_position + len(prompt.token_ids)
+            if interleave.rounds > 1 and end > self._view.context.checkpoint.max_positions:
+                self._finish = api.FINISH_REASON_LENGTH
+                break
+            async with aclosing(self._round(prompt)) as events:
+                async for event in events:
+                    yield event
+
+        # A model may answer without ever ending its retrieval.
+        late = self._answer.feed(interleave.find_answer()) if interleave.retrieving else ""
+        if text := late + self._answer.flush():
+            yield api.AskResponse(text=text)
+        if self._finish == api.FINISH_REASON_STOP and not interleave.answering:
+            self._finish = api.FINISH_REASON_NO_ANSWER
+        yield api.AskResponse(answer=api.Answer(finish_reason=self._finish, transcript=interleave.transcript))
+
+    async def _round(self, prompt: node.Prompt) -> Stream[api.AskResponse]:
+        """Sets `_finish`, or leaves the transcript ready for another round."""
+        interleave, run = self._interleave, self._run
+        question_ids = interleave.question_ids
+        async with run.generate(prompt, interleave.passages_token.id, append_tokens=len(question_ids)) as generation:
+            yield api.AskResponse(round=generation.round)
+            async for token in generation.tokens():
+                if not run.keeps(token):
+                    self._finish = api.FINISH_REASON_STOP
+                    return
+                step = interleave.feed(token.id)
+                for passage in await self._cite(step.numbers):
+                    yield api.AskResponse(citation=citation_of(passage))
+                if text := self._answer.feed(step.answer):
+                    yield api.AskResponse(text=text)
+
+                if self._answer.stopped:
+                    self._finish = api.FINISH_REASON_STOP
+                    return
+                if step.marker is Marker.PASSAGES and run.tokens_left:
+                    self._inject_passages()
+                    return
+                if step.marker is Marker.QUESTION and run.tokens_left:
+                    await generation.rewind(len(interleave.round_ids), question_ids, run.stopping())
+                    interleave.inject_question()
+        self._finish = api.FINISH_REASON_LENGTH
+
+    async def _cite(self, numbers: list[int]) -> list[Passage]:
+        """The passages that exist among those named for the first time, in the order written."""
+        new = [number for number in dict.fromkeys(numbers) if number not in self._cited]
+        found = await self._view.passages(new)
+        self._cited |= found
+        return [found[number] for number in new if number in found]
+
+    def _inject_passages(self) -> None:
+        interleave, usage = self._interleave, self._run.usage
+        injection = interleave.injection(self._cited[number] for number in interleave.wanted if number in self._cited)
+        tokens = len(self._view.context.tokenizer.encode([injection]).ids)
+        if interleave.rounds >= self._question.max_rounds:
+            self._finish = api.FINISH_REASON_MAX_ROUNDS
+        elif usage.injected_tokens + tokens > self._question.max_injected_tokens:
+            self._finish = api.FINISH_REASON_MAX_INJECTED_TOKENS
+        else:
+            interleave.inject(injection)
+            usage.injected_tokens += tokens

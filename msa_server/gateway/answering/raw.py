@@ -1,0 +1,78 @@
+"""Generate: one round on the caller's own prompt."""
+
+import asyncio
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_core.proto import api, node
+from msa_core.rpc.services import Stream
+from msa_server.gateway import limits
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.answering.view import View
+from msa_server.gateway.context import Context
+from msa_server.gateway.text.streaming import Detokenizer, StopStrings
+from msa_server.gateway.text.tokenizer import Piece, Tokens
+
+
+async def generate(context: Context, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
+    run = Run(context, request.sampling, request.stopping)
+    tokens = await asyncio.to_thread(_tokenize, context, request)
+    prompt = node.Prompt(token_ids=tokens.ids)
+    if request.HasField("memory"):
+        view = await View.open(context, request.memory.bank, request.memory.routing)
+        if not view.bank.settings.pooled_kv:
+            raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
+        prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
+        if not view.routable:
+            prompt.ClearField("memory")
+        for notice in view.notices:
+            yield api.GenerateResponse(notice=notice)
+
+    detokenizer, stops = Detokenizer(context.tokenizer.decode), StopStrings(run.stops)
+    token_ids, texts, finish = [], [], api.FINISH_REASON_LENGTH
+    async with run.generate(prompt) as generation:
+        if request.HasField("memory"):
+            yield api.GenerateResponse(round=generation.round)
+        async for token in generation.tokens():
+            if kept := run.keeps(token):
+                token_ids.append(token.id)
+                texts.append(stops.feed(detokenizer.feed(token.id)))
+                yield api.GenerateResponse(delta=api.Delta(token_ids=[token.id], text=texts[-1]))
+            if not kept or stops.stopped:
+                finish = api.FINISH_REASON_STOP
+                break
+    if held := stops.flush():
+        yield api.GenerateResponse(delta=api.Delta(text=held))
+    yield api.GenerateResponse(
+        completion=api.Completion(
+            text="".join(texts) + held,
+            token_ids=token_ids,
+            finish_reason=finish,
+            usage=run.usage,
+            timings=run.timings(),
+        )
+    )
+
+
+def _tokenize(context: Context, request: api.GenerateRequest) -> Tokens:
+    if request.HasField("token_ids"):
+        ids = list(request.token_ids.ids)
+        tokens = Tokens(ids, [(index, index + 1) for index in range(len(ids))])
+    else:
+        limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
+        tokenizer = context.tokenizer
+        pieces: list[Piece] = tokenizer.parse(request.text) if request.parse_control_tokens else [request.text]
+        if request.text and not request.HasField("memory") and pieces[:1] != tokenizer.opening:
+            pieces = tokenizer.opening + pieces
+        tokens = tokenizer.encode(pieces)
+    context.checkpoint.require_tokens(tokens.ids)
+    context.checkpoint.require_positions(len(tokens.ids))
+    return tokens
+
+
+def _routing_indices(tokens: Tokens, memory: api.Memory) -> list[int]:
+    limits.require_between("the number of routing spans", len(memory.spans), 0, limits.SPANS)
+    length = tokens.offsets[-1][1]
+    for span in memory.spans:
+        if not 0 <= span.start < span.end <= length:
+            raise InvalidArgument(f"the routing span {span.start}:{span.end} isn't within the prompt's 0:{length}")
+    return tokens.within([(span.start, span.end) for span in memory.spans] or [(0, length)])

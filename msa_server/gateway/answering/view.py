@@ -1,0 +1,107 @@
+"""A bank as one request reads it: one version, with the request's routing settings."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from msa_core.errors import InvalidArgument, NotFound, quoted
+from msa_core.proto import api, node
+from msa_core.routing import Hit, Reductions, selection_of
+from msa_server.gateway import limits
+from msa_server.gateway.catalog import log, reading
+from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.context import Context
+from msa_server.gateway.text.templates import Passage
+
+_ADAPTED_TOP_K = 3
+_ADAPTED_REDUCTIONS = Reductions(head="mean", query="mean", chunk="max")
+
+
+@dataclass(frozen=True)
+class View:
+    context: Context
+    bank: Bank
+    top_k: int
+    reductions: Reductions
+    # By layer, if the request gave its selections.
+    given: Mapping[int, Sequence[int]] | None
+    notices: list[str]
+
+    @classmethod
+    async def open(cls, context: Context, name: str, routing: api.Routing) -> Self:
+        bank, native = await context.bank(name), context.checkpoint.native
+        top_k, reductions = (native.top_k, native.reductions) if native else (_ADAPTED_TOP_K, _ADAPTED_REDUCTIONS)
+        if routing.HasField("top_k"):
+            top_k = limits.require_between("top_k", routing.top_k, 1, limits.TOP_K)
+        given = _given(bank, routing.selections) if routing.HasField("selections") else None
+        view = cls(
+            context, bank, top_k, reductions.overridden_by(routing.reductions), given, await _notices(context, bank)
+        )
+        if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
+            raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}")
+        return view
+
+    @property
+    def given_numbers(self) -> list[int]:
+        """Of all layers, in the order given."""
+        return list(dict.fromkeys(number for numbers in (self.given or {}).values() for number in numbers))
+
+    @property
+    def routable(self) -> bool:
+        """An adapted bank has no router before its first documents are in."""
+        return bool(self.bank.visible_version or self.context.checkpoint.native)
+
+    async def passages(self, numbers: Collection[int]) -> dict[int, Passage]:
+        """Those that this request may see."""
+        return await self.context.catalog.read(reading.visible_passages, self.bank, numbers) if numbers else {}
+
+    async def prompt(self, token_ids: list[int], routing_indices: Sequence[int]) -> node.Prompt:
+        """Stage 2's input. The top-k positions after the prefix stay empty, whatever is selected."""
+        prefix = self.context.templates.memory_prefix
+        memory = await self.memory(self.given)
+        memory.routing_indices.extend(routing_indices)
+        return node.Prompt(
+            prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix) + self.top_k, memory=memory
+        )
+
+    async def memory(self, given: Mapping[int, Sequence[int]] | None) -> node.Memory:
+        bank = self.bank
+        selected = max(map(len, given.values())) if given else self.top_k
+        return node.Memory(
+            bank=bank.to_proto(),
+            version=bank.visible_version,
+            shards=[
+                await self.context.cluster.replicas(shard)
+                for shard, first_version in bank.shards.items()
+                if first_version <= bank.visible_version
+            ],
+            layers=bank.settings.router_layers,
+            top_k=self.top_k,
+            reductions=self.reductions.to_proto(),
+            given=[selection_of(layer, (Hit(n, 0) for n in numbers)) for layer, numbers in (given or {}).items()],
+            max_chunks=min(selected, bank.next_number) * bank.max_chunks,
+        )
+
+
+def citation_of(passage: Passage) -> api.Citation:
+    return api.Citation(id=passage.document_id, number=passage.number, text=passage.text, title=passage.title)
+
+
+def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:
+    layers = bank.settings.router_layers
+    if strangers := set(selections.layers) - set(layers):
+        raise InvalidArgument(f"layer {min(strangers)} doesn't route; the router layers are {list(layers)}")
+    given = {}
+    for layer in layers:
+        numbers = selections.layers[layer].numbers if layer in selections.layers else selections.numbers
+        limits.require_between("the size of a selection", len(numbers), 0, limits.TOP_K)
+        given[layer] = list(dict.fromkeys(numbers))
+    return given
+
+
+async def _notices(context: Context, bank: Bank) -> list[str]:
+    if bank.visible_version < bank.version:
+        pending = (await context.catalog.read(log.backlog, bank, bank.visible_version)).passages
+        if pending:
+            return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
+    return [] if bank.chunks else [f"the bank {quoted(bank.name)} is empty"]

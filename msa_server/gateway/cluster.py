@@ -1,0 +1,114 @@
+"""Which nodes there are, whether they are fit to serve, and which is least loaded."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from msa_core.errors import Mismatch, MsaError, Unavailable
+from msa_core.fingerprint import Fingerprint, require_block_size
+from msa_core.proto import api, node
+from msa_core.rpc.peers import Peers
+from msa_core.tasks import all_of
+
+_PROBE_SECONDS = 5
+
+
+@dataclass
+class Member:
+    address: str
+    # The last that it reported, with our own verdict in `healthy` and `problem`.
+    status: api.NodeStatus = field(default_factory=api.NodeStatus)
+    mismatched: bool = False
+    # This gateway's calls in flight.
+    calls: int = 0
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        self.calls += 1
+        try:
+            yield
+        finally:
+            self.calls -= 1
+
+
+class Cluster:
+    """Nodes are given by address alone, and say what role and shard they have."""
+
+    def __init__(self, peers: Peers, addresses: Sequence[str], shard_count: int, fingerprint: Fingerprint) -> None:
+        self.members = [Member(address) for address in dict.fromkeys(addresses)]
+        self.shard_count = shard_count
+        # The dtype and the block size, unless set, are those of the first node to report them.
+        self.fingerprint = fingerprint
+        self._block_size = 0
+        self._peers = peers
+
+    async def probe(self) -> None:
+        replies = await all_of(self._ask(member.address) for member in self.members)
+        for member, reply in zip(self.members, replies, strict=True):
+            problem, member.mismatched = reply if isinstance(reply, str) else "", False
+            if isinstance(reply, node.InfoResponse):
+                member.status = reply.status
+                try:
+                    self._admit(reply, f"the {reply.status.role} node at {member.address}")
+                except Mismatch as error:
+                    problem, member.mismatched = str(error), True
+            member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
+
+    def gap(self) -> MsaError | None:
+        """Why the cluster can't answer, if it can't."""
+        needs = [("prefill", None), ("decode", None), *(("memory", shard) for shard in range(self.shard_count))]
+        return next((self._lack(*need) for need in needs if not self.healthy(*need)), None)
+
+    def healthy(self, role: str, shard: int | None = None) -> list[Member]:
+        return [member for member in self._known(role, shard) if member.status.healthy]
+
+    async def require(self, role: str, shard: int | None = None) -> list[Member]:
+        """The healthy nodes of a role. It looks again before giving up, so one failure is no ban."""
+        if not self.healthy(role, shard):
+            await self.probe()
+        if members := self.healthy(role, shard):
+            return members
+        raise self._lack(role, shard)
+
+    async def least_loaded(self, role: str) -> Member:
+        """By our own calls, which are exact, then by what the nodes last reported, which covers other gateways'."""
+        return min(
+            await self.require(role),
+            key=lambda m: (m.calls, m.status.requests_running + m.status.requests_waiting, random.random()),
+        )
+
+    async def replicas(self, shard: int) -> node.Shard:
+        """In random order, to spread the reads."""
+        members = await self.require("memory", shard)
+        return node.Shard(index=shard, addresses=[m.address for m in random.sample(members, len(members))])
+
+    async def _ask(self, address: str) -> node.InfoResponse | str:
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                return await self._peers.node(address).info(node.InfoRequest())
+        except MsaError as error:
+            return str(error)
+        except TimeoutError:
+            return f"{address} didn't answer in {_PROBE_SECONDS} s"
+
+    def _admit(self, info: node.InfoResponse, name: str) -> None:
+        if info.status.role == "memory":
+            if info.status.shard >= self.shard_count:
+                raise Mismatch(f"{name} serves shard {info.status.shard}, but --shards is {self.shard_count}")
+            return
+        theirs = Fingerprint.from_proto(info.fingerprint)
+        self.fingerprint.require(theirs, "the cluster", name)
+        require_block_size(self._block_size or info.block_size, info.block_size, "the cluster", name)
+        self.fingerprint, self._block_size = replace(self.fingerprint, dtype=theirs.dtype), info.block_size
+
+    def _known(self, role: str, shard: int | None) -> list[Member]:
+        return [m for m in self.members if m.status.role == role and shard in (None, m.status.shard)]
+
+    def _lack(self, role: str, shard: int | None) -> MsaError:
+        suspects = self._known(role, shard) or [member for member in self.members if not member.status.role]
+        what = f"no {role} node is serving" + ("" if shard is None else f" shard {shard}")
+        if not suspects:
+            return Unavailable(what)
+        return (Mismatch if suspects[0].mismatched else Unavailable)(f"{what}: {suspects[0].status.problem}")

@@ -1,0 +1,122 @@
+"""The public document calls."""
+
+import re
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_core.proto import api
+from msa_core.rpc.services import Stream
+from msa_server.gateway import limits
+from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog import banks, reading, writing
+from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.context import Context
+from msa_server.gateway.indexer import Indexer
+from msa_server.gateway.text.splitting import split
+from msa_server.gateway.text.templates import titled
+from msa_server.services import DEFAULT_BANK
+
+_BANK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+class Documents:
+    _context: Context
+    _indexer: Indexer
+
+    async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
+        bank, first, outcome = await self._store(requests, preloaded=False)
+        if not first.background:
+            await self._indexer.wait(bank, outcome.version)
+        return outcome
+
+    async def preload(
+        self, requests: AsyncIterator[api.PutDocumentsRequest], source: str, gone: Callable[[str], bool]
+    ) -> api.PutDocumentsResponse:
+        """Makes the bank follow a --corpus: puts its documents, and deletes the `gone` ones that it had before."""
+        bank, _, outcome = await self._store(requests, preloaded=True)
+        catalog = self._context.catalog
+        if ids := list(filter(gone, await catalog.read(reading.preloaded_ids, bank, source))):
+            outcome.version = await catalog.write(writing.delete, bank.name, ids)
+        await self._indexer.wait(bank, outcome.version)
+        return outcome
+
+    async def get_document(self, request: api.GetDocumentRequest) -> api.GetDocumentResponse:
+        bank = await self._context.bank(request.bank)
+        document, numbers = await self._context.catalog.read(reading.document, bank, request.id)
+        return api.GetDocumentResponse(document=document, numbers=numbers)
+
+    async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
+        bank, after = await self._context.bank(request.bank), 0
+        while True:
+            documents, after = await self._context.catalog.read(reading.page, bank, after)
+            if not documents:
+                return
+            yield api.ListDocumentsResponse(documents=documents)
+
+    async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
+        bank, ids = await self._context.bank(request.bank), list(dict.fromkeys(request.ids))
+        await self._indexer.wait(bank, await self._context.catalog.write(writing.delete, bank.name, ids))
+        return api.DeleteDocumentsResponse(deleted=len(ids))
+
+    async def _store(
+        self, requests: AsyncIterator[api.PutDocumentsRequest], preloaded: bool
+    ) -> tuple[Bank, api.PutDocumentsRequest, api.PutDocumentsResponse]:
+        request = first = await anext(requests, None)
+        if first is None:
+            raise InvalidArgument("PutDocuments needs at least one message")
+        bank, outcome = await self._create(first), api.PutDocumentsResponse()
+        splitter, shards = partial(self._split, bank), self._context.cluster.shard_count
+        with self._indexer.loading(bank):
+            while request is not None:
+                for document in request.documents:
+                    _check(document)
+                part = await self._context.catalog.write(
+                    writing.put, bank.name, request.documents, splitter, shards, preloaded
+                )
+                self._indexer.wake()
+                outcome.added += part.added
+                outcome.replaced += part.replaced
+                outcome.unchanged += part.unchanged
+                outcome.conflicts.extend(part.conflicts)
+                outcome.version = part.version
+                request = await anext(requests, None)
+        return bank, first, outcome
+
+    async def _create(self, request: api.PutDocumentsRequest) -> Bank:
+        name, checkpoint, cluster = (request.bank or DEFAULT_BANK, self._context.checkpoint, self._context.cluster)
+        if not _BANK_NAME.fullmatch(name):
+            raise InvalidArgument(f"{quoted(name)} can't name a bank: use up to 64 letters, digits, '.', '_' and '-'")
+        if not cluster.fingerprint.dtype:
+            await cluster.require("prefill")  # A bank records the precision that encodes it.
+        return await self._context.catalog.write(
+            banks.ensure,
+            name,
+            cluster.fingerprint,
+            BankSettings.defaults(checkpoint),
+            lambda settings: settings.overridden_by(request.settings, checkpoint),
+        )
+
+    def _split(self, bank: Bank, document: api.Document, first_number: int) -> list[writing.Draft]:
+        checkpoint, drafts = self._context.checkpoint, []
+        texts = split(document.text, bank.settings.passage_tokens, self._context.tokenizer)
+        for number, text in enumerate(texts, first_number):
+            tokens = len(self._context.templates.passage(number, titled(document.title, text)))
+            if tokens > checkpoint.max_positions:
+                raise InvalidArgument(
+                    f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "
+                    f"{checkpoint.max_positions}; use a bank that splits documents"
+                )
+            drafts.append(writing.Draft(text, tokens, -(-tokens // checkpoint.chunk_tokens)))
+        return drafts
+
+
+def _check(document: api.Document) -> None:
+    if not document.id:
+        raise InvalidArgument(f"a document has no id; its text begins {quoted(document.text, 40)}")
+    limits.require_short(f"the id {quoted(document.id)}", document.id, limits.NAME_CHARACTERS)
+    limits.require_short(f"the title of {quoted(document.id)}", document.title, limits.NAME_CHARACTERS)
+    if (size := document.ByteSize()) > limits.DOCUMENT_BYTES:
+        raise InvalidArgument(
+            f"the document {quoted(document.id)} has {size} bytes; the limit is {limits.DOCUMENT_BYTES}"
+        )

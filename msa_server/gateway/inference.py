@@ -1,0 +1,100 @@
+"""The public inference calls."""
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import aclosing
+
+from msa_core.errors import InvalidArgument, MsaError, describe
+from msa_core.proto import api
+from msa_core.rpc.services import Stream
+from msa_core.tasks import cancel
+from msa_server.gateway import limits
+from msa_server.gateway.answering import raw
+from msa_server.gateway.answering.adapted import AdaptedLoop
+from msa_server.gateway.answering.native import NativeLoop
+from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.answering.view import View
+from msa_server.gateway.context import Context
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_CONCURRENCY = 16
+_DEFAULT_HITS = 16
+# A batch starts requests this many times its concurrency past one that is slow to finish.
+_LOOKAHEAD = 8
+
+
+class Inference:
+    _context: Context
+
+    async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
+        question = Question.from_proto(request)
+        run = Run(self._context, request.sampling, request.stopping)
+        view = await View.open(self._context, request.bank, request.routing)
+        loop = NativeLoop(view, run, question) if self._context.checkpoint.native else AdaptedLoop(view, run, question)
+
+        answer = api.Answer(question=question.text, notices=view.notices)
+        for notice in view.notices:
+            yield api.AskResponse(notice=notice)
+        async with aclosing(loop.events()) as events:
+            async for event in events:
+                match event.WhichOneof("event"):
+                    case "notice":
+                        answer.notices.append(event.notice)
+                    case "round":
+                        answer.rounds.append(event.round)
+                    case "citation":
+                        answer.citations.append(event.citation)
+                    case "text":
+                        answer.text += event.text
+                    case "answer":
+                        event.answer.MergeFrom(answer)
+                        event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.timings()))
+                yield event
+
+    async def batch_ask(self, request: api.BatchAskRequest) -> Stream[api.BatchAskResponse]:
+        concurrency = request.concurrency if request.HasField("concurrency") else _DEFAULT_CONCURRENCY
+        slots = asyncio.Semaphore(limits.require_between("concurrency", concurrency, 1, limits.CONCURRENCY))
+        started: deque[asyncio.Task[api.BatchAskResponse]] = deque()
+        try:
+            for index, ask in enumerate(request.requests):
+                started.append(asyncio.create_task(self._answer(index, ask, slots)))
+                if len(started) == concurrency * _LOOKAHEAD:
+                    yield await started.popleft()
+            while started:
+                yield await started.popleft()
+        finally:
+            await cancel(*started)
+
+    async def search(self, request: api.SearchRequest) -> api.SearchResponse:
+        question = Question(request.question)
+        count = request.limit if request.HasField("limit") else _DEFAULT_HITS
+        limits.require_between("limit", count, 1, limits.SEARCH_HITS)
+        if request.routing.HasField("selections"):
+            raise InvalidArgument("Search routes, so it can't take selections")
+        view = await View.open(self._context, request.bank, request.routing)
+        hits, _ = await rank(view, question, count)
+        passages = await view.passages([hit.number for hit in hits])
+        response = api.SearchResponse(notices=view.notices)
+        for number, score in hits:
+            if passage := passages.get(number):
+                response.hits.add(
+                    id=passage.document_id, number=number, score=score, text=passage.text, title=passage.title
+                )
+        return response
+
+    def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
+        return raw.generate(self._context, request)
+
+    async def _answer(self, index: int, request: api.AskRequest, slots: asyncio.Semaphore) -> api.BatchAskResponse:
+        try:
+            async with slots, aclosing(self.ask(request)) as events:
+                return api.BatchAskResponse(index=index, answer=[event async for event in events][-1].answer)
+        except Exception as error:
+            if not isinstance(error, MsaError):
+                log.exception("a question of a batch failed")
+            code = (error if isinstance(error, MsaError) else MsaError).code
+            return api.BatchAskResponse(index=index, failure=api.Failure(code=code.value[0], message=describe(error)))

@@ -1,0 +1,1 @@
+"""Text to tokens and back. Plain Python, with no I/O after start-up."""

@@ -1,0 +1,41 @@
+"""Cuts a long document into passages."""
+
+import re
+from bisect import bisect_left
+
+from msa_server.gateway.text.tokenizer import Tokenizer
+
+# Where a passage may end, best first: a paragraph, a line, a sentence, a word.
+_BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"\n", r"[.!?](?=\s)|[\u3002\uff01\uff1f]", r"\S(?=\s)")]
+
+
+def split(text: str, limit: int, tokenizer: Tokenizer) -> list[str]:
+    """Passages of at most `limit` tokens, or one character, that join to give `text`. 0 is no limit."""
+    if not limit:
+        return [text]
+    starts = [start for start, _ in tokenizer.encode([text]).offsets]
+    if len(starts) <= limit:
+        return [text]
+    passages, begin = [], 0
+    while begin < len(text):
+        first, budget = bisect_left(starts, begin), limit
+        while True:
+            end = len(text) if first + budget >= len(starts) else _cut(text, begin, starts[first + budget])
+            # On its own a passage may take more tokens than it did within the document.
+            excess = len(tokenizer.encode([text[begin:end]]).ids) - limit
+            if excess <= 0 or end == begin + 1:
+                break
+            if (budget := budget - excess) <= 0:
+                end = begin + 1
+                break
+        passages.append(text[begin:end])
+        begin = end
+    return passages
+
+
+def _cut(text: str, begin: int, latest: int) -> int:
+    """The best break that leaves the passage at least half full."""
+    for pattern in _BREAKS:
+        if ends := [match.end() for match in pattern.finditer(text, (begin + latest) // 2, latest)]:
+            return ends[-1]
+    return max(latest, begin + 1)

@@ -1,0 +1,54 @@
+"""How passages and questions are framed for the memory, and the adapted answer's prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msa_server.gateway.text.tokenizer import Control, Piece, Tokenizer, spelled
+
+
+@dataclass(frozen=True)
+class Passage:
+    number: int
+    document_id: str
+    title: str
+    text: str
+
+    @property
+    def titled(self) -> str:
+        """What the model reads."""
+        return titled(self.title, self.text)
+
+
+def titled(title: str, text: str) -> str:
+    return f"{title}\n{text}" if title else text
+
+
+class Templates:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # A model without ChatML's tokens uses its own beginning and end.
+        self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
+        self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
+        self._chat = tokenizer.chat_frame()
+        self.memory_prefix = tokenizer.encode([*self._start, "user\n"]).ids
+
+    def passage(self, number: int, text: str) -> list[int]:
+        """Stage 1's input."""
+        return self._tokenizer.encode([*self._start, f"[{number}]. {text}[{number}]", *self._end]).ids
+
+    def answer_prompt(self, question: str, passages: Sequence[Passage]) -> tuple[list[int], list[int]]:
+        """An adapted model's chat prompt, as the template's own opening and the rest.
+
+        `passages` come best first, and are shown best last, next to the question.
+        """
+        before, after = self._chat
+        context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
+        turn = f"{context}\n\nAnswer the question from the text above.\nQuestion: {question}" if passages else question
+        tokens = self._tokenizer.encode([*before, turn, *after])
+        opening = len(spelled(before))
+        cut = sum(end <= opening for _, end in tokens.offsets)
+        return tokens.ids[:cut], tokens.ids[cut:]
+
+
+def _present(control: Control | None) -> list[Piece]:
+    return [control] if control else []

@@ -1,0 +1,116 @@
+"""Tokenising in which users' text stays text."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple, TypeAlias
+
+import tokenizers
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import InvalidArgument, describe
+
+# Stands for the user's turn while a chat template renders, so that the template never sees it.
+_PLACEHOLDER = "\ue000content\ue000"
+
+
+class Control(NamedTuple):
+    """A control token. The only way to get one into a prompt: its spelling in a string is plain text."""
+
+    id: int
+    text: str
+
+
+Piece: TypeAlias = Control | str
+
+
+def spelled(pieces: Iterable[Piece]) -> str:
+    return "".join(piece if isinstance(piece, str) else piece.text for piece in pieces)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    # Each token's (start, end) in the pieces' spelled-out text.
+    offsets: list[tuple[int, int]]
+
+    def within(self, spans: Sequence[tuple[int, int]]) -> list[int]:
+        """The indices of the tokens that overlap any of the spans."""
+        return [
+            index
+            for index, (start, end) in enumerate(self.offsets)
+            if any(start < high and max(end, start + 1) > low for low, high in spans)
+        ]
+
+
+class Tokenizer:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        # AutoTokenizer would import torch.
+        from transformers import PreTrainedTokenizerFast
+
+        try:
+            self._wrapper = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+        except Exception as error:  # The tokenizers library raises plain Exception.
+            raise InvalidArgument(f"can't load the tokenizer of {checkpoint.name}: {describe(error)}") from None
+        self._plain = tokenizers.Tokenizer.from_str(self._wrapper.backend_tokenizer.to_str())
+        self._plain.no_truncation()
+        self._plain.no_padding()
+        self._plain.encode_special_tokens = True
+        added = self._plain.get_added_tokens_decoder()
+        self._by_id = {id: Control(id, token.content) for id, token in added.items() if token.special}
+        self.controls = {control.text: control for control in self._by_id.values()}
+        spellings = sorted(self.controls, key=len, reverse=True)
+        self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+        self.bos = self.controls.get(str(self._wrapper.bos_token))
+        self.eos = self.controls.get(str(self._wrapper.eos_token))
+        # What the tokenizer itself puts before any text, such as Llama's BOS.
+        adds_bos = self.bos and self._plain.encode("a").ids[:1] == [self.bos.id]
+        self.opening: list[Piece] = [self.bos] if self.bos and adds_bos else []
+
+    def encode(self, pieces: Iterable[Piece]) -> Tokens:
+        """Each run of text between control tokens is tokenised as one string."""
+        tokens, at = Tokens([], []), 0
+        for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):
+            run = list(group)
+            if is_text:
+                # Only the batch call releases the GIL.
+                [encoding] = self._plain.encode_batch([spelled(run)], add_special_tokens=False)
+                ids, offsets = encoding.ids, encoding.offsets
+            else:
+                ids = [piece.id for piece in run if isinstance(piece, Control)]
+                offsets = list(pairwise(accumulate((len(spelled([piece])) for piece in run), initial=0)))
+            tokens.ids.extend(ids)
+            tokens.offsets.extend((at + start, at + end) for start, end in offsets)
+            at += len(spelled(run))
+        return tokens
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        return str(self._plain.decode(token_ids, skip_special_tokens=False))
+
+    def pieces_of(self, token_ids: Sequence[int]) -> list[Piece]:
+        """Generated tokens as pieces, to be tokenised afresh."""
+        pieces: list[Piece] = []
+        for is_control, group in groupby(token_ids, self._by_id.__contains__):
+            run = list(group)
+            pieces += [self._by_id[id] for id in run] if is_control else [self.decode(run)]
+        return pieces
+
+    def parse(self, trusted: str) -> list[Piece]:
+        """Reads control tokens out of a string. For templates, never for users' text."""
+        return [self.controls.get(part, part) for part in self._control_pattern.split(trusted) if part]
+
+    def chat_frame(self) -> tuple[list[Piece], list[Piece]]:
+        """What goes before and after a single user turn, up to where the assistant begins."""
+        if not self._wrapper.chat_template:
+            return self.opening, ["\nAnswer:"]
+        rendered = self._wrapper.apply_chat_template(
+            [{"role": "user", "content": _PLACEHOLDER}],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=False,
+        )
+        before, found, after = str(rendered).partition(_PLACEHOLDER)
+        if not found:
+            raise InvalidArgument("the checkpoint's chat template drops the user's message")
+        return self.parse(before), self.parse(after)

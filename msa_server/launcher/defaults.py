@@ -1,0 +1,36 @@
+"""What is used when the user names no model or no data folder."""
+
+import hashlib
+import re
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.fingerprint import Fingerprint
+from msa_core.folders import cache_folder
+
+CUDA_MODEL = "EverMind-AI/MSA-4B"
+CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def default_model(device: str) -> str:
+    return CUDA_MODEL if device.startswith("cuda") or (device == "auto" and _has_cuda()) else CPU_MODEL
+
+
+def default_data(checkpoint: Checkpoint, corpus: Path | None, variant: str) -> Path:
+    """One folder per corpus, model and `variant`, which stands for all else that changes the encoding."""
+    fingerprint = Fingerprint.of(checkpoint)
+    source = corpus.expanduser().resolve() if corpus else Path("default")
+    key = ascii((str(source), fingerprint.weights, fingerprint.config, fingerprint.tokenizer, variant))
+    label = re.sub(r"[^A-Za-z0-9._-]+", "_", source.name)[:40]
+    return cache_folder() / "banks" / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
+
+
+def _has_cuda() -> bool:
+    """Asked of another process, to keep torch out of the gateway's."""
+    if sys.platform == "darwin" or metadata.version("torch").endswith("+cpu"):
+        return False
+    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True, check=False).returncode == 0

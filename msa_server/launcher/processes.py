@@ -1,0 +1,116 @@
+"""A process per node, on loopback."""
+
+import asyncio
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from itertools import cycle
+from pathlib import Path
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import Unavailable
+from msa_core.settings import NodeSettings
+from msa_core.tasks import all_of, running
+from msa_server.launcher.layout import Layout, memory_folder
+
+log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 3
+# Nodes share the cores, so a compute thread with nothing to do must soon sleep. It still spins long
+# enough to bridge the gap between two operations of one forward pass.
+_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    role: str
+    arguments: list[str]
+    settings: NodeSettings
+
+    def command(self) -> list[str]:
+        flags = [
+            f"--{name.replace('_', '-')}={value}" for name, value in vars(self.settings).items() if value is not None
+        ]
+        # -P keeps the working folder, which may hold anything, off the import path.
+        return [sys.executable, "-P", "-m", "msa_server", "node", self.role, "--supervised", *self.arguments, *flags]
+
+
+def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, shards: int) -> list[NodePlan]:
+    """Deals out devices, prefill and decode first. Nodes share a device's memory, and a role's cores, evenly."""
+    nodes = [("prefill", model)] * (layout.prefill or 1) + [("decode", model)] * (layout.decode or 1)
+    nodes += [
+        ("memory", [f"--data={memory_folder(data, replica)}", f"--shard={shard}"])
+        for replica in range(layout.replicas or 1)
+        for shard in range(shards)
+    ]
+    devices = [device for device, _ in zip(cycle(layout.devices or [settings.device]), nodes, strict=False)]
+    sharing, peers = Counter(devices), Counter(role for role, _ in nodes)
+    plans = []
+    for (role, arguments), device in zip(nodes, devices, strict=True):
+        # A role's only node keeps torch's default, which counts physical cores.
+        threads = settings.threads or (max(1, _cores() // peers[role]) if peers[role] > 1 else None)
+        share = settings.memory_fraction / sharing[device]
+        plans.append(
+            NodePlan(role, arguments, replace(settings, device=device, memory_fraction=share, threads=threads))
+        )
+    return plans
+
+
+@contextlib.asynccontextmanager
+async def node_processes(
+    checkpoint: Checkpoint, data: Path, settings: NodeSettings, layout: Layout, shards: int
+) -> AsyncIterator[list[str]]:
+    """Yields the nodes' addresses once all of them serve."""
+    model = [f"--model={checkpoint.name}", *([f"--revision={checkpoint.revision}"] if checkpoint.revision else [])]
+    # The launcher's own flags, given as variables, aren't meant for its nodes.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MSA_") or k == "MSA_CACHE_DIR"}
+    children: list[tuple[str, asyncio.subprocess.Process]] = []
+    try:
+        for node in plan(model, data, settings, layout, shards):
+            process = await asyncio.create_subprocess_exec(
+                *node.command(),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                env=_BRIEF_SPINNING | inherited,
+                start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
+            )
+            children.append((node.role, process))
+        addresses = await all_of(_address(*child) for child in children)
+        async with running(all_of(_mourn(*child) for child in children)):
+            yield addresses
+    finally:
+        await all_of(_stop(process) for _, process in children)
+
+
+async def _address(role: str, process: asyncio.subprocess.Process) -> str:
+    assert process.stdout
+    while line := await process.stdout.readline():
+        if line.startswith(b'{"address"'):
+            return str(json.loads(line)["address"])
+        if line.startswith(b'{"error"'):
+            raise Unavailable(f"a {role} node can't start: {json.loads(line)['error']}")
+    raise Unavailable(f"a {role} node exited with status {await process.wait()} while starting")
+
+
+async def _mourn(role: str, process: asyncio.subprocess.Process) -> None:
+    await process.wait()
+    log.warning("the %s node %d exited with status %s", role, process.pid, process.returncode)
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    assert process.stdin
+    process.stdin.close()
+    try:
+        await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+    except TimeoutError:
+        process.kill()
+        await process.wait()
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,49 @@
+"""Builds each kind of node. Importing this imports torch."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from decode_node.service import DecodeNode
+from memory_node.service import MemoryNode
+from msa_core.checkpoint import Checkpoint
+from msa_core.model.loader import Model, load_model
+from msa_core.rpc.peers import Peers
+from msa_core.settings import NodeSettings
+from msa_core.tasks import running
+from msa_core.worker import Worker
+from prefill_node.service import PrefillNode
+
+
+class Host:
+    """A process's nodes. They share one worker thread and one copy of the weights."""
+
+    def __init__(self, settings: NodeSettings, peers: Peers, stack: contextlib.AsyncExitStack) -> None:
+        self._settings = settings
+        self._peers = peers
+        self._stack = stack
+        self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads)))
+
+    async def load(self, checkpoint: Checkpoint) -> Model:
+        return await self._worker.run(load_model, checkpoint, self._settings)
+
+    def memory(self, data: Path, shard: int, settings: NodeSettings) -> MemoryNode:
+        memory = MemoryNode(data, shard, settings, self._worker)
+        self._stack.push_async_callback(memory.close)
+        return memory
+
+    async def prefill(self, model: Model) -> PrefillNode:
+        prefill = await self._worker.run(PrefillNode, model, self._peers, self._worker)
+        await self._stack.enter_async_context(running(prefill.engine.run()))
+        return prefill
+
+    async def decode(self, model: Model) -> DecodeNode:
+        decode = await self._worker.run(DecodeNode, model, self._settings, self._peers, self._worker)
+        await self._stack.enter_async_context(running(decode.engine.run()))
+        return decode
+
+
+@contextlib.asynccontextmanager
+async def hosting(settings: NodeSettings, peers: Peers) -> AsyncIterator[Host]:
+    async with contextlib.AsyncExitStack() as stack:
+        yield Host(settings, peers, stack)
