@@ -69,7 +69,9 @@ def _bind_variables(group: Any) -> None:
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s", level=logging.WARNING)
+    for level in (logging.WARNING, logging.ERROR):
+        logging.addLevelName(level, logging.getLevelName(level).lower())
+    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
     try:
         code = build().main(sys.argv[1:] or ["--help"], prog_name="msa", standalone_mode=False)
         sys.stdout.flush()

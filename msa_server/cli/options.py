@@ -116,7 +116,7 @@ class Reduce(StrEnum):
 @dataclass(frozen=True)
 class RoutingOptions:
     top_k: Annotated[
-        int | None, count("Passages that routing selects. Default: the checkpoint's, or 3 if adapted.")
+        int | None, count("Passages that routing selects. Default: the checkpoint's, or up to 3 if adapted.")
     ] = None
     head_reduce: Annotated[Reduce | None, flag("How scores reduce over heads: max or mean.")] = None
     query_reduce: Annotated[Reduce | None, flag("How scores reduce over routing tokens.")] = None

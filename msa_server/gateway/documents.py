@@ -21,7 +21,7 @@ _BANK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
 class Documents:
-    _context: Context
+    context: Context
     _indexer: Indexer
 
     async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
@@ -35,28 +35,28 @@ class Documents:
     ) -> api.PutDocumentsResponse:
         """Makes the bank follow a --corpus: puts its documents, and deletes the `gone` ones that it had before."""
         bank, _, outcome = await self._store(requests, preloaded=True)
-        catalog = self._context.catalog
+        catalog = self.context.catalog
         if ids := list(filter(gone, await catalog.read(reading.preloaded_ids, bank, source))):
             outcome.version = await catalog.write(writing.delete, bank.name, ids)
         await self._indexer.wait(bank, outcome.version)
         return outcome
 
     async def get_document(self, request: api.GetDocumentRequest) -> api.GetDocumentResponse:
-        bank = await self._context.bank(request.bank)
-        document, numbers = await self._context.catalog.read(reading.document, bank, request.id)
+        bank = await self.context.bank(request.bank)
+        document, numbers = await self.context.catalog.read(reading.document, bank, request.id)
         return api.GetDocumentResponse(document=document, numbers=numbers)
 
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
-        bank, after = await self._context.bank(request.bank), 0
+        bank, after = await self.context.bank(request.bank), 0
         while True:
-            documents, after = await self._context.catalog.read(reading.page, bank, after)
+            documents, after = await self.context.catalog.read(reading.page, bank, after)
             if not documents:
                 return
             yield api.ListDocumentsResponse(documents=documents)
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
-        bank, ids = await self._context.bank(request.bank), list(dict.fromkeys(request.ids))
-        await self._indexer.wait(bank, await self._context.catalog.write(writing.delete, bank.name, ids))
+        bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
+        await self._indexer.wait(bank, await self.context.catalog.write(writing.delete, bank.name, ids))
         return api.DeleteDocumentsResponse(deleted=len(ids))
 
     async def _store(
@@ -66,12 +66,12 @@ class Documents:
         if first is None:
             raise InvalidArgument("PutDocuments needs at least one message")
         bank, outcome = await self._create(first), api.PutDocumentsResponse()
-        splitter, shards = partial(self._split, bank), self._context.cluster.shard_count
+        splitter, shards = partial(self._split, bank), self.context.cluster.shard_count
         with self._indexer.loading(bank):
             while request is not None:
                 for document in request.documents:
                     _check(document)
-                part = await self._context.catalog.write(
+                part = await self.context.catalog.write(
                     writing.put, bank.name, request.documents, splitter, shards, preloaded
                 )
                 self._indexer.wake()
@@ -84,12 +84,12 @@ class Documents:
         return bank, first, outcome
 
     async def _create(self, request: api.PutDocumentsRequest) -> Bank:
-        name, checkpoint, cluster = (request.bank or DEFAULT_BANK, self._context.checkpoint, self._context.cluster)
+        name, checkpoint, cluster = (request.bank or DEFAULT_BANK, self.context.checkpoint, self.context.cluster)
         if not _BANK_NAME.fullmatch(name):
             raise InvalidArgument(f"{quoted(name)} can't name a bank: use up to 64 letters, digits, '.', '_' and '-'")
         if not cluster.fingerprint.dtype:
             await cluster.require("prefill")  # A bank records the precision that encodes it.
-        return await self._context.catalog.write(
+        return await self.context.catalog.write(
             banks.ensure,
             name,
             cluster.fingerprint,
@@ -98,10 +98,10 @@ class Documents:
         )
 
     def _split(self, bank: Bank, document: api.Document, first_number: int) -> list[writing.Draft]:
-        checkpoint, drafts = self._context.checkpoint, []
-        texts = split(document.text, bank.settings.passage_tokens, self._context.tokenizer)
+        checkpoint, drafts = self.context.checkpoint, []
+        texts = split(document.text, bank.settings.passage_tokens, self.context.tokenizer)
         for number, text in enumerate(texts, first_number):
-            tokens = len(self._context.templates.passage(number, titled(document.title, text)))
+            tokens = len(self.context.templates.passage(number, titled(document.title, text)))
             if tokens > checkpoint.max_positions:
                 raise InvalidArgument(
                     f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "

@@ -28,13 +28,13 @@ _LOOKAHEAD = 8
 
 
 class Inference:
-    _context: Context
+    context: Context
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
         question = Question.from_proto(request)
-        run = Run(self._context, request.sampling, request.stopping)
-        view = await View.open(self._context, request.bank, request.routing)
-        loop = NativeLoop(view, run, question) if self._context.checkpoint.native else AdaptedLoop(view, run, question)
+        run = Run(self.context, request.sampling, request.stopping)
+        view = await View.open(self.context, request.bank, request.routing)
+        loop = NativeLoop(view, run, question) if self.context.checkpoint.native else AdaptedLoop(view, run, question)
 
         answer = api.Answer(question=question.text, notices=view.notices)
         for notice in view.notices:
@@ -75,7 +75,7 @@ class Inference:
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
-        view = await View.open(self._context, request.bank, request.routing)
+        view = await View.open(self.context, request.bank, request.routing)
         hits, _ = await rank(view, question, count)
         passages = await view.passages([hit.number for hit in hits])
         response = api.SearchResponse(notices=view.notices)
@@ -87,7 +87,7 @@ class Inference:
         return response
 
     def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-        return raw.generate(self._context, request)
+        return raw.generate(self.context, request)
 
     async def _answer(self, index: int, request: api.AskRequest, slots: asyncio.Semaphore) -> api.BatchAskResponse:
         try:

@@ -35,7 +35,7 @@ class Gateway(Inference, Documents):
         # Set by whoever has a --corpus to load.
         self.awaits_corpus = False
         self.cluster = context.cluster
-        self._context = context
+        self.context = context
         self._indexer = Indexer(context)
 
     @property
@@ -47,12 +47,12 @@ class Gateway(Inference, Documents):
         ready = self.ready  # Before the banks are read, so that `ready` never comes with a stale bank.
         return api.StatusResponse(
             ready=ready,
-            model=self._context.checkpoint.name,
+            model=self.context.checkpoint.name,
             nodes=[
                 api.NodeStatus(role="gateway", address=self.address, pid=os.getpid(), healthy=True),
                 *(member.status for member in self.cluster.members),
             ],
-            banks=[await self._bank_status(bank) for bank in await self._context.catalog.read(banks.every)],
+            banks=[await self._bank_status(bank) for bank in await self.context.catalog.read(banks.every)],
         )
 
     @contextlib.asynccontextmanager
@@ -67,7 +67,7 @@ class Gateway(Inference, Documents):
             await self.cluster.probe()
 
     async def _bank_status(self, bank: Bank) -> api.BankStatus:
-        catalog, state = self._context.catalog, self._indexer.states[bank.uuid]
+        catalog, state = self.context.catalog, self._indexer.states[bank.uuid]
         return api.BankStatus(
             name=bank.name,
             uuid=bank.uuid,

@@ -12,6 +12,8 @@ from msa_server.gateway.text.templates import Passage
 
 # Positions that passages leave free: the template's, and a short answer's.
 _SPARE_POSITIONS = 192
+# A passage scoring less than this share of the best one's only distracts a small model.
+_RIVAL_SHARE = 0.5
 
 
 class AdaptedLoop:
@@ -55,6 +57,8 @@ class AdaptedLoop:
         if view.given is not None:
             return view.given_numbers, round_of({layer: [Hit(n, 0) for n in ns] for layer, ns in view.given.items()})
         hits, routing = await rank(view, self._question, view.top_k)
+        if not view.top_k_is_callers:
+            hits = hits[:1] + [hit for hit in hits[1:] if hit.score >= _RIVAL_SHARE * hits[0].score]
         return [hit.number for hit in hits], routing
 
     def _within_budget(self, ranked: list[Passage]) -> list[Passage]:

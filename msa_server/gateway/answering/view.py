@@ -22,6 +22,7 @@ class View:
     context: Context
     bank: Bank
     top_k: int
+    top_k_is_callers: bool
     reductions: Reductions
     # By layer, if the request gave its selections.
     given: Mapping[int, Sequence[int]] | None
@@ -31,12 +32,11 @@ class View:
     async def open(cls, context: Context, name: str, routing: api.Routing) -> Self:
         bank, native = await context.bank(name), context.checkpoint.native
         top_k, reductions = (native.top_k, native.reductions) if native else (_ADAPTED_TOP_K, _ADAPTED_REDUCTIONS)
-        if routing.HasField("top_k"):
+        if callers := routing.HasField("top_k"):
             top_k = limits.require_between("top_k", routing.top_k, 1, limits.TOP_K)
+        reductions = reductions.overridden_by(routing.reductions)
         given = _given(bank, routing.selections) if routing.HasField("selections") else None
-        view = cls(
-            context, bank, top_k, reductions.overridden_by(routing.reductions), given, await _notices(context, bank)
-        )
+        view = cls(context, bank, top_k, callers, reductions, given, await _notices(context, bank))
         if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
             raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}")
         return view

@@ -57,6 +57,12 @@ class Interleave:
         self.round_ids: list[int] = []
         self._begin_generating()
 
+    def _begin_generating(self) -> None:
+        self._detokenizer = Detokenizer(self._tokenizer.decode)
+        self._text = ""
+        self._scanned = 0
+        self._numbers: set[int] = set()
+
     @property
     def transcript(self) -> str:
         return self._tokenizer.decode(self._prompt_ids + self.round_ids)
@@ -117,12 +123,6 @@ class Interleave:
         self.round_ids += self.question_ids
         self.retrieving = False
         self._begin_generating()
-
-    def _begin_generating(self) -> None:
-        self._detokenizer = Detokenizer(self._tokenizer.decode)
-        self._text = ""
-        self._scanned: int = 0
-        self._numbers: set[int] = set()
 
 
 def _control(tokenizer: Tokenizer, name: str) -> Control:

@@ -43,7 +43,7 @@ class Templates:
         """
         before, after = self._chat
         context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
-        turn = f"{context}\n\nAnswer the question from the text above.\nQuestion: {question}" if passages else question
+        turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
         tokens = self._tokenizer.encode([*before, turn, *after])
         opening = len(spelled(before))
         cut = sum(end <= opening for _, end in tokens.offsets)

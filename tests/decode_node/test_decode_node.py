@@ -1,0 +1,143 @@
+import asyncio
+import contextlib
+
+import grpc
+import pytest
+import torch
+
+from decode_node import engine as engine_module
+from decode_node.engine import Request
+from msa_core.errors import InvalidArgument, MsaError, Unavailable
+from msa_core.proto import api, api_pb2_grpc, node
+from msa_core.sampling import Sampling, Stopping
+from msa_core.scheduler import Sequence
+from prefill_node.batch import Batch
+from tests.support import tiny
+from tests.support.cluster import ask, eventually, generate, start_cluster
+from tests.support.steps import greedy, start_of, take
+
+ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
+CASE = tiny.CASES[12]
+
+
+async def test_more_requests_than_the_pool_holds_all_finish_unchanged(tmp_path):
+    async with start_cluster(tmp_path, corpus=tiny.CORPUS, kv_tokens=400, block_size=4) as cluster:
+        scheduler, stopping = cluster.decode[0].engine.scheduler, api.Stopping(max_tokens=70)
+        asking = asyncio.gather(*(ask(cluster.api, case["question"], stopping=stopping) for case in tiny.CASES))
+        await eventually(lambda: scheduler.waiting)
+        assert [answer.transcript for answer in await asking] == [case["transcript"] for case in tiny.CASES]
+        assert cluster.blocks_in_use == 0
+
+
+async def test_a_request_that_can_never_fit_is_refused_and_never_reaches_prefill(tmp_path, monkeypatch):
+    async with start_cluster(tmp_path, kv_tokens=32) as cluster:
+        monkeypatch.setattr(cluster.prefill[0].engine, "submit", lambda job: pytest.fail("prefill was called"))
+        with pytest.raises(InvalidArgument, match=r"41 tokens.*holds 32"):
+            await generate(cluster.api, token_ids={"ids": [5] * 40})
+
+
+async def test_a_request_joins_a_running_batch(loaded, monkeypatch):
+    sizes, forward = [], engine_module.forward
+    monkeypatch.setattr(engine_module, "forward", lambda *a: sizes.append(len(a[2])) or forward(*a))
+    async with contextlib.aclosing(loaded.api.generate(ENDLESS)) as running:
+        await anext(running)
+        assert (await ask(loaded.api, CASE["question"])).transcript == CASE["transcript"]
+    assert max(sizes) == 2
+    await eventually(lambda: loaded.blocks_in_use == 0)
+
+
+@pytest.mark.parametrize("ending", ["cancel", "deadline"])
+@pytest.mark.parametrize("stage", ["decoding", "silent prefill"])
+async def test_cancellation_and_deadlines_free_everything(loaded, stage, ending, monkeypatch):
+    if stage == "silent prefill":
+        monkeypatch.setattr(Batch, "run", lambda _: asyncio.Event().wait())
+    await eventually(lambda: loaded.blocks_in_use == 0)
+    prefill = loaded.prefill[0].engine
+    async with grpc.aio.insecure_channel(loaded.address) as channel:
+        call = api_pb2_grpc.InferenceServiceStub(channel).Generate(
+            ENDLESS, timeout=1.5 if ending == "deadline" else None
+        )
+        await eventually(lambda: loaded.blocks_in_use and (stage == "decoding" or prefill.running))
+        if ending == "cancel":
+            call.cancel()
+        assert await call.code() == (
+            grpc.StatusCode.CANCELLED if ending == "cancel" else grpc.StatusCode.DEADLINE_EXCEEDED
+        )
+        await eventually(lambda: not loaded.blocks_in_use and not prefill.running, seconds=5)
+    assert all(member.calls == 0 for member in loaded.gateway.cluster.members)
+
+
+async def test_kv_that_arrives_for_an_ended_request_is_dropped(loaded):
+    engine = loaded.decode[0].engine
+    await eventually(lambda: loaded.blocks_in_use == 0)
+    gone, heir = (Request(Sequence([8] * 4, 1, Stopping(1)), Sampling(), 8) for _ in range(2))
+    with engine.holding(gone):
+        [block] = gone.sequence.tables[0]
+        engine.receive(gone, 0, torch.full((8, 2, 2, 32), 7.0))
+    with engine.holding(heir):
+        layer = heir.sequence.tables.index([block])
+        engine.receive(heir, layer, torch.full((2, 2, 2, 32), 1.0))
+        await eventually(lambda: (engine._pool.blocks[block, :2] == 1).all())
+        assert not (engine._pool.blocks[block] == 7).any()
+
+
+@pytest.mark.parametrize("kept", [0, 2, 4])
+async def test_a_transfer_that_breaks_off_is_an_error(tmp_path, kept, monkeypatch):
+    async with start_cluster(tmp_path, grpc=False) as cluster:
+        prefill = cluster.prefill[0].prefill
+
+        async def broken(request):
+            for message in [message async for message in prefill(request)][:kept]:
+                yield message
+
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster.prefill[0], "prefill", broken)
+            with pytest.raises(Unavailable, match=f"after {kept} layers"):
+                await generate(cluster.api, text="Once")
+        assert cluster.blocks_in_use == 0
+        assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 2, "ignore_eos": True})).token_ids
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(engine_module, "forward"), (Batch, "_queries_at")], ids=["decode", "prefill"]
+)
+async def test_an_exception_in_a_worker_fails_that_request_and_the_next_succeeds(loaded, owner, name, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, lambda *_: 1 / 0)
+        with pytest.raises(MsaError, match="ZeroDivisionError"):
+            await ask(loaded.api, CASE["question"])
+    assert (await ask(loaded.api, CASE["question"])).transcript == CASE["transcript"]
+    assert loaded.blocks_in_use == 0
+
+
+async def test_one_token_and_none(loaded):
+    one = await generate(loaded.api, text="Once", stopping={"max_tokens": 1, "ignore_eos": True})
+    assert (len(one.token_ids), one.finish_reason) == (1, api.FINISH_REASON_LENGTH)
+    none = await generate(loaded.api, text="Once", stopping={"stop_token_ids": one.token_ids})
+    assert (none.text, none.usage.completion_tokens, none.finish_reason) == ("", 0, api.FINISH_REASON_STOP)
+
+
+async def test_a_seed_fixes_the_text_whatever_runs_beside_it(loaded):
+    async def tokens(seed):
+        sampling, stopping = {"temperature": 3, "top_p": 0.95, "seed": seed}, {"max_tokens": 25, "ignore_eos": True}
+        return tuple((await generate(loaded.api, text="Once", sampling=sampling, stopping=stopping)).token_ids)
+
+    alone = await tokens(1)
+    *_, again, other, unseeded, unseeded_again = await asyncio.gather(*map(tokens, [5, 6, 7, 1, 2, None, None]))
+    assert alone == again and len({alone, other, unseeded, unseeded_again}) == 4
+
+
+@pytest.mark.parametrize("overshoot", [0, 1, 9])
+async def test_a_rewind_leaves_no_trace_in_the_cache_or_the_sampler(loaded, overshoot):
+    async def after_rewind(extra):
+        start = start_of(node.Prompt(token_ids=[5, 6, 7]), 4 + extra, append_tokens=30)
+        start.sampling.CopyFrom(Sampling(temperature=3, seed=4).to_proto())
+        async with loaded.gateway.context.nodes.generate(start) as generation:
+            before, _ = await take(generation, 4 + extra)
+            await generation.rewind(4, [8, 9], Stopping(10))
+            return before[:4], *await take(generation, 10)
+
+    (before, ids, logits), (_, expected_ids, _) = await after_rewind(overshoot), await after_rewind(3)
+    assert ids == expected_ids
+    _, fresh = await greedy(loaded.gateway, node.Prompt(token_ids=[5, 6, 7, *before, 8, 9, *ids[:-1]]), 1)
+    torch.testing.assert_close(logits[-1:], fresh, **tiny.TOLERANCE)

@@ -1,0 +1,200 @@
+"""The command line, with real processes."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from msa_server.cli.app import build
+from tests.support import tiny
+from tests.support.command import assert_all_end, daemon, msa, msa_json
+
+MODEL = ("--model", tiny.MODEL)
+CLUSTER = ("serve", *MODEL, "--memory=2", "--prefill=1", "--decode=1")
+QUESTION = tiny.CASES[0]["question"]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    with daemon(folder / "log", *CLUSTER, "--data", folder, "--corpus", tiny.CORPUS_FILE, "--http-port=0") as server:
+        server.wait_for("Ready")
+        yield server
+
+
+def test_status_lists_a_process_per_node(server):
+    [status] = msa_json("status", "--server", server.address)
+    assert status["ready"] and status["banks"][0]["documents"] == 40
+    assert sorted(node["role"] for node in status["nodes"]) == ["decode", "gateway", "memory", "memory", "prefill"]
+    assert {node["pid"] for node in status["nodes"]} == {server.process.pid, *(child.pid for child in server.children)}
+    assert all(node["healthy"] and node["kv_blocks_in_use"] == 0 for node in status["nodes"])
+    assert "shard 1" in msa("status", MSA_SERVER=server.address).stdout
+    with urllib.request.urlopen(f"http://127.0.0.1:{server.wait_for(r'HTTP on port ([0-9]+)')[1]}/health") as response:
+        assert json.load(response) == {"ready": True}
+
+
+def test_ask_prints_a_line_per_question_in_order(server):
+    answers = msa_json("ask", "--server", server.address, "--questions", tiny.ROOT / "questions.json")
+    assert [answer["transcript"] for answer in answers] == [case["transcript"] for case in tiny.CASES]
+    assert (answers[0]["answer"], answers[0]["finish_reason"], answers[11]["finish_reason"]) == (
+        "Orla Venn",
+        "stop",
+        "no_answer",
+    )
+    assert answers[0]["citations"] == [{"id": "26", "number": 26, "text": tiny.CORPUS[26]}]
+    assert answers[0]["rounds"][0]["routing"]["2"][0] == {"number": 26, "score": pytest.approx(5.459, abs=1e-3)}
+
+
+def test_ask_prints_the_answer_and_its_sources_for_people(server):
+    assert msa("ask", "--server", server.address, QUESTION).stdout == f"Orla Venn\n  [26] 26: {tiny.CORPUS[26]}\n"
+
+
+def test_routing_flags_reach_the_shards(server):
+    [answer] = msa_json("ask", "--server", server.address, "--top-k=2", "--head-reduce=max", "--max-tokens=1", QUESTION)
+    assert len(answer["rounds"][0]["routing"]["3"]) == 2 and answer["rounds"][0]["routing"]["2"][0]["score"] > 6
+    [found] = msa_json("search", "--server", server.address, "--limit=3", QUESTION)
+    assert len(found["hits"]) == 3 and found["hits"][0]["id"] == "26"
+
+
+def test_eval_scores_retrieval_and_answers(server, tmp_path):
+    cases = [
+        {"question": QUESTION, "answers": ["Orla Venn"], "relevant": ["26"]},
+        {"question": tiny.CASES[1]["question"], "answers": ["oil"], "relevant": ["0", "missing"]},
+        {"question": "beyond the limit", "answers": ["x"], "relevant": ["x"]},
+    ]
+    (tmp_path / "q.json").write_text(json.dumps(cases))
+    [report] = msa_json("eval", "--server", server.address, "--questions", tmp_path / "q.json", "--limit=2")
+    assert report["recall"] == report["router_recall"] == dict.fromkeys(["1", "3", "5", "16"], 0.75)
+    assert (report["contains"], report["f1"], report["exact_match"]) == (1, pytest.approx(5 / 6), 0.5)
+
+
+def test_add_ls_and_rm_change_a_bank(server, tmp_path):
+    target = ("--server", server.address, "--bank=mine")
+    for owner in ("a", "b"):
+        (tmp_path / owner / "notes").mkdir(parents=True)
+        (tmp_path / owner / "notes" / "x.md").write_text(f"{owner} \x1b]0;title\x07 [red]")
+    assert msa("add", *target, tmp_path / "a" / "notes").stdout == "1 document added, 0 replaced, 0 unchanged\n"
+    clash = msa("add", *target, tmp_path / "b" / "notes", check=False)
+    assert clash.returncode == 1 and "already holds the id: 'notes/x.md'" in clash.stderr
+    assert msa_json("ls", *target) == [{"id": "notes/x.md", "text": "a \x1b]0;title\x07 [red]"}]
+    assert "\x1b" not in msa("ls", *target).stdout + msa("search", *target, "x").stdout
+    msa("rm", *target, "notes/x.md")
+    assert msa_json("ls", *target) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["ask", "--server", "{server}", " "], "the question is empty"),
+        (["ask", "--server", "{server}", "--bank=nope", "q"], "no bank 'nope'"),
+        (["ask", "--server", "{server}", "why " * 20_000], "limit is 32768"),
+        (["ask", "--server", "{server}", "--top-k=0", "q"], "--top-k"),
+        (["ask", "--server", "{server}", "--select=a", "q"], "--select"),
+        (["ask", "--server", "{server}", "\udcff"], "UTF-8"),
+        (["ask", "--server", "{server}", "--questions=nope.json"], "no file nope.json"),
+        (["add", "--server", "{server}", "nope"], "no file or folder nope"),
+        (["ask", "--server", "127.0.0.1:{closed}", "q"], "can't reach 127.0.0.1:"),
+        (["ask", "--model=./nope", "q"], "no model folder './nope'"),
+        (["ask", "--wrong"], "--wrong"),
+        (["serve", *MODEL, "--grpc-port={busy}"], "already in use"),
+        (["serve", *MODEL, "--grpc-port=0", "--http-port={busy}"], "already in use"),
+        (["node", "memory", "--data={tmp}", "--grpc-port={busy}"], "already in use"),
+        (["ls", *MODEL, "--data={data}"], "another process is serving"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value[0],
+)
+def test_an_error_is_one_line_that_names_the_cause(server, arguments, cause, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        names = {"busy": busy.getsockname()[1], "closed": closed.getsockname()[1], "tmp": tmp_path}
+        result = msa(
+            *(str(a).format(server=server.address, data=server.log.parent, **names) for a in arguments), check=False
+        )
+    assert result.returncode and not result.stdout
+    assert result.stderr.startswith("error: ") and result.stderr.count("\n") == 1 and cause in result.stderr
+
+
+def test_every_flag_is_also_a_variable():
+    def flags(group):
+        for command in getattr(group, "commands", {}).values():
+            yield from flags(command)
+            yield from ((p.opts[0], p.envvar) for p in command.params if p.opts[0].startswith("--"))
+
+    variables = dict(flags(build()))
+    assert variables["--kv-tokens"] == "MSA_KV_TOKENS" and variables["--json"] == "MSA_JSON" and all(variables.values())
+
+
+def test_an_embedded_run_follows_its_corpus_and_encodes_only_what_changed(tmp_path):
+    (notes := tmp_path / "notes").mkdir()
+    for name in "abc":
+        (notes / f"{name}.md").write_text(f"Note {name}")
+    ordinary = ("--model", tiny.ordinary(tmp_path / "model").folder, "--corpus", notes)
+    [bank] = msa_json("adapt", *ordinary)
+    assert bank["router"] and bank["passages"] == 3
+
+    (notes / "a.md").unlink()
+    (notes / "b.md").write_text("Changed")
+    result = msa("search", *ordinary, "--json", "note")
+    assert "0 documents added, 1 replaced, 1 unchanged" in result.stderr
+    assert {hit["id"]: hit["number"] for hit in json.loads(result.stdout)["hits"]} == {"notes/c.md": 2, "notes/b.md": 3}
+
+
+@pytest.mark.parametrize("moment", ["starting", "serving"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
+def test_no_process_outlives_the_launcher(number, moment, tmp_path):
+    with daemon(tmp_path / "log", "serve", *MODEL, "--memory=1", "--data", tmp_path) as server:
+        server.wait_for("Ready" if moment == "serving" else "Loading")
+        while len(children := server.children) < 3:
+            time.sleep(0.02)
+        server.process.send_signal(number)
+        assert server.process.wait(20) == (0 if number == signal.SIGINT else -number)
+        assert_all_end(children)
+    assert "Traceback" not in server.log.read_text()
+
+
+def test_a_node_that_cannot_start_stops_the_cluster_and_says_why(tmp_path):
+    result = msa(*CLUSTER, "--data", tmp_path, "--grpc-port=0", "--dtype=int4", check=False)
+    assert result.returncode == 1 and "node can't start: the dtype must be" in result.stderr.splitlines()[-1]
+
+
+def test_roles_started_one_by_one_form_a_cluster(tmp_path):
+    with contextlib.ExitStack() as stack:
+        roles = {"memory": ["--data", tmp_path], "prefill": MODEL, "decode": MODEL}
+        nodes = [stack.enter_context(daemon(tmp_path / role, "node", role, *flags)) for role, flags in roles.items()]
+        addresses = ",".join(node.address for node in nodes)
+        gateway = stack.enter_context(
+            daemon(tmp_path / "log", "gateway", *MODEL, "--data", tmp_path, "--nodes", addresses)
+        )
+        msa("add", "--server", gateway.address, tiny.CORPUS_FILE)
+        assert msa_json("ask", "--server", gateway.address, QUESTION)[0]["answer"] == "Orla Venn"
+
+        nodes[2].process.kill()
+        nodes[2].process.wait()
+        [status] = msa_json("status", "--server", gateway.address)
+        assert not status["ready"] and [node["healthy"] for node in status["nodes"]] == [True, True, True, False]
+        assert "no decode node is serving" in msa("ask", "--server", gateway.address, QUESTION, check=False).stderr
+
+
+def test_a_gateway_runs_without_importing_torch(tmp_path):
+    script = f"""
+import asyncio, pathlib, sys
+import msa_server.cli.app, msa_server.launcher.local
+from msa_core.checkpoint import Checkpoint
+from msa_core.rpc.peers import Peers
+from msa_server.gateway.service import open_gateway
+
+async def main():
+    async with open_gateway(Checkpoint.open({str(tiny.MODEL)!r}), pathlib.Path({str(tmp_path)!r}), Peers(), [], 1):
+        print("torch" in sys.modules)
+
+asyncio.run(main())
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "False\n"
+    )

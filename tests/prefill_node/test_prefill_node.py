@@ -1,0 +1,111 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from msa_core.errors import InvalidArgument, Mismatch
+from msa_core.model.decoder import Layer
+from msa_core.model.loader import load_model
+from msa_core.proto import node
+from msa_core.rpc.frames import TensorReader
+from msa_core.settings import NodeSettings
+from prefill_node import router as router_module
+from prefill_node.encoder import projections
+from prefill_node.router import AdaptedRouter
+from prefill_node.whitening import Whitening
+from tests.support import tiny
+from tests.support.cluster import ask, start_cluster
+from tests.support.steps import memory_prompt
+
+
+def prefill_request(cluster, prompt, **fields):
+    defaults = {"fingerprint": cluster.gateway.cluster.fingerprint.to_proto(), "block_size": 16}
+    return node.PrefillRequest(prompt=prompt, **defaults | fields)
+
+
+async def drain(stream):
+    return [message async for message in stream]
+
+
+async def test_a_batch_makes_one_call_per_shard_and_layer(tmp_path, monkeypatch):
+    async with start_cluster(tmp_path, shards=2, grpc=False, corpus=tiny.CORPUS) as cluster:
+        calls = []
+        for memory in cluster.memory:
+            for name in ("score", "fetch"):
+                real = getattr(memory, name)
+                monkeypatch.setattr(memory, name, lambda r, real=real, name=name: calls.append(name) or real(r))
+        prompts = [await memory_prompt(cluster.gateway, case["rounds"][0]) for case in tiny.CASES[:12]]
+        await asyncio.gather(*(drain(cluster.prefill[0].prefill(prefill_request(cluster, p))) for p in prompts))
+    assert calls.count("score") == calls.count("fetch") == 2 * 2
+
+
+async def test_a_layers_kv_is_sent_before_the_next_layer_is_done(loaded, monkeypatch):
+    received, finish = threading.Semaphore(0), Layer.finish
+
+    def finish_once_received(*arguments):
+        assert received.acquire(timeout=20), "this layer's KV never reached the reader"
+        return finish(*arguments)
+
+    monkeypatch.setattr(Layer, "finish", finish_once_received)
+    reader, layers = TensorReader(), 0
+    async for message in loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5, 6, 7]))):
+        for _ in reader.feed(message.frames):
+            layers += 1
+            received.release()
+    assert layers == 4
+
+
+async def test_a_reader_that_has_stopped_stalls_no_one_else(loaded):
+    frozen = loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5] * 500)))
+    await anext(frozen)
+    assert (await ask(loaded.api, tiny.CASES[0]["question"])).transcript == tiny.CASES[0]["transcript"]
+    await frozen.aclose()
+
+
+@pytest.mark.parametrize(
+    ("fields", "difference"),
+    [
+        ({"fingerprint": {"weights": "abc"}}, "weights abc"),
+        ({"fingerprint": {"dtype": "bfloat16"}}, "dtype bfloat16"),
+        ({"block_size": 32}, "block size 32 against 16"),
+    ],
+)
+async def test_a_mismatched_decode_node_is_refused_by_name(loaded, fields, difference):
+    with pytest.raises(Mismatch, match=difference):
+        await drain(loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5]), **fields)))
+
+
+async def test_a_bad_prompt_does_not_fail_its_neighbours(loaded):
+    good = await memory_prompt(loaded.gateway, tiny.CASES[0]["rounds"][0])
+    bad = [node.Prompt.FromString(good.SerializeToString()) for _ in range(4)]
+    bad[0].token_ids.append(608)
+    bad[1].memory.routing_indices.append(999)
+    bad[2].memory.layers.append(1)
+    bad[3].memory.top_k = 0
+    calls = (drain(loaded.prefill[0].prefill(prefill_request(loaded, prompt))) for prompt in [good, *bad])
+    first, *rest = await asyncio.gather(*calls, return_exceptions=True)
+    assert first[-1].token.id == tiny.CASES[0]["rounds"][0]["segments"][0]["ids"][0]
+    assert [type(error) for error in rest] == [InvalidArgument] * 4
+
+
+def test_a_fitted_router_centres_and_whitens_and_survives_saving(monkeypatch):
+    model = load_model(tiny.checkpoint(), NodeSettings(device="cpu"))
+    passages = [document["token_ids"] for document in tiny.golden("memory")["documents"]]
+    whitening = Whitening(model, [1], heads=2, head_dim=8)
+    whitening.observe(passages[:15])
+    whitening.observe(passages[15:])
+    router = AdaptedRouter.from_bytes(whitening.router().to_bytes(), model.decoder)
+
+    states = torch.cat([p.unit[1:] for passage in passages for _, p in projections(model, [passage], [1])])
+    keys = router.keys(1, states)
+    assert keys.shape[1:] == (2, 8)
+    assert keys.mean(0).abs().max() < 1e-3
+    # One direction is projected out, and shrinkage holds the others just under one.
+    smallest, *others = torch.linalg.eigvalsh(keys.flatten(1).T.cov()).tolist()
+    assert smallest < 1e-4 and all(0.95 < variance < 1.01 for variance in others)
+
+    data = router.to_bytes()
+    monkeypatch.setattr(router_module, "FORMAT_VERSION", 0)
+    with pytest.raises(Mismatch, match="format 1"):
+        AdaptedRouter.from_bytes(data, model.decoder)

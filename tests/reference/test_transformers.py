@@ -1,0 +1,80 @@
+"""With memory off, the served model against transformers."""
+
+import asyncio
+import shutil
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.proto import api, node
+from tests.support import tiny
+from tests.support.cluster import generate, start_cluster
+from tests.support.steps import greedy
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 10000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+ARCHITECTURES = {
+    "llama": ("llama", {"tie_word_embeddings": False}),
+    "llama-tied-no-groups": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 6}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    "qwen3-biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+}
+
+
+def random_model(folder, family, overrides):
+    torch.manual_seed(0)
+    shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(
+        family, vocab_size=608, num_hidden_layers=3, max_position_embeddings=1024, **shape | overrides
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    # Norms start at one and biases at zero, where a forgotten one wouldn't show.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
+    model.save_pretrained(folder, max_shard_size="100KB")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(tiny.MODEL / name, folder)
+    return model
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+async def test_logits_match_at_every_step(name, device, tmp_path):
+    model = random_model(tmp_path / "model", *ARCHITECTURES[name])
+    checkpoint = Checkpoint.open(str(tmp_path / "model"))
+    assert len(checkpoint.weight_files) > 1
+    prompts = [torch.randint(590, (length,)).tolist() for length in (1, 16, 37, 700)]
+    async with start_cluster(tmp_path, checkpoint, device=device, kv_tokens=4096) as cluster:
+        results = await asyncio.gather(*(greedy(cluster.gateway, node.Prompt(token_ids=p), 20) for p in prompts))
+    for prompt, (ids, logits) in zip(prompts, results, strict=True):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        assert_close(logits, expected, **tiny.TOLERANCE)
+
+
+async def test_greedy_text_matches_for_a_pretrained_model(smol, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol.folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol.folder, dtype=torch.float32)
+    chat = [{"role": "user", "content": "Why is the sky blue?"}]
+    prompts = [tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True), "def fibonacci(n):"]
+    async with start_cluster(tmp_path, smol, dtype="float32") as cluster:
+        stopping = api.Stopping(max_tokens=32)
+        completions = await asyncio.gather(
+            *(generate(cluster.api, text=prompt, parse_control_tokens=True, stopping=stopping) for prompt in prompts)
+        )
+    for prompt, completion in zip(prompts, completions, strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs.input_ids.shape[1] :]
+        assert completion.text == tokenizer.decode(output, skip_special_tokens=True) != ""

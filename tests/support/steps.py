@@ -1,0 +1,39 @@
+"""Drives a decode node as the gateway does, and keeps each step's logits."""
+
+import torch
+
+from msa_core.proto import api, node
+from msa_core.rpc.frames import TensorReader
+from msa_core.sampling import Sampling, Stopping
+from msa_server.gateway.answering.view import View
+
+
+async def memory_prompt(gateway, golden_round, **routing):
+    view = await View.open(gateway.context, "", api.Routing(**routing))
+    return await view.prompt(golden_round["input_ids"], golden_round["routing_query_indices"])
+
+
+def start_of(prompt, max_tokens, append_tokens=0):
+    return node.Start(
+        prompt=prompt,
+        sampling=Sampling().to_proto(),
+        stopping=Stopping(max_tokens).to_proto(),
+        append_tokens=append_tokens,
+        return_logits=True,
+    )
+
+
+async def take(generation, count):
+    """The next tokens' ids, and the logits that each came from."""
+    ids, rows = [], []
+    async for token in generation.tokens():
+        ids.append(token.id)
+        rows += TensorReader().feed(token.logits)
+        if len(ids) == count:
+            break
+    return ids, torch.stack(rows)
+
+
+async def greedy(gateway, prompt, count):
+    async with gateway.context.nodes.generate(start_of(prompt, count)) as generation:
+        return await take(generation, count)
