@@ -62,7 +62,7 @@ class NativeRouter:
         q = q.float().view(len(rows), self._config.kv_heads, -1, self._config.head_dim).transpose(1, 2)
         if cosine:
             q = functional.normalize(q, dim=-1)
-        return _fold(q if cosine and self._decoupled else q * self._config.head_dim**-0.5, how)
+        return fold(q if cosine and self._decoupled else q * self._config.head_dim**-0.5, how)
 
 
 class AdaptedRouter:
@@ -103,10 +103,10 @@ class AdaptedRouter:
         if how.query == "mean":
             # Whitening makes rare tokens long. Averaging before normalising keeps that weighting.
             tokens = tokens.mean(0, keepdim=True)
-        return _fold(functional.normalize(self.keys(layer, tokens), dim=-1)[:, None], how)
+        return fold(functional.normalize(self.keys(layer, tokens), dim=-1)[:, None], how)
 
 
-def _fold(q: Tensor, how: Reductions) -> Tensor:
+def fold(q: Tensor, how: Reductions) -> Tensor:
     """Does before the product every reduction that is linear, which is what makes scoring cheap."""
     if how.query == "last":
         q = q[-1:]

@@ -1,5 +1,6 @@
 """Assembles the commands, and turns every failure into one line and an exit status."""
 
+import io
 import logging
 import os
 import sys
@@ -72,6 +73,8 @@ def main() -> None:
     for level in (logging.WARNING, logging.ERROR):
         logging.addLevelName(level, logging.getLevelName(level).lower())
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a document's characters.
     try:
         code = build().main(sys.argv[1:] or ["--help"], prog_name="msa", standalone_mode=False)
         sys.stdout.flush()

@@ -24,7 +24,7 @@ class Record:
 
     def required(self, key: str) -> str:
         if (value := self.text(key)) is None:
-            raise self.error(f'it has no "{key}"; its keys are {list(self.fields)[:8]}')
+            raise self.error(f'"{key}" is missing or null; its keys are {list(self.fields)[:8]}')
         return value
 
     def texts(self, key: str) -> list[str]:

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 from memory_node.key_table import KeyTable, Query
 from memory_node.segment import Addition, Removal
 from msa_core.routing import Hit, Reductions, best, combine_layers
-from prefill_node.router import _fold
+from prefill_node.router import fold
 
 CPU = torch.device("cpu")
 METHODS = [Reductions(*m) for m in itertools.product(("max", "mean"), ("max", "mean", "last"), ("max", "mean"))]
@@ -29,7 +29,7 @@ def test_folded_tiled_scores_equal_the_plain_formula(how, dtype, device):
     passages = [torch.randn(chunks, 4, 128).to(dtype) for chunks in [1500, *torch.randint(1, 30, (80,)).tolist()]]
     table, q = KeyTable(torch.device(device), tile_chunks=300), torch.randn(7, 3, 4, 128) / 12
     table.add([Addition(n, 1, len(keys)) for n, keys in enumerate(passages)], torch.cat(passages)[None])
-    [hits] = table.search(0, [Query(_fold(q, how), 1, 100, how)])
+    [hits] = table.search(0, [Query(fold(q, how), 1, 100, how)])
     assert dict(hits) == pytest.approx({n: unfolded_score(q, keys, how) for n, keys in enumerate(passages)}, abs=1e-4)
 
 

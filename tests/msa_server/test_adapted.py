@@ -98,3 +98,11 @@ async def test_far_weaker_passages_are_left_out_unless_the_caller_sets_top_k(ada
     default, three = [await ask(adapted.api, tiny.CORPUS[18], routing=r, stopping=SHORT) for r in ({}, {"top_k": 3})]
     assert [c.number for c in default.citations] == [hit.number for hit in hits if hit.score >= hits[0].score / 2]
     assert [c.number for c in three.citations] == [hit.number for hit in hits]
+
+
+async def test_an_adapted_model_never_sees_a_gap_in_its_positions(adapted, monkeypatch):
+    prompts, read = [], service.read_prompt
+    monkeypatch.setattr(service, "read_prompt", lambda prompt, model: prompts.append(prompt) or read(prompt, model))
+    await ask(adapted.api, "comet", stopping=SHORT)
+    await generate(adapted.api, text="comet", memory={}, stopping=SHORT)
+    assert len(prompts) >= 3 and all(prompt.first_position == len(prompt.prefix_ids) for prompt in prompts)

@@ -55,6 +55,11 @@ def test_ask_prints_the_answer_and_its_sources_for_people(server):
     assert msa("ask", "--server", server.address, QUESTION).stdout == f"Orla Venn\n  [26] 26: {tiny.CORPUS[26]}\n"
 
 
+def test_a_terminal_that_lacks_a_character_gets_an_escape(server):
+    for command in (["ask", tiny.CASES[4]["question"]], ["search", tiny.CASES[4]["question"]], ["ls"]):
+        assert "\\u96fe" in msa(*command, "--server", server.address, PYTHONIOENCODING="ascii").stdout
+
+
 def test_routing_flags_reach_the_shards(server):
     [answer] = msa_json("ask", "--server", server.address, "--top-k=2", "--head-reduce=max", "--max-tokens=1", QUESTION)
     assert len(answer["rounds"][0]["routing"]["3"]) == 2 and answer["rounds"][0]["routing"]["2"][0]["score"] > 6

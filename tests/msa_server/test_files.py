@@ -68,7 +68,7 @@ def test_json_lists_and_lines_are_read(content, expected, tmp_path):
     [
         ('{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
         ('["a",\n"b",]', "line 2: not valid JSON"),
-        ('{"body": "a"}', r"line 1: it has no \"text\".*body"),
+        ('{"body": "a"}', 'line 1: "text" is missing.*body'),
         ('["a", 5]', "item 1: expected a string"),
         ('[{"text": ["a"]}]', '"text" must be a string'),
         ('{"id": "x", "text": "a"}\n{"id": "x", "text": "b"}', "line 2: the id 'x' appears twice"),

@@ -65,8 +65,8 @@ class AdaptedLoop:
         """The best passages whose text fits both the request's cap and the model's context."""
         context, usage = self._view.context, self._run.usage
         asked = len(context.tokenizer.encode([self._question.text]).ids)
-        # Each passage also takes a separator, and a position for its memory.
-        free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 3 * len(ranked)
+        # Each passage also takes a separator.
+        free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 2 * len(ranked)
         budget = min(self._question.max_injected_tokens, free)
         passages = []
         for passage in ranked:
@@ -80,11 +80,10 @@ class AdaptedLoop:
         """As a native round's, with the template's opening as the prefix and the passages as selections."""
         view = self._view
         prefix, token_ids = view.context.templates.answer_prompt(self._question.text, passages)
-        if not passages or not view.bank.settings.pooled_kv:
-            return node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix))
-        numbers = [passage.number for passage in passages]
-        given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
-        memory = await view.memory({layer: [n for n in chosen if n in numbers] for layer, chosen in given.items()})
-        return node.Prompt(
-            prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix) + len(numbers), memory=memory
-        )
+        prompt = node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix))
+        if passages and view.bank.settings.pooled_kv:
+            numbers = [passage.number for passage in passages]
+            given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
+            kept = {layer: [number for number in chosen if number in numbers] for layer, chosen in given.items()}
+            prompt.memory.CopyFrom(await view.memory(kept))
+        return prompt

@@ -21,7 +21,6 @@ async def rank(view: View, question: Question, count: int) -> tuple[list[Hit], a
         # An untrained model gains nothing from memory while it routes, so it reads the bare question.
         token_ids = context.tokenizer.encode([question.text]).ids
         prompt = await view.prompt(token_ids, range(len(token_ids)))
-        prompt.first_position = len(prompt.prefix_ids)
         prompt.memory.ClearField("layers")
     context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
     routed = await context.nodes.route(prompt, max(_DEPTH, count))

@@ -56,13 +56,14 @@ class View:
         return await self.context.catalog.read(reading.visible_passages, self.bank, numbers) if numbers else {}
 
     async def prompt(self, token_ids: list[int], routing_indices: Sequence[int]) -> node.Prompt:
-        """Stage 2's input. The top-k positions after the prefix stay empty, whatever is selected."""
+        """Stage 2's input."""
         prefix = self.context.templates.memory_prefix
+        # A native checkpoint was trained with top-k empty positions after the prefix, whatever is
+        # selected. To any other, a gap reads as missing words, and it answers worse.
+        first = len(prefix) + (self.top_k if self.context.checkpoint.native else 0)
         memory = await self.memory(self.given)
         memory.routing_indices.extend(routing_indices)
-        return node.Prompt(
-            prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix) + self.top_k, memory=memory
-        )
+        return node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=first, memory=memory)
 
     async def memory(self, given: Mapping[int, Sequence[int]] | None) -> node.Memory:
         bank = self.bank
