@@ -1,0 +1,59 @@
+"""One router layer at MSA-4B's shape, on a synthetic bank: our scan against the published formulation."""
+
+import argparse
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import report, seconds, side_by_side
+from memory_node.key_table import KeyTable, Query
+from memory_node.segment import Addition
+from msa_core.routing import Reductions
+from prefill_node.router import fold
+
+KV_HEADS, GROUP, HEAD_DIM, TOKENS, TOP_K = 8, 4, 128, 32, 16
+PASSAGE_CHUNKS = 4
+SLICE_CHUNKS = 16384
+
+
+def published(q: Tensor, keys: Tensor, owners: Tensor, routing_mask: Tensor) -> dict[int, float]:
+    """A broadcast product to [heads, tokens, chunks] over slices of the bank, masked, then reduced.
+
+    `q` is [KV heads, group, tokens, head size], and `keys` is [KV heads, 1, chunks, head size].
+    """
+    scores = torch.full((int(owners[-1]) + 1,), -torch.inf)
+    for part, part_owners in zip(keys.split(SLICE_CHUNKS, 2), owners.split(SLICE_CHUNKS), strict=True):
+        products = (q @ part.mT).flatten(0, 1).masked_fill_(~routing_mask[:, None], -torch.inf)
+        scores.scatter_reduce_(0, part_owners, products.mean(0).amax(0), "amax")
+    top = scores.topk(TOP_K)
+    return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--passages", type=int, default=8192)
+    passages = parser.parse_args().passages
+
+    torch.manual_seed(0)
+    keys = torch.randn(passages * PASSAGE_CHUNKS, KV_HEADS, HEAD_DIM)
+    q = torch.randn(TOKENS, GROUP, KV_HEADS, HEAD_DIM) * HEAD_DIM**-0.5
+    table, how = KeyTable(torch.device("cpu")), Reductions("mean", "max", "max")
+    table.add([Addition(number, 1, PASSAGE_CHUNKS) for number in range(passages)], keys[None])
+    inputs = (
+        q.permute(2, 1, 0, 3).contiguous(),
+        keys.transpose(0, 1)[:, None].contiguous(),
+        torch.arange(passages).repeat_interleave(PASSAGE_CHUNKS),
+        torch.ones(TOKENS, dtype=torch.bool),
+    )
+
+    def ours() -> dict[int, float]:
+        return dict(table.search(0, [Query(fold(q, how), 1, TOP_K, how)])[0])
+
+    torch.testing.assert_close(ours(), published(*inputs), atol=1e-4, rtol=0)
+    taken = side_by_side({"ours": lambda: seconds(ours), "published": lambda: seconds(lambda: published(*inputs))}, 9)
+    report(ours_ms=taken["ours"] * 1e3, published_ms=taken["published"] * 1e3, ratio=taken["published"] / taken["ours"])
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

@@ -1,0 +1,24 @@
+"""Takes turns between the contenders, so that a noisy machine slows them alike."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from statistics import median
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def seconds(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def side_by_side(contenders: Mapping[str, Callable[[], float]], turns: int) -> dict[str, float]:
+    """Each contender's median figure, after a turn to warm up."""
+    figures = [{name: measure() for name, measure in contenders.items()} for _ in range(turns + 1)][1:]
+    return {name: median(turn[name] for turn in figures) for name in contenders}
+
+
+def report(**figures: float) -> None:
+    print(json.dumps({name: round(value, 2) for name, value in figures.items()}), flush=True)
