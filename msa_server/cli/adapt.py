@@ -28,16 +28,14 @@ async def adapt(
         bank = await loading.bank_status(gateway, target.bank)
     if outcome.conflicts:
         raise InvalidArgument(loading.conflicts(outcome))
-    settings = bank.settings
-    if not settings.router_heads:
-        raise InvalidArgument("this is a native MSA checkpoint: it has its own router, and needs no adapting")
-    if not bank.router:
-        raise InvalidArgument(f"the bank {quoted(bank.name)} has no documents to fit a router on; give --corpus")
+    settings, name = bank.settings, quoted(bank.name)
+    native = not settings.router_heads
+    if not native and not bank.router:
+        raise InvalidArgument(f"the bank {name} has no documents to fit a router on; name a folder or a file")
     if as_json:
         print_json(fields(bank))
         return
-    print(
-        f"The bank {quoted(bank.name)} has the router {bank.router[:12]}: layers "
-        f"{', '.join(map(str, settings.router_layers))}, {plural(settings.router_heads, 'head')} of "
-        f"{settings.router_head_dim}; {plural(bank.passages, 'passage')} encoded"
-    )
+    layers = ", ".join(map(str, settings.router_layers))
+    shape = f"{plural(settings.router_heads, 'head')} of {settings.router_head_dim}"
+    router = "its native checkpoint's own router" if native else f"the router {bank.router[:12]}, {shape},"
+    print(f"The bank {name} has {router} at layers {layers}, and {plural(bank.passages, 'passage')}")
