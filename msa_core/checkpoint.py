@@ -1,14 +1,13 @@
 """Finds a checkpoint's files and reads what every role needs from them, without torch."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from tqdm import tqdm
-
-from msa_core.errors import InvalidArgument, NotFound, Unavailable, Unsupported, describe, quoted
+from msa_core import hub
+from msa_core.errors import InvalidArgument, NotFound, Unavailable, Unsupported, quoted
 from msa_core.routing import Reductions
 
 MODEL_TYPES = ("msa", "qwen3", "qwen2", "llama")
@@ -75,7 +74,7 @@ class Checkpoint:
                 raise NotFound(f"the checkpoint {name} has no {path.name}")
 
     @classmethod
-    def open(cls, model: str, revision: str | None = None, on_download: Callable[[], None] = lambda: None) -> Self:
+    def open(cls, model: str, revision: str | None = None, on_progress: hub.OnProgress | None = None) -> Self:
         """`model` is a folder or a hub name. A copy in the hub's cache is used without going online."""
         folder = Path(model).expanduser()
         if folder.is_dir():
@@ -83,13 +82,11 @@ class Checkpoint:
         if model.startswith((".", "/", "~")) or model.count("/") > 1 or folder.exists():
             raise NotFound(f"there is no model folder {quoted(model, 200)}")
         try:
-            return cls(_snapshot(model, revision, _DOWNLOADS, local_files_only=True), model, revision)
+            return cls(hub.cached(model, revision, _DOWNLOADS), model, revision)
         except (NotFound, Unavailable):
             # The config comes first, so that an unsupported model is refused before its weights load.
-            config = _snapshot(model, revision, ["config.json"], tqdm_class=_Silent) / "config.json"
-            _require_architecture(_read_json(config), model)
-            on_download()
-            return cls(_snapshot(model, revision, _DOWNLOADS), model, revision)
+            _require_architecture(_read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
+            return cls(hub.download(model, revision, _DOWNLOADS, on_progress), model, revision)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -140,19 +137,3 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InvalidArgument(f"{path} must hold a JSON object")
     return content
-
-
-class _Silent(tqdm):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        options.pop("name", None)
-        super().__init__(*arguments, **options | {"disable": True})
-
-
-def _snapshot(model: str, revision: str | None, patterns: list[str], **options: Any) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, **options))
-    except Exception as error:  # The hub client's errors share no base class.
-        cause = describe(error)[:200]
-        raise Unavailable(f"{quoted(model)} isn't a folder and couldn't be downloaded: {cause}") from None

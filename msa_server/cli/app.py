@@ -15,6 +15,8 @@ from msa_server.cli import adapt, ask, documents, evaluate, node, serve, status
 from msa_server.cli.commands import command
 from msa_server.cli.output import say
 
+_INTERRUPTED = 130
+
 
 def _version(wanted: bool) -> None:
     if wanted:
@@ -79,7 +81,7 @@ def main() -> None:
         code = build().main(sys.argv[1:] or ["--help"], prog_name="msa", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
-        os._exit(130)  # Without waiting for a download or a forward pass on another thread.
+        code = _INTERRUPTED
     except BrokenPipeError:
         os._exit(141)
     except typer.TyperException as error:
@@ -88,4 +90,6 @@ def main() -> None:
     except (MsaError, OSError) as error:
         say(f"error: {describe(error)}")
         code = 1
+    if code == _INTERRUPTED:
+        os._exit(code)  # Without waiting for a download or a forward pass on another thread.
     sys.exit(code or 0)

@@ -1,7 +1,9 @@
 """The groups of flags that several commands share."""
 
+from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
-from msa_server.cli.output import say
+from msa_server.cli.progress import Bars
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
 from msa_server.services import DEFAULT_BANK
 
@@ -35,7 +37,8 @@ class ModelOptions:
 
     def open(self, device: str = "auto") -> Checkpoint:
         name = self.model or default_model(device)
-        return Checkpoint.open(name, self.revision, on_download=lambda: say(f"Downloading {name}"))
+        with closing(Bars()) as bars:
+            return Checkpoint.open(name, self.revision, partial(bars.show, f"Downloading {name}"))
 
 
 @dataclass(frozen=True)
