@@ -5,6 +5,7 @@ import contextlib
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Final
 
 from msa_core.errors import Mismatch, MsaError, Unavailable
 from msa_core.fingerprint import Fingerprint, require_block_size
@@ -13,6 +14,8 @@ from msa_core.rpc.peers import Peers
 from msa_core.tasks import all_of
 
 _PROBE_SECONDS = 5
+_PROBE_INTERVAL_SECONDS = 1.0
+_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks")
 
 
 @dataclass
@@ -23,14 +26,6 @@ class Member:
     mismatched: bool = False
     # This gateway's calls in flight.
     calls: int = 0
-
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        self.calls += 1
-        try:
-            yield
-        finally:
-            self.calls -= 1
 
 
 class Cluster:
@@ -43,12 +38,37 @@ class Cluster:
         self.fingerprint = fingerprint
         self._block_size = 0
         self._peers = peers
+        self._suspicious = asyncio.Event()
+
+    async def watch(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._suspicious.wait(), _PROBE_INTERVAL_SECONDS)
+            self._suspicious.clear()
+            await self.probe()
+
+    @contextlib.contextmanager
+    def calling(self, member: Member) -> Iterator[None]:
+        """Counts the call as load. If it finds a node missing, all are probed at once: a dead node
+        fails its calls so quickly that it would otherwise look the least loaded."""
+        member.calls += 1
+        try:
+            yield
+        except Unavailable:
+            self._suspicious.set()
+            raise
+        finally:
+            member.calls -= 1
 
     async def probe(self) -> None:
         replies = await all_of(self._ask(member.address) for member in self.members)
         for member, reply in zip(self.members, replies, strict=True):
-            problem, member.mismatched = reply if isinstance(reply, str) else "", False
-            if isinstance(reply, node.InfoResponse):
+            problem, member.mismatched = "", False
+            if isinstance(reply, str):
+                problem = reply
+                for gauge in _GAUGES:  # What it held when it last answered may be long gone.
+                    member.status.ClearField(gauge)
+            else:
                 member.status = reply.status
                 try:
                     self._admit(reply, f"the {reply.status.role} node at {member.address}")

@@ -49,7 +49,7 @@ class Dispatcher:
         """A generation whose prompt is prefilled. Leaving the block ends it on every node."""
         decode = await self._cluster.least_loaded("decode")
         async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(decode.busy())
+            stack.enter_context(self._cluster.calling(decode))
 
             async def begin(prefill_address: str, _: PrefillService) -> Generation:
                 start.prefill_address = prefill_address
@@ -65,7 +65,7 @@ class Dispatcher:
     async def _on_prefill(self, bank: node.Bank, call: Callable[[str, PrefillService], Awaitable[Result]]) -> Result:
         member = await self._cluster.least_loaded("prefill")
         prefill = self._peers.prefill(member.address)
-        with member.busy():
+        with self._cluster.calling(member):
             try:
                 return await call(member.address, prefill)
             except RouterMissing:

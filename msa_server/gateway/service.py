@@ -26,7 +26,6 @@ from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 
 CATALOG_FILE = "catalog.sqlite"
-_PROBE_INTERVAL_SECONDS = 1.0
 
 
 class Gateway(Inference, Documents):
@@ -58,13 +57,8 @@ class Gateway(Inference, Documents):
     @contextlib.asynccontextmanager
     async def background(self) -> AsyncIterator[None]:
         await self.cluster.probe()
-        async with running(self._watch_nodes()), running(self._indexer.run()):
+        async with running(self.cluster.watch()), running(self._indexer.run()):
             yield
-
-    async def _watch_nodes(self) -> None:
-        while True:
-            await asyncio.sleep(_PROBE_INTERVAL_SECONDS)
-            await self.cluster.probe()
 
     async def _bank_status(self, bank: Bank) -> api.BankStatus:
         catalog, state = self.context.catalog, self._indexer.states[bank.uuid]

@@ -10,6 +10,7 @@ from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
+from msa_server.gateway import cluster as cluster_module
 from msa_server.gateway.cluster import Cluster
 from msa_server.launcher import defaults
 from msa_server.launcher.layout import Layout
@@ -74,6 +75,23 @@ async def test_a_node_that_failed_a_probe_is_used_as_soon_as_it_is_back(tmp_path
             with pytest.raises(Unavailable, match="no prefill node is serving: down"):
                 await ask(cluster.api, CASE["question"])
         assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+
+
+@pytest.mark.parametrize(("role", "call"), [("prefill", "prefill"), ("decode", "generate")])
+async def test_a_failed_call_takes_a_dead_node_out_at_once_and_its_load_with_it(role, call, tmp_path, monkeypatch):
+    def down(_):
+        raise Unavailable("down")
+
+    monkeypatch.setattr(cluster_module, "_PROBE_INTERVAL_SECONDS", 3600)
+    async with start_cluster(tmp_path, grpc=False) as cluster:
+        [member], [service] = cluster.gateway.cluster.healthy(role), getattr(cluster, role)
+        member.status.kv_blocks_in_use = member.status.requests_running = 5
+        monkeypatch.setattr(service, "info", down)
+        monkeypatch.setattr(service, call, down)
+        with pytest.raises(Unavailable):
+            await ask(cluster.api, CASE["question"])
+        await eventually(lambda: not member.status.healthy)
+        assert member.status.kv_blocks_in_use == member.status.requests_running == 0
 
 
 def test_devices_are_dealt_in_turn_and_shared_evenly():
