@@ -70,7 +70,7 @@ def main() -> None:
     if wrong:
         sys.exit(f"\nThese answers aren't what the notes say: {wrong}")
     print(
-        "\nNow try a folder of your own text or Markdown files:\n\n"
+        "\nNow try a folder of your own text, Markdown, HTML, PDF or Word files:\n\n"
         '  .venv/bin/msa ask --corpus ~/notes "your question"\n\n'
         "or keep the same cluster running, and ask from another terminal:\n\n"
         "  .venv/bin/msa serve --corpus ~/notes --memory 2 --prefill 1 --decode 1\n"

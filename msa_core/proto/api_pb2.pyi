@@ -121,16 +121,20 @@ class Round(_message.Message):
     def __init__(self, selections: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ...) -> None: ...
 
 class Citation(_message.Message):
-    __slots__ = ("id", "number", "text", "title")
+    __slots__ = ("id", "number", "text", "title", "span", "page")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     text: str
     title: str
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ...) -> None: ...
+    span: Span
+    page: int
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens")
@@ -247,18 +251,22 @@ class SearchRequest(_message.Message):
     def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ...) -> None: ...
 
 class SearchHit(_message.Message):
-    __slots__ = ("id", "number", "score", "text", "title")
+    __slots__ = ("id", "number", "score", "text", "title", "span", "page")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     score: float
     text: str
     title: str
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ...) -> None: ...
+    span: Span
+    page: int
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
     __slots__ = ("hits", "notices")
@@ -343,18 +351,20 @@ class GenerateResponse(_message.Message):
     def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("id", "text", "title", "source", "derived_id")
+    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DERIVED_ID_FIELD_NUMBER: _ClassVar[int]
+    PAGE_STARTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     title: str
     source: str
     derived_id: bool
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: bool = ...) -> None: ...
+    page_starts: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: bool = ..., page_starts: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class BankSettings(_message.Message):
     __slots__ = ("passage_tokens", "cosine", "pooled_kv", "router_layers", "router_heads", "router_head_dim")
@@ -373,16 +383,18 @@ class BankSettings(_message.Message):
     def __init__(self, passage_tokens: _Optional[int] = ..., cosine: bool = ..., pooled_kv: bool = ..., router_layers: _Optional[_Iterable[int]] = ..., router_heads: _Optional[int] = ..., router_head_dim: _Optional[int] = ...) -> None: ...
 
 class PutDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "settings", "background", "documents")
+    __slots__ = ("bank", "settings", "background", "documents", "dry_run")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     bank: str
     settings: BankSettings
     background: bool
     documents: _containers.RepeatedCompositeFieldContainer[Document]
-    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: bool = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ...) -> None: ...
+    dry_run: bool
+    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: bool = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., dry_run: bool = ...) -> None: ...
 
 class Conflict(_message.Message):
     __slots__ = ("id", "held_by")
@@ -423,10 +435,14 @@ class GetDocumentResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[Document, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListDocumentsRequest(_message.Message):
-    __slots__ = ("bank",)
+    __slots__ = ("bank", "source", "ids_only")
     BANK_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     bank: str
-    def __init__(self, bank: _Optional[str] = ...) -> None: ...
+    source: str
+    ids_only: bool
+    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: bool = ...) -> None: ...
 
 class ListDocumentsResponse(_message.Message):
     __slots__ = ("documents",)

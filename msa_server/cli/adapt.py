@@ -22,12 +22,11 @@ async def adapt(
 
     Every command that loads documents does this when needed; this one does only that. A bank keeps its router.
     """
-    corpora = [loading.read(path) for path in paths or []]
+    corpora = loading.open_corpora(paths or [])
     async with open_target(target) as gateway:
         outcome = await loading.put(gateway, corpora, target.local.bank)
         bank = await loading.bank_status(gateway, target.bank)
-    if outcome.conflicts:
-        raise InvalidArgument(loading.conflicts(outcome))
+    loading.require_complete(corpora, outcome)
     settings, name = bank.settings, quoted(bank.name)
     native = not settings.router_heads
     if not native and not bank.router:

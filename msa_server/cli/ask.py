@@ -119,4 +119,5 @@ def _conclude(answer: api.Answer) -> None:
 
 
 def _source(passage: api.Citation | api.SearchHit) -> str:
-    return f"[{passage.number}] {excerpt(passage.id)}: {excerpt(passage.text, 70)}"
+    page = f", page {passage.page}" if passage.page else ""
+    return f"[{passage.number}] {excerpt(passage.id)}{page}: {excerpt(passage.text, 70)}"

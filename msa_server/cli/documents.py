@@ -1,6 +1,7 @@
 """`msa add`, `msa rm` and `msa ls`."""
 
 from contextlib import aclosing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -8,30 +9,62 @@ import typer
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from msa_server.cli import loading
+from msa_server.cli import loading, syncing
+from msa_server.cli.commands import flag
 from msa_server.cli.options import Json, Target
 from msa_server.cli.output import document_json, excerpt, fields, plural, print_json
 from msa_server.cli.target import open_target
+from msa_server.files.corpus import Reading
+from msa_server.files.opening import STDIN
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    text_column: Annotated[str, flag("The column or key that holds the text.")] = Reading.text
+    id_column: Annotated[str, flag("The column or key that holds the id. Without one, rows are numbered.")] = Reading.id
+    title_column: Annotated[str, flag("The column or key that holds the title.")] = Reading.title
+    format: Annotated[str | None, flag("A file's kind, such as csv, where its name doesn't tell.")] = None
+
+    def reading(self) -> Reading:
+        kind = self.format and f".{self.format.lower().removeprefix('.')}"
+        return Reading(self.id_column, self.text_column, self.title_column, kind)
 
 
 async def add(
     *,
-    paths: Annotated[list[Path], typer.Argument(help="Folders, text or Markdown files, JSON or JSON Lines.")],
+    paths: Annotated[list[Path], typer.Argument(help="Folders and files, or - for standard input.")],
+    sync: Annotated[bool, flag("Also delete documents that came from these paths and are gone.", "--sync")] = False,
+    dry_run: Annotated[bool, flag("Say what would change, and change nothing.", "--dry-run")] = False,
+    force: Annotated[bool, flag("Let --sync delete more than half of a path's documents.", "--force")] = False,
     as_json: Json = False,
+    reading: ReadingOptions,
     target: Target,
 ) -> None:
-    """Add documents to a bank, or replace them. Returns once questions can find them."""
-    corpora = [loading.read(path) for path in paths]
+    """Add documents to a bank, or replace them. Returns once questions can find them.
+
+    It reads text, Markdown, HTML, PDF, DOCX, CSV, TSV, JSON, JSON Lines, Parquet and .pkl, gzipped or not.
+    """
+    if sync and STDIN in paths:
+        raise InvalidArgument("--sync follows a folder or a file, and can't follow standard input")
+    if dry_run and target.local.corpus:
+        raise InvalidArgument("--corpus changes the bank, so it can't go with --dry-run")
+    corpora = loading.open_corpora(paths, reading.reading())
     async with open_target(target) as gateway:
-        outcome = await loading.put(gateway, corpora, target.local.bank)
+        held = [(corpus, await syncing.ids_from(gateway, target.bank, corpus)) for corpus in corpora if sync]
+        outcome = await loading.put(gateway, corpora, target.local.bank, dry_run)
+        missing = (id for corpus, ids in held for id in syncing.gone(corpus, ids, force or dry_run))
+        # A document may have moved from one of the paths to another.
+        deleted = [id for id in dict.fromkeys(missing) if not any(id in corpus for corpus in corpora)]
+        if not dry_run:
+            await syncing.delete(gateway, target.bank, deleted)
     if as_json:
-        print_json(fields(outcome))
+        print_json(fields(outcome) | {"deleted": deleted, "dry_run": dry_run})
     else:
-        print(loading.summary(outcome))
-    if outcome.conflicts:
-        raise InvalidArgument(loading.conflicts(outcome))
-    if unreadable := [id for corpus in corpora for id in corpus.unreadable]:
-        raise InvalidArgument(f"{plural(len(unreadable), 'file')} couldn't be read: {loading.examples(unreadable)}")
+        for id in deleted if dry_run else ():
+            print(f"would delete {excerpt(id, 1024)}")
+        deletions = f", {len(deleted):,} deleted" if sync else ""
+        print(f"{'Dry run: ' if dry_run else ''}{loading.summary(outcome)}{deletions}")
+    loading.require_complete(corpora, outcome)
 
 
 async def remove(

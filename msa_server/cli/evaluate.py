@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextlib import aclosing, closing
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any
@@ -35,12 +36,13 @@ async def evaluate(
 ) -> None:
     """Score retrieval and answers against a questions file."""
     cases = read_questions(questions)[:limit]
-    to_find = [case for case in cases if case.relevant]
+    to_find = [case for case in cases if case.relevant or case.references]
     to_answer = [case for case in cases if case.answers and not retrieval_only]
     if not to_find and not to_answer:
         keys = '"relevant"' if retrieval_only else '"relevant" or "answers"'
         raise InvalidArgument(f"no question in {questions} has {keys}, so there is nothing to score")
     async with open_target(target) as gateway:
+        to_find = await _with_ids(gateway, to_find, target.bank)
         with closing(Bars()) as bars:
             rankings = await _search(gateway, to_find, options, target.bank, bars)
             replies = await _ask(gateway, to_answer, options, target.bank, bars)
@@ -62,6 +64,22 @@ async def evaluate(
     for name, value in ({f"recall@{k}": value for k, value in recall.items()} | answers).items():
         if value is not None:
             print(f"{name:12} {value:.3f}")
+
+
+async def _with_ids(gateway: Api, cases: list[Case], bank: str) -> list[Case]:
+    """Finds the documents that the reference's files name by their text. An index is an id already."""
+    wanted = {text for case in cases for text in case.references}
+    if not wanted:
+        return cases
+    ids: dict[str, str] = {}
+    async with aclosing(gateway.list_documents(api.ListDocumentsRequest(bank=bank))) as pages:
+        async for page in pages:
+            for document in page.documents:
+                for key in wanted.intersection((document.text, document.id)):
+                    ids.setdefault(key, document.id)
+    if absent := len(wanted - ids.keys()):
+        say(f"warning: {absent:,} of the {len(wanted):,} referenced documents aren't in the bank, and count as missed")
+    return [replace(case, relevant=case.relevant + [ids.get(text, text) for text in case.references]) for case in cases]
 
 
 async def _search(gateway: Api, cases: list[Case], options: AskOptions, bank: str, bars: Bars) -> list[list[str]]:

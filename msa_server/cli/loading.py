@@ -1,65 +1,72 @@
-"""Loads a corpus into a bank, and says what became of it."""
+"""Loads corpora into a bank, and says what became of them."""
 
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
-from msa_core.tasks import stream_of
 from msa_server.cli.options import BankOptions
 from msa_server.cli.output import plural, say
 from msa_server.cli.progress import watching
 from msa_server.client import put_requests
-from msa_server.files.corpus import TEXT_SUFFIXES, Corpus, read_corpus
+from msa_server.files.corpus import KINDS, Corpus, Reading
 from msa_server.services import Api
 
 if TYPE_CHECKING:
     from msa_server.gateway.service import Gateway
 
 _EXAMPLES = 3
+_PROBLEMS_SHOWN = 20
 
 
-def read(path: Path) -> Corpus:
-    corpus = read_corpus(path)
-    if corpus.skipped and not corpus.documents and path.is_dir():
-        raise InvalidArgument(f"{path} holds no text; a folder's {' '.join(TEXT_SUFFIXES)} files are read")
-    for reason in corpus.unreadable.values():
-        say(f"warning: {reason}")
-    if corpus.skipped:
-        say(f"Skipped {plural(len(corpus.skipped), 'file')}, empty or not text or Markdown: {examples(corpus.skipped)}")
-    return corpus
+def open_corpora(paths: Iterable[Path], reading: Reading | None = None) -> list[Corpus]:
+    """Fails, before any model loads, if there are files and none gives a document."""
+    corpora = [Corpus(path, reading) for path in paths]
+    if not any(corpus.peek() for corpus in corpora):
+        if problems := [problem for corpus in corpora for problem in corpus.problems]:
+            for problem in problems[1:_PROBLEMS_SHOWN]:
+                say(f"warning: {problem}")
+            raise problems[0]
+        if barren := next((corpus for corpus in corpora if corpus.skipped), None):
+            raise InvalidArgument(f"{barren.path} holds no text; the kinds that are read are {' '.join(KINDS)}")
+    return corpora
 
 
-async def put(gateway: Api, corpora: list[Corpus], options: BankOptions) -> api.PutDocumentsResponse:
-    documents = (document for corpus in corpora for document in corpus.documents)
+async def put(
+    gateway: Api, corpora: list[Corpus], options: BankOptions, dry_run: bool = False
+) -> api.PutDocumentsResponse:
     async with watching(gateway, options.bank):
-        outcome = await gateway.put_documents(stream_of(put_requests(options.bank, documents, options.settings())))
-    await _warn_of_failures(gateway, options.bank)
+        outcome = await gateway.put_documents(_requests(corpora, options, dry_run))
+    await _warn(gateway, corpora, options.bank)
     return outcome
 
 
 async def preload(gateway: "Gateway", corpus: Corpus, options: BankOptions) -> None:
-    requests = stream_of(put_requests(options.bank, corpus.documents, options.settings()))
-    async with watching(gateway, options.bank):
+    def gone(id: str) -> bool:
         # An empty corpus is more likely a missing mount than a wish to delete everything.
-        outcome = await gateway.preload(requests, corpus.source, lambda id: bool(corpus.documents) and corpus.lacks(id))
+        return corpus.count > 0 and corpus.lacks(id)
+
+    async with watching(gateway, options.bank):
+        outcome = await gateway.preload(_requests([corpus], options, False), corpus.source, gone)
     if outcome.added or outcome.replaced:
         say(summary(outcome))
     if outcome.conflicts:
-        say(f"warning: {conflicts(outcome)}")
-    await _warn_of_failures(gateway, options.bank)
+        say(f"warning: {_conflicts(outcome)}")
+    await _warn(gateway, [corpus], options.bank)
+
+
+def require_complete(corpora: list[Corpus], outcome: api.PutDocumentsResponse) -> None:
+    """Raises if any input was left out."""
+    if outcome.conflicts:
+        raise InvalidArgument(_conflicts(outcome))
+    if count := sum(len(corpus.problems) for corpus in corpora):
+        raise InvalidArgument(f"{plural(count, 'input')} couldn't be read, as the warnings say; the rest was read")
 
 
 def summary(outcome: api.PutDocumentsResponse) -> str:
     return f"{plural(outcome.added, 'document')} added, {outcome.replaced:,} replaced, {outcome.unchanged:,} unchanged"
-
-
-def conflicts(outcome: api.PutDocumentsResponse) -> str:
-    ids, holder = ([conflict.id for conflict in outcome.conflicts], outcome.conflicts[0].held_by or "another source")
-    return (
-        f"{plural(len(ids), 'document')} not stored, because {holder} already holds the id: {examples(ids)}; "
-        "remove those first, or use other ids or another bank"
-    )
 
 
 def examples(names: list[str]) -> str:
@@ -71,6 +78,43 @@ async def bank_status(gateway: Api, name: str) -> api.BankStatus:
     return next((bank for bank in banks if bank.name == name), api.BankStatus())
 
 
-async def _warn_of_failures(gateway: Api, bank: str) -> None:
+async def _requests(
+    corpora: list[Corpus], options: BankOptions, dry_run: bool
+) -> AsyncIterator[api.PutDocumentsRequest]:
+    """Files are parsed on another thread, a message at a time, so a server goes on answering."""
+    requests = put_requests(options.bank, _documents(corpora), options.settings())
+    while (request := await asyncio.to_thread(next, requests, None)) is not None:
+        request.dry_run = dry_run
+        yield request
+
+
+def _documents(corpora: list[Corpus]) -> Iterator[api.Document]:
+    """Each corpus checks its own ids. This catches the same id in two of them."""
+    for index, corpus in enumerate(corpora):
+        for document in corpus:
+            earlier = next((other for other in corpora[:index] if document.id in other), None)
+            if earlier is None:
+                yield document
+            elif earlier.source != corpus.source:
+                problem = f"{corpus.path}: the id {quoted(document.id)} is also in {earlier.path}, which comes first"
+                corpus.problems.append(InvalidArgument(problem))
+
+
+def _conflicts(outcome: api.PutDocumentsResponse) -> str:
+    ids, holder = [conflict.id for conflict in outcome.conflicts], outcome.conflicts[0].held_by or "another source"
+    return (
+        f"{plural(len(ids), 'document')} not stored, because {holder} already holds the id: {examples(ids)}; "
+        "remove those first, or use other ids or another bank"
+    )
+
+
+async def _warn(gateway: Api, corpora: list[Corpus], bank: str) -> None:
+    problems = [problem for corpus in corpora for problem in corpus.problems]
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        say(f"warning: {problem}")
+    if len(problems) > _PROBLEMS_SHOWN:
+        say(f"warning: and {len(problems) - _PROBLEMS_SHOWN:,} more")
+    if skipped := [name for corpus in corpora for name in corpus.skipped]:
+        say(f"Skipped {plural(len(skipped), 'file')}, empty, of other kinds or without text: {examples(skipped)}")
     if failed := (await bank_status(gateway, bank)).failed_passages:
         say(f"warning: {plural(failed, 'passage')} couldn't be encoded and won't be found; the server's log says why")

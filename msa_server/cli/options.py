@@ -86,7 +86,7 @@ class LocalOptions:
     node: NodeOptions
     bank: BankOptions
     data: Annotated[Path | None, flag("Where banks are kept. Default: the user's cache folder.")] = None
-    corpus: Annotated[Path | None, flag("A folder, or a JSON or JSON Lines file, that the bank should follow.")] = None
+    corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
 
     def data_folder(self, checkpoint: Checkpoint) -> Path:
         if self.data:

@@ -59,7 +59,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "question": answer.question,
         "answer": answer.text,
         "finish_reason": finish_reason(answer),
-        "citations": [_without_empty_title(fields(citation)) for citation in answer.citations],
+        "citations": [_without_blanks(fields(citation)) for citation in answer.citations],
         "rounds": [
             {"routing": {str(s.layer): [fields(hit) for hit in s.hits] for s in routed.selections}}
             for routed in answer.rounds
@@ -72,12 +72,12 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
 
 
 def hit_json(hit: api.SearchHit) -> dict[str, Any]:
-    return _without_empty_title(fields(hit))
+    return _without_blanks(fields(hit))
 
 
 def document_json(document: api.Document) -> dict[str, Any]:
-    return _without_empty_title({"id": document.id, "text": document.text, "title": document.title})
+    return _without_blanks({"id": document.id, "text": document.text, "title": document.title})
 
 
-def _without_empty_title(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value or key != "title"}
+def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value or key not in ("title", "page")}

@@ -61,7 +61,7 @@ def serve(
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
-    corpus = loading.read(local.corpus) if local.corpus else None
+    corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
     checkpoint = local.model.open(names[0] if names else local.node.device)
     data = local.data_folder(checkpoint)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
@@ -84,7 +84,7 @@ def gateway(
     from msa_server.gateway.service import open_gateway
 
     listening.require_free()
-    documents = loading.read(corpus) if corpus else None
+    documents = loading.open_corpora([corpus])[0] if corpus else None
     checkpoint, addresses = model.open(), nodes.replace(",", " ").split()
 
     async def run() -> None:

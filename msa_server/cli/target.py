@@ -26,7 +26,7 @@ async def open_target(target: Target) -> AsyncIterator[Api]:
     from msa_server.launcher.local import local_cluster  # Slow to import, and a client needs none of it.
 
     with _interruptible():
-        corpus = loading.read(local.corpus) if local.corpus else None
+        corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
         checkpoint = local.model.open(local.node.device)
     async with local_cluster(checkpoint, local.data_folder(checkpoint), local.node.settings(), Layout()) as gateway:
         if corpus:

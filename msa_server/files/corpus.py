@@ -1,91 +1,180 @@
-"""Documents from a JSON or JSON Lines file, a text file, or a folder of text files."""
+"""The documents of a folder, a file or standard input, read as they are asked for."""
 
 import os
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from msa_core.errors import InvalidArgument, MsaError, NotFound, quoted
 from msa_core.proto import api
-from msa_server.files.decoding import read_text
-from msa_server.files.records import read_records
+from msa_server.files.extraction import DOCUMENT_READERS, read_plain
+from msa_server.files.opening import STDIN, File, kind_of, open_file
+from msa_server.files.record import MissingField, Record
+from msa_server.files.records import RECORD_READERS
+from msa_server.limits import require_document
 
-TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".mdx", ".rst")
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+KINDS = (*DOCUMENT_READERS, *RECORD_READERS)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Reading:
+    """How to read, where a file doesn't say. The names are of columns or keys."""
+
+    id: str = "id"
+    text: str = "text"
+    title: str = "title"
+    # A suffix that overrides a single file's own.
+    kind: str | None = None
+
+
 class Corpus:
-    source: str
-    documents: list[api.Document] = field(default_factory=list)
-    # Files and folders that couldn't be read, by id, with the reason.
-    unreadable: dict[str, str] = field(default_factory=dict)
-    # Files of other kinds, and empty ones.
-    skipped: list[str] = field(default_factory=list)
+    """Iterate it once. Whatever can't be read is noted, and the rest goes on."""
+
+    def __init__(self, path: Path, reading: Reading | None = None) -> None:
+        self.path = path.expanduser()
+        self.source = "standard input" if path == STDIN else _printable(str(self.path.resolve()))
+        self.problems: list[MsaError] = []
+        # Files of other kinds, empty ones, and tables with no text column.
+        self.skipped: list[str] = []
+        self._reading = reading or Reading()
+        self._ids: set[str] = set()
+        # What may hold documents that weren't seen: files and folders by id, and any file of records.
+        self._unread: set[str] = set()
+        self._records_unread = False
+        self._folder = ""
+        self._documents = self._read()
+
+    def __iter__(self) -> Iterator[api.Document]:
+        return self._documents
+
+    @property
+    def count(self) -> int:
+        """The documents read so far."""
+        return len(self._ids)
+
+    def __contains__(self, id: object) -> bool:
+        return id in self._ids
+
+    def peek(self) -> bool:
+        """Reads as far as the first document. False if there is none."""
+        first = list(islice(self._documents, 1))
+        self._documents = chain(first, self._documents)
+        return bool(first)
 
     def lacks(self, id: str) -> bool:
-        """True if the document is certainly gone. One that couldn't be read may still be there."""
-        return id not in self._ids and not any(id == name or id.startswith(f"{name}/") for name in self.unreadable)
+        """After reading: true if the document is certainly gone. One that couldn't be read may be there."""
+        if id in self._ids or (self.problems and not self._folder):
+            return False
+        if any(id == name or id.startswith((f"{name}/", f"{name}#")) for name in self._unread):
+            return False
+        # A record's own id doesn't tell which file it came from.
+        is_path = id.startswith(f"{self._folder}/") and kind_of(Path(id.partition("#")[0])) in KINDS
+        return is_path or not self._records_unread
 
-    @cached_property
-    def _ids(self) -> set[str]:
-        return {document.id for document in self.documents}
+    def _read(self) -> Iterator[api.Document]:
+        try:
+            if self.path != STDIN and self.path.is_dir():
+                yield from self._read_folder()
+            elif self.path == STDIN or self.path.exists():
+                yield from self._read_file(self.path, "stdin" if self.path == STDIN else _printable(self.path.name))
+            else:
+                raise NotFound(f"there is no file or folder {self.path}")
+        except MsaError as error:
+            self.problems.append(error)
 
+    def _read_folder(self) -> Iterator[api.Document]:
+        root = self.path
+        name = root.resolve().name if root.name in ("", "..") else root.name
+        self._folder = _printable(name) or "/"
 
-def read_corpus(path: Path) -> Corpus:
-    path = path.expanduser()
-    if not path.exists():
-        raise NotFound(f"there is no file or folder {path}")
-    corpus, suffix = Corpus(_printable(str(path.resolve()))), path.suffix.lower()
-    if path.is_dir():
-        _read_folder(path, corpus)
-    elif suffix in JSON_SUFFIXES:
-        _read_json(path, corpus)
-    elif suffix in (*TEXT_SUFFIXES, ""):
-        _read_file(path, _printable(path.name), corpus)
-    else:
-        raise InvalidArgument(f"can't read {path}: the known kinds are {' '.join(TEXT_SUFFIXES + JSON_SUFFIXES)}")
-    return corpus
+        def id_of(path: Path) -> str:
+            return _printable((name / path.relative_to(root)).as_posix())
 
+        def unlistable(error: OSError) -> None:
+            self.problems.append(InvalidArgument(f"can't read {error.filename}: {error.strerror}"))
+            self._miss(id_of(Path(error.filename)), records=True)
 
-def _read_json(path: Path, corpus: Corpus) -> None:
-    seen = set()
-    for index, record in enumerate(read_records(path, "text")):
-        given = record.text("id")
-        if (id := given or str(index)) in seen:
-            raise record.error(f"the id {quoted(id)} appears twice")
-        seen.add(id)
-        text, title = record.required("text"), record.text("title")
-        corpus.documents.append(api.Document(id=id, text=text, title=title, source=corpus.source, derived_id=not given))
+        for folder, folders, files in os.walk(root, onerror=unlistable):
+            folders[:] = sorted(child for child in folders if not child.startswith("."))
+            # Word keeps a "~$" file beside each document that it has open.
+            for path in sorted(Path(folder, file) for file in files if not file.startswith((".", "~$"))):
+                id, kind = id_of(path), kind_of(path)
+                # Reading a pipe would hang, and a pickle among documents is rarely a corpus.
+                if kind not in KINDS or kind == ".pkl" or (path.exists() and not path.is_file()):
+                    self.skipped.append(id)
+                    continue
+                try:
+                    yield from self._read_file(path, id)
+                except MsaError as error:
+                    self._miss(id, records=kind in RECORD_READERS)
+                    if isinstance(error, MissingField):
+                        self.skipped.append(id)
+                    else:
+                        self.problems.append(error)
 
+    def _read_file(self, path: Path, id: str) -> Iterator[api.Document]:
+        with open_file(path, None if self._folder else self._reading.kind) as file:
+            kind = file.kind or _sniff(file)
+            if kind in RECORD_READERS:
+                yield from self._read_records(RECORD_READERS[kind](file, self._reading.text), id)
+                return
+            if kind not in DOCUMENT_READERS:
+                raise InvalidArgument(f"can't read {file.name}: name its kind with --format, one of {' '.join(KINDS)}")
+            reader = DOCUMENT_READERS[kind]
+            document = reader(file)
+            if reader is read_plain and document.text.count("\0") > len(document.text) / 50:
+                raise InvalidArgument(f"{file.name} isn't text")
+            if document.text.strip():
+                document.id, document.derived_id = id, True
+                yield self._admit(document, file.name)
+            else:
+                self.skipped.append(id)
 
-def _read_folder(root: Path, corpus: Corpus) -> None:
-    name = root.resolve().name if root.name in ("", "..") else root.name
-
-    def id_of(path: Path) -> str:
-        return _printable((name / path.relative_to(root)).as_posix())
-
-    def unlistable(error: OSError) -> None:
-        corpus.unreadable[id_of(Path(error.filename))] = f"can't read {error.filename}: {error.strerror}"
-
-    for folder, folders, files in os.walk(root, onerror=unlistable):
-        folders[:] = sorted(child for child in folders if not child.startswith("."))
-        for path in sorted(Path(folder, file) for file in files if not file.startswith(".")):
-            # Reading a pipe would hang; a dangling link is reported as unreadable.
-            if path.suffix.lower() not in TEXT_SUFFIXES or (path.exists() and not path.is_file()):
-                corpus.skipped.append(id_of(path))
-                continue
+    def _read_records(self, records: Iterator[Record], file_id: str) -> Iterator[api.Document]:
+        names = self._reading
+        for index, record in enumerate(records):
             try:
-                _read_file(path, id_of(path), corpus)
-            except MsaError as error:
-                corpus.unreadable[id_of(path)] = str(error)
+                text, title, given = record.required(names.text), record.text(names.title), record.text(names.id)
+                if names.id != Reading.id:
+                    record.required(names.id)
+                id = given or (f"{file_id}#{index}" if self._folder else str(index))
+                document = self._admit(api.Document(id=id, text=text, title=title, derived_id=not given), record.place)
+            except InvalidArgument as error:
+                if index == 0 and isinstance(error, MissingField):
+                    raise MissingField(f"{error}; name another with --text-column or --id-column") from None
+                self.problems.append(error)
+                self._miss(file_id, records=True)
+                continue
+            yield document
+
+    def _admit(self, document: api.Document, place: str) -> api.Document:
+        try:
+            require_document(document)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{place}: {error}") from None
+        if document.id in self._ids:
+            raise InvalidArgument(f"{place}: the id {quoted(document.id)} appears twice; the first is kept")
+        self._ids.add(document.id)
+        document.source = self.source
+        return document
+
+    def _miss(self, id: str, records: bool) -> None:
+        self._unread.add(id)
+        self._records_unread |= records
 
 
-def _read_file(path: Path, id: str, corpus: Corpus) -> None:
-    if (text := read_text(path)).strip():
-        corpus.documents.append(api.Document(id=id, text=text, source=corpus.source, derived_id=True))
-    else:
-        corpus.skipped.append(id)
+def _sniff(file: File) -> str:
+    """The kind of a file with no suffix, such as standard input."""
+    head = file.head(1024)
+    for magic, kind in ((b"%PDF", ".pdf"), (b"PAR1", ".parquet"), (b"PK\x03\x04", ".docx")):
+        if head.startswith(magic):
+            return kind
+    # Without marks, zeros and space, whatever the encoding.
+    start = head.translate(None, b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").lower()
+    if start.startswith((b'{"', b'["', b"[{", b"[]")):
+        return ".json"
+    return ".html" if start.startswith((b"<!doctypehtml", b"<html")) else ".txt"
 
 
 def _printable(name: str) -> str:

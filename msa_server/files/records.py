@@ -1,77 +1,52 @@
-"""A JSON list or JSON Lines, as records that know their place in the file."""
+"""Files that hold many records, by kind."""
 
-import json
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+import pickle
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
-from msa_core.errors import InvalidArgument
-from msa_server.files.decoding import read_text
-
-
-@dataclass(frozen=True)
-class Record:
-    fields: dict[str, Any]
-    place: str
-
-    def error(self, problem: str) -> InvalidArgument:
-        return InvalidArgument(f"{self.place}: {problem}")
-
-    def text(self, key: str) -> str | None:
-        """A string field. A whole number counts as its digits, since ids and answers often are."""
-        value = self.fields.get(key)
-        return None if value is None else self._as_text(key, value)
-
-    def required(self, key: str) -> str:
-        if (value := self.text(key)) is None:
-            raise self.error(f'"{key}" is missing or null; its keys are {list(self.fields)[:8]}')
-        return value
-
-    def texts(self, key: str) -> list[str]:
-        """A list of strings, or one alone."""
-        value = self.fields.get(key)
-        values = value if isinstance(value, list) else [] if value is None else [value]
-        return [self._as_text(key, item) for item in values]
-
-    def _as_text(self, key: str, value: object) -> str:
-        if isinstance(value, float) and value.is_integer():
-            value = int(value)
-        if isinstance(value, bool) or not isinstance(value, str | int):
-            raise self.error(f'"{key}" must be a string, not {json.dumps(value)[:40]}')
-        try:
-            return str(value).encode().decode()
-        except UnicodeEncodeError:
-            raise self.error(f'"{key}" holds half of a surrogate pair, which isn\'t text') from None
+from msa_core.errors import InvalidArgument, Unsupported, describe
+from msa_server.files.csv_records import read_csv
+from msa_server.files.json_records import read_json
+from msa_server.files.opening import File
+from msa_server.files.record import Record
 
 
-def read_records(path: Path, main_key: str) -> list[Record]:
-    """A bare string stands for `{main_key: string}`."""
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        items = [(f"{path}, item {index}", item) for index, item in enumerate(_parse(text, path, 0))]
-    else:
-        items = [(f"{path}, line {line}", item) for line, item in _values(text, path)]
-    records = []
-    for place, item in items:
-        if not isinstance(item, str | dict):
-            raise InvalidArgument(f'{place}: expected a string or an object with "{main_key}"')
-        records.append(Record({main_key: item} if isinstance(item, str) else item, place))
-    return records
+class _PlainUnpickler(pickle.Unpickler):
+    """Every way for a pickle to run code goes through a class or a function that it names."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it names {module}.{name}, and only lists, dicts, strings and numbers are read")
 
 
-def _values(text: str, path: Path) -> list[tuple[int, Any]]:
-    """Each JSON value with its line: one per line, or a single object spread over many."""
+def read_pickle(file: File, main: str) -> Iterator[Record]:
+    """The MSA reference's corpus and question files. A pickle can only be read whole."""
     try:
-        return [(1, json.loads(text))]
-    except (ValueError, RecursionError):
-        # Not splitlines(), which would also break at U+2028 inside a string.
-        return [(n + 1, _parse(line, path, n)) for n, line in enumerate(text.split("\n")) if line.strip()]
+        items = _PlainUnpickler(file.data).load()
+    except Exception as error:  # A damaged pickle raises nearly anything.
+        raise InvalidArgument(f"can't read {file.name}: {describe(error)}") from None
+    if not isinstance(items, list | tuple):
+        raise InvalidArgument(f"{file.name} holds a {type(items).__name__}, not a list")
+    for index, item in enumerate(items):
+        yield Record.of(f"{file.name}, item {index}", item, main)
 
 
-def _parse(text: str, path: Path, lines_before: int) -> Any:
+def read_parquet(file: File, main: str) -> Iterator[Record]:
     try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        raise InvalidArgument(f"{path}, line {lines_before + error.lineno}: not valid JSON: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{path}, line {lines_before + 1}: not usable JSON: {error}") from None
+        from pyarrow import ArrowException, parquet
+    except ImportError:
+        raise Unsupported(f"reading {file.name} needs the `parquet` extra, or `pip install pyarrow`") from None
+    try:
+        batches = parquet.ParquetFile(file.data).iter_batches(batch_size=256)
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Record.of(f"{file.name}, row {number}", row, main)
+    except (ArrowException, UnicodeError) as error:
+        raise InvalidArgument(f"{file.name} isn't a whole Parquet file: {describe(error)}") from None
+
+
+# Each takes the name of the field that every record must have.
+RECORD_READERS: dict[str, Callable[[File, str], Iterator[Record]]] = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    ".parquet": read_parquet,
+    ".pkl": read_pickle,
+}

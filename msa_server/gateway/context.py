@@ -29,4 +29,7 @@ class Context:
         if name and name != DEFAULT_BANK:
             return await self.catalog.read(banks.get, name)
         stored = await self.catalog.read(banks.find, DEFAULT_BANK)
-        return stored or Bank(DEFAULT_BANK, "", self.cluster.fingerprint, BankSettings.defaults(self.checkpoint))
+        return stored or self.empty_bank(DEFAULT_BANK)
+
+    def empty_bank(self, name: str) -> Bank:
+        return Bank(name, "", self.cluster.fingerprint, BankSettings.defaults(self.checkpoint))

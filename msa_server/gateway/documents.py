@@ -7,13 +7,13 @@ from functools import partial
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
-from msa_server.gateway import limits
+from msa_server import limits
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, reading, writing
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context
 from msa_server.gateway.indexer import Indexer
-from msa_server.gateway.text.splitting import split
+from msa_server.gateway.text.splitting import split_pages
 from msa_server.gateway.text.templates import titled
 from msa_server.services import DEFAULT_BANK
 
@@ -26,7 +26,7 @@ class Documents:
 
     async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
         bank, first, outcome = await self._store(requests, preloaded=False)
-        if not first.background:
+        if not first.background and not first.dry_run:
             await self._indexer.wait(bank, outcome.version)
         return outcome
 
@@ -49,7 +49,7 @@ class Documents:
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
         bank, after = await self.context.bank(request.bank), 0
         while True:
-            documents, after = await self.context.catalog.read(reading.page, bank, after)
+            documents, after = await self.context.catalog.read(reading.page, bank, after, request)
             if not documents:
                 return
             yield api.ListDocumentsResponse(documents=documents)
@@ -65,16 +65,18 @@ class Documents:
         request = first = await anext(requests, None)
         if first is None:
             raise InvalidArgument("PutDocuments needs at least one message")
-        bank, outcome = await self._create(first), api.PutDocumentsResponse()
+        bank = await (self._existing(first) if first.dry_run else self._create(first))
+        catalog, outcome = self.context.catalog, api.PutDocumentsResponse()
         splitter, shards = partial(self._split, bank), self.context.cluster.shard_count
         with self._indexer.loading(bank):
             while request is not None:
                 for document in request.documents:
-                    _check(document)
-                part = await self.context.catalog.write(
-                    writing.put, bank.name, request.documents, splitter, shards, preloaded
-                )
-                self._indexer.wake()
+                    limits.require_document(document)
+                if first.dry_run:
+                    part = await catalog.read(writing.preview, bank, request.documents)
+                else:
+                    part = await catalog.write(writing.put, bank.name, request.documents, splitter, shards, preloaded)
+                    self._indexer.wake()
                 outcome.added += part.added
                 outcome.replaced += part.replaced
                 outcome.unchanged += part.unchanged
@@ -82,6 +84,10 @@ class Documents:
                 outcome.version = part.version
                 request = await anext(requests, None)
         return bank, first, outcome
+
+    async def _existing(self, request: api.PutDocumentsRequest) -> Bank:
+        name = request.bank or DEFAULT_BANK
+        return await self.context.catalog.read(banks.find, name) or self.context.empty_bank(name)
 
     async def _create(self, request: api.PutDocumentsRequest) -> Bank:
         name, checkpoint, cluster = (request.bank or DEFAULT_BANK, self.context.checkpoint, self.context.cluster)
@@ -99,24 +105,13 @@ class Documents:
 
     def _split(self, bank: Bank, document: api.Document, first_number: int) -> list[writing.Draft]:
         checkpoint, drafts = self.context.checkpoint, []
-        texts = split(document.text, bank.settings.passage_tokens, self.context.tokenizer)
-        for number, text in enumerate(texts, first_number):
+        pieces = split_pages(document.text, document.page_starts, bank.settings.passage_tokens, self.context.tokenizer)
+        for number, (start, page, text) in enumerate(pieces, first_number):
             tokens = len(self.context.templates.passage(number, titled(document.title, text)))
             if tokens > checkpoint.max_positions:
                 raise InvalidArgument(
                     f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "
                     f"{checkpoint.max_positions}; use a bank that splits documents"
                 )
-            drafts.append(writing.Draft(text, tokens, -(-tokens // checkpoint.chunk_tokens)))
+            drafts.append(writing.Draft(text, start, page, tokens, -(-tokens // checkpoint.chunk_tokens)))
         return drafts
-
-
-def _check(document: api.Document) -> None:
-    if not document.id:
-        raise InvalidArgument(f"a document has no id; its text begins {quoted(document.text, 40)}")
-    limits.require_short(f"the id {quoted(document.id)}", document.id, limits.NAME_CHARACTERS)
-    limits.require_short(f"the title of {quoted(document.id)}", document.title, limits.NAME_CHARACTERS)
-    if (size := document.ByteSize()) > limits.DOCUMENT_BYTES:
-        raise InvalidArgument(
-            f"the document {quoted(document.id)} has {size} bytes; the limit is {limits.DOCUMENT_BYTES}"
-        )

@@ -9,14 +9,14 @@ from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.tasks import cancel
-from msa_server.gateway import limits
+from msa_server import limits
 from msa_server.gateway.answering import raw
 from msa_server.gateway.answering.adapted import AdaptedLoop
 from msa_server.gateway.answering.native import NativeLoop
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.answering.view import View
+from msa_server.gateway.answering.view import View, search_hit_of
 from msa_server.gateway.context import Context
 
 log = logging.getLogger(__name__)
@@ -78,13 +78,8 @@ class Inference:
         view = await View.open(self.context, request.bank, request.routing)
         hits, _ = await rank(view, question, count)
         passages = await view.passages([hit.number for hit in hits])
-        response = api.SearchResponse(notices=view.notices)
-        for number, score in hits:
-            if passage := passages.get(number):
-                response.hits.add(
-                    id=passage.document_id, number=number, score=score, text=passage.text, title=passage.title
-                )
-        return response
+        found = [search_hit_of(passages[number], score) for number, score in hits if number in passages]
+        return api.SearchResponse(hits=found, notices=view.notices)
 
     def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
         return raw.generate(self.context, request)

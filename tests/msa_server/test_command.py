@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import pickle
 import signal
 import socket
 import subprocess
@@ -13,7 +14,8 @@ import pytest
 
 from msa_server.cli.app import build
 from tests.support import tiny
-from tests.support.command import assert_all_end, daemon, msa, msa_json
+from tests.support.command import COMMAND, assert_all_end, daemon, msa, msa_json
+from tests.support.files import pdf, write
 
 MODEL = ("--model", tiny.MODEL)
 CLUSTER = ("serve", *MODEL, "--memory=2", "--prefill=1", "--decode=1")
@@ -47,7 +49,9 @@ def test_ask_prints_a_line_per_question_in_order(server):
         "stop",
         "no_answer",
     )
-    assert answers[0]["citations"] == [{"id": "26", "number": 26, "text": tiny.CORPUS[26]}]
+    assert answers[0]["citations"] == [
+        {"id": "26", "number": 26, "text": tiny.CORPUS[26], "span": {"start": 0, "end": 32}}
+    ]
     assert answers[0]["rounds"][0]["routing"]["2"][0] == {"number": 26, "score": pytest.approx(5.459, abs=1e-3)}
 
 
@@ -91,6 +95,73 @@ def test_add_ls_and_rm_change_a_bank(server, tmp_path):
     assert "\x1b" not in msa("ls", *target).stdout + msa("search", *target, "x").stdout
     msa("rm", *target, "notes/x.md")
     assert msa_json("ls", *target) == []
+
+
+def test_a_bad_file_is_reported_and_the_rest_load(server, tmp_path):
+    target = ("--server", server.address, "--bank=mixed")
+    write(tmp_path / "in" / "scan.pdf", pdf(""))
+    write(tmp_path / "in" / "report.pdf", pdf("First page.", "Second page."))
+    for name in ("a", "b"):
+        write(tmp_path / f"{name}.csv", f"Key;Body\nsame;from {name}\n")
+    paths = [tmp_path / name for name in ("nope", "in", "a.csv", "b.csv")]
+    result = msa("add", *target, "--text-column=body", "--id-column=key", *paths, check=False)
+    assert result.returncode == 1 and result.stdout.startswith("2 documents added")
+    for cause in ("no file or folder", "probably a scan", "'same' is also in", "error: 3 inputs"):
+        assert cause in result.stderr
+    hits = sorted(msa_json("search", *target, "page")[0]["hits"], key=lambda hit: hit["number"])
+    assert [(hit["text"].strip(), hit.get("page")) for hit in hits] == [
+        ("First page.", 1),
+        ("Second page.", 2),
+        ("from a", None),
+    ]
+    assert "in/report.pdf, page 2: Second page." in msa("search", *target, "page").stdout
+
+
+def test_standard_input_is_read_by_its_content(server):
+    target = ("--server", server.address, "--bank=piped")
+    for content in ('{"id": "a", "text": "one"}\n', "just words"):
+        subprocess.run([*COMMAND, "add", *target, "-"], input=content.encode(), check=True, capture_output=True)
+    assert msa_json("ls", *target) == [{"id": "a", "text": "one"}, {"id": "stdin", "text": "just words"}]
+
+
+def test_sync_deletes_only_what_is_certainly_gone_from_its_own_folder(server, tmp_path):
+    target, notes = ("--server", server.address, "--bank=synced"), tmp_path / "notes"
+
+    def ids():
+        return sorted(document["id"] for document in msa_json("ls", *target))
+
+    for name in "abcd":
+        write(notes / f"{name}.md", name)
+    assert msa_json("add", *target, "--sync", "--dry-run", notes)[0]["added"] == 4
+    assert "no bank" in msa("ls", *target, check=False).stderr
+    msa("add", *target, notes, write(tmp_path / "other.md", "other"))
+    before = ids()
+
+    (notes / "a.md").unlink()
+    write(notes / "b.md", bytes(100))
+    write(notes / "c.md", "changed")
+    preview = msa("add", *target, "--sync", "--dry-run", notes, check=False).stdout
+    assert preview == "would delete notes/a.md\nDry run: 0 documents added, 1 replaced, 1 unchanged, 1 deleted\n"
+    assert ids() == before
+    assert "1 replaced, 1 unchanged, 1 deleted" in msa("add", *target, "--sync", notes, check=False).stdout
+    assert ids() == before[1:]
+
+    for path in list(notes.iterdir()):
+        path.unlink()
+    assert "3 of the 3 documents" in msa("add", *target, "--sync", notes, check=False).stderr and ids() == before[1:]
+    msa("add", *target, "--sync", "--force", notes)
+    assert ids() == ["other.md"]
+
+
+def test_eval_reads_the_references_question_files(server, tmp_path):
+    cases = [
+        {"query": QUESTION, "reference_list": [reference], "answer": "Orla Venn"}
+        for reference in (tiny.CORPUS[26], 26, "?")
+    ]
+    [report] = msa_json(
+        "eval", "--server", server.address, "--questions", write(tmp_path / "q.pkl", pickle.dumps(cases))
+    )
+    assert (report["recall"]["1"], report["exact_match"]) == (pytest.approx(2 / 3), 1)
 
 
 @pytest.mark.parametrize(

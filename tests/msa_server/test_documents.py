@@ -75,6 +75,7 @@ async def test_long_documents_are_split_in_order_and_spread_evenly(tmp_path):
         hits = sorted(await search(cluster.api, "anything", limit=1000), key=lambda hit: hit.number)
         assert [hit.number for hit in hits] == list(range(len(hits))) and len(hits) > 20
         assert "".join(hit.text for hit in hits if hit.id == "long") == " ".join(tiny.CORPUS)
+        assert all(" ".join(tiny.CORPUS)[h.span.start : h.span.end] == h.text for h in hits if h.id == "long")
         chunks = [n.chunks for n in (await cluster.api.status(api.StatusRequest())).nodes if n.role == "memory"]
         assert max(chunks) - min(chunks) <= 6
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msa_core.checkpoint import Checkpoint
-from msa_server.gateway.text.splitting import split
+from msa_server.gateway.text.splitting import split, split_pages
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings
 from msa_server.gateway.text.templates import Passage, Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
@@ -112,3 +112,16 @@ def test_passages_fit_the_limit_and_lose_nothing(tokenizer, text, limit):
 def test_passages_end_at_paragraphs_or_else_sentences(tokenizer, gap):
     passages = split(gap.join(["Snow owls nest in the ruined mill."] * 9), 50, tokenizer)
     assert len(passages) > 1 and all(p.strip().startswith("Snow") and p.strip().endswith("mill.") for p in passages)
+
+
+def test_chinese_passages_end_at_sentences(tokenizer):
+    passages = split("雾山的守护者是林婆婆。" * 12, 40, tokenizer)
+    assert len(passages) > 1 and all(passage.endswith("。") for passage in passages)
+
+
+@given(pages=st.lists(texts, min_size=1, max_size=4).filter(any), limit=st.integers(1, 40))
+def test_every_passage_lies_at_its_span_and_on_its_page(tokenizer, pages, limit):
+    text, starts = "".join(pages), [len("".join(pages[:i])) for i in range(len(pages))]
+    passages = list(split_pages(text, starts, limit, tokenizer))
+    assert all(text[start:].startswith(passage) for start, _, passage in passages)
+    assert ["".join(p for _, page, p in passages if page == n + 1) for n in range(len(pages))] == pages

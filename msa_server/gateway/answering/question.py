@@ -5,7 +5,7 @@ from typing import Self
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from msa_server.gateway import limits
+from msa_server import limits
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import asyncio
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_server.gateway import limits
+from msa_server import limits
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.context import Context

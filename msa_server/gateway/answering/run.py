@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 from msa_core.sampling import Sampling, Stopping
-from msa_server.gateway import limits
+from msa_server import limits
 from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
 

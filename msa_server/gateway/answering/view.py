@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, Reductions, selection_of
-from msa_server.gateway import limits
+from msa_server import limits
 from msa_server.gateway.catalog import log, reading
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context
@@ -85,7 +85,17 @@ class View:
 
 
 def citation_of(passage: Passage) -> api.Citation:
-    return api.Citation(id=passage.document_id, number=passage.number, text=passage.text, title=passage.title)
+    return api.Citation(**_reference(passage))
+
+
+def search_hit_of(passage: Passage, score: float) -> api.SearchHit:
+    return api.SearchHit(score=score, **_reference(passage))
+
+
+def _reference(passage: Passage) -> dict[str, Any]:
+    span = api.Span(start=passage.start, end=passage.start + len(passage.text))
+    place = {"id": passage.document_id, "number": passage.number, "span": span, "page": passage.page}
+    return place | {"text": passage.text, "title": passage.title}
 
 
 def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:

@@ -48,14 +48,18 @@ def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[in
     return _document(row), sorted(numbers)
 
 
-def page(db: Connection, bank: Bank, after: int) -> tuple[list[api.Document], int]:
+def page(db: Connection, bank: Bank, after: int, request: api.ListDocumentsRequest) -> tuple[list[api.Document], int]:
     """Some documents written after the version `after`, and the version of the last."""
-    query = select(documents).where(documents.c.bank == bank.uuid, documents.c.version > after)
+    columns = (documents.c.id, documents.c.version) if request.ids_only else documents.columns
+    query = select(*columns).where(documents.c.bank == bank.uuid, documents.c.version > after)
+    if request.HasField("source"):
+        query = query.where(documents.c.source == request.source)
     found: list[api.Document] = []
     size = 0
     with db.execute(query.order_by(documents.c.version).limit(_PAGE_DOCUMENTS)) as rows:
         for row in rows:
-            size += (next_document := _document(row)).ByteSize()
+            next_document = api.Document(id=row.id) if request.ids_only else _document(row)
+            size += next_document.ByteSize()
             if found and size > _PAGE_BYTES:
                 break
             found.append(next_document)
@@ -77,8 +81,8 @@ def counts(db: Connection, bank: Bank) -> Counts:
 
 
 def passage_of(row: Row[Any]) -> Passage:
-    return Passage(row.number, row.document, row.title, row.text)
+    return Passage(row.number, row.document, row.title, row.text, row.start, row.page)
 
 
 def _document(row: Row[Any]) -> api.Document:
-    return api.Document(id=row.id, title=row.title, text=row.text, source=row.source)
+    return api.Document(id=row.id, title=row.title, text=row.text, source=row.source, page_starts=row.page_starts)

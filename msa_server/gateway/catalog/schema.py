@@ -48,6 +48,7 @@ documents = Table(
     Column("source", Text, nullable=False),
     # It came from --corpus.
     Column("preloaded", Boolean, nullable=False),
+    Column("page_starts", JSON, nullable=False),
     Column("title", Text, nullable=False),
     Column("text", Text, nullable=False),
     Index("documents_in_order", "bank", "version"),
@@ -65,6 +66,8 @@ passages = Table(
     Column("added", BigInteger, nullable=False),
     Column("removed", BigInteger),
     Column("failure", Text),
+    Column("start", Integer, nullable=False),
+    Column("page", Integer),
     Column("title", Text, nullable=False),
     Column("text", Text, nullable=False),
     Index("passages_by_document", "bank", "document", "removed"),

@@ -10,6 +10,7 @@ from sqlalchemy import ColumnElement, Connection, Row, select
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_server.gateway.catalog import banks as bank_queries
+from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.schema import banks, changes, documents, passages, shards
 
 
@@ -17,6 +18,8 @@ class Draft(NamedTuple):
     """A passage that is about to be stored."""
 
     text: str
+    start: int
+    page: int | None
     tokens: int
     chunks: int
 
@@ -28,27 +31,46 @@ Splitter = Callable[[api.Document, int], list[Draft]]
 def put(
     db: Connection, name: str, batch: Sequence[api.Document], split: Splitter, shard_count: int, preloaded: bool
 ) -> api.PutDocumentsResponse:
-    writer, outcome = _Writer(db, name, shard_count), api.PutDocumentsResponse()
+    writer, outcome = _Writer(db, bank_queries.get(db, name), shard_count), api.PutDocumentsResponse()
     for document in batch:
-        digest = hashlib.sha256(json.dumps([document.title, document.text]).encode()).hexdigest()
-        old = writer.stored(document.id)
-        if old and old.digest == digest and not writer.has_failures(document.id):
-            outcome.unchanged += 1
-        # A server has one --corpus, so its documents replace those of the one before.
-        elif old and document.derived_id and old.source != document.source and not (preloaded and old.preloaded):
-            outcome.conflicts.add(id=document.id, held_by=old.source)
-        else:
-            row = {"digest": digest, "source": document.source, "preloaded": preloaded}
-            writer.replace(document.id, split(document, writer.next_number), document, row)
-            outcome.replaced += old is not None
-            outcome.added += old is None
+        if _tally(writer, document, preloaded, outcome):
+            writer.replace(document, split(document, writer.next_number), preloaded)
     outcome.version = writer.finish()
     return outcome
 
 
+def preview(db: Connection, bank: Bank, batch: Sequence[api.Document]) -> api.PutDocumentsResponse:
+    """What `put` would report."""
+    writer, outcome = _Writer(db, bank, 0), api.PutDocumentsResponse(version=bank.version)
+    for document in batch:
+        _tally(writer, document, False, outcome)
+    return outcome
+
+
+def _tally(writer: "_Writer", document: api.Document, preloaded: bool, outcome: api.PutDocumentsResponse) -> bool:
+    """Counts what becomes of the document. True if it is to be stored."""
+    old = writer.stored(document.id)
+    if old is None:
+        outcome.added += 1
+        return True
+    if old.digest == _digest(document) and not writer.has_failures(document.id):
+        outcome.unchanged += 1
+        return False
+    # A server has one --corpus, so its documents replace those of the one before.
+    if document.derived_id and old.source != document.source and not (preloaded and old.preloaded):
+        outcome.conflicts.add(id=document.id, held_by=old.source)
+        return False
+    outcome.replaced += 1
+    return True
+
+
+def _digest(document: api.Document) -> str:
+    return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
+
+
 def delete(db: Connection, name: str, ids: Sequence[str]) -> int:
     """Returns the version without them."""
-    writer = _Writer(db, name, 0)
+    writer = _Writer(db, bank_queries.get(db, name), 0)
     for id in ids:
         if not writer.stored(id):
             raise NotFound(f"the bank {quoted(name)} has no document {quoted(id)}; nothing was deleted")
@@ -59,8 +81,7 @@ def delete(db: Connection, name: str, ids: Sequence[str]) -> int:
 class _Writer:
     """Keeps the bank's counters and its shards' loads in memory for one transaction."""
 
-    def __init__(self, db: Connection, name: str, shard_count: int) -> None:
-        bank = bank_queries.get(db, name)
+    def __init__(self, db: Connection, bank: Bank, shard_count: int) -> None:
         self.next_number = bank.next_number
         self._db = db
         self._uuid = bank.uuid
@@ -96,11 +117,13 @@ class _Writer:
             self._db.execute(documents.delete().where(documents.c.bank == self._uuid, documents.c.id == id))
         return version
 
-    def replace(self, id: str, drafts: list[Draft], document: api.Document, row: dict[str, Any]) -> None:
-        version = self.remove(id, len(drafts))
+    def replace(self, document: api.Document, drafts: list[Draft], preloaded: bool) -> None:
+        id, version = document.id, self.remove(document.id, len(drafts))
         common = {"bank": self._uuid, "title": document.title}
-        self._db.execute(documents.insert(), common | row | {"id": id, "version": version, "text": document.text})
-        rows = []
+        content = {"text": document.text, "page_starts": list(document.page_starts), "digest": _digest(document)}
+        origin = {"id": id, "version": version, "source": document.source, "preloaded": preloaded}
+        self._db.execute(documents.insert(), common | content | origin)
+        rows: list[dict[str, Any]] = []
         for draft in drafts:
             shard = min(range(self._shard_count), key=self._loads.__getitem__)
             self._loads[shard] += draft.chunks
@@ -108,7 +131,7 @@ class _Writer:
             self._max_chunks = max(self._max_chunks, draft.chunks)
             self._log(version, shard, self.next_number, removal=False, tokens=draft.tokens)
             place = {"number": self.next_number, "shard": shard, "chunks": draft.chunks, "added": version}
-            rows.append(common | place | {"document": id, "text": draft.text})
+            rows.append(common | place | {"document": id, "text": draft.text, "start": draft.start, "page": draft.page})
             self.next_number += 1
         self._db.execute(passages.insert(), rows)
 

@@ -1,12 +1,25 @@
 """Cuts a long document into passages."""
 
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from msa_server.gateway.text.tokenizer import Tokenizer
 
 # Where a passage may end, best first: a paragraph, a line, a sentence, a word.
 _BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"\n", r"[.!?](?=\s)|[\u3002\uff01\uff1f]", r"\S(?=\s)")]
+
+
+def split_pages(
+    text: str, page_starts: Sequence[int], limit: int, tokenizer: Tokenizer
+) -> Iterator[tuple[int, int | None, str]]:
+    """Each passage's start, page and text. None crosses a page, so that its page is exact."""
+    edges = sorted({0, len(text), *page_starts}) if limit and text else [0, len(text)]
+    for start, end in pairwise(edges):
+        for passage in split(text[start:end], limit, tokenizer):
+            yield start, bisect_right(page_starts, start) or None, passage
+            start += len(passage)
 
 
 def split(text: str, limit: int, tokenizer: Tokenizer) -> list[str]:

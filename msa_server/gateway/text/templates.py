@@ -12,6 +12,9 @@ class Passage:
     document_id: str
     title: str
     text: str
+    # Where the text begins in its document, and on which page.
+    start: int = 0
+    page: int | None = None
 
     @property
     def titled(self) -> str:

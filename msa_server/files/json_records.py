@@ -1,0 +1,103 @@
+"""Records from a JSON list or JSON Lines, one at a time."""
+
+import json
+from collections.abc import Iterator
+from typing import TextIO
+
+from msa_core.errors import InvalidArgument
+from msa_server.files.decoding import open_text
+from msa_server.files.opening import File
+from msa_server.files.record import Record
+
+_PIECE = 1 << 16
+# A value that still doesn't parse at this length is taken to be broken, not unfinished.
+_LONGEST_VALUE = 1 << 27
+
+
+def read_json(file: File, main: str) -> Iterator[Record]:
+    with open_text(file) as text:
+        opening = text.read(_PIECE).lstrip().partition("\n")[0].strip()
+        text.seek(0)
+        if opening.startswith("["):
+            yield from _list(_Scanner(text, file.name), main)
+        elif opening == "{":  # Objects spread over many lines.
+            scanner = _Scanner(text, file.name)
+            while scanner.peek():
+                yield Record.of(scanner.place, scanner.value(), main)
+        else:
+            yield from _lines(text, file.name, main)
+
+
+def _lines(text: TextIO, name: str, main: str) -> Iterator[Record]:
+    for number, line in enumerate(text, 1):
+        if line.strip():
+            place = f"{name}, line {number}"
+            try:
+                record = Record.of(place, json.loads(line), main)
+            except (ValueError, RecursionError) as error:
+                record = Record(place, fault=f"not valid JSON: {getattr(error, 'msg', error)}")
+            yield record
+
+
+def _list(scanner: "_Scanner", main: str) -> Iterator[Record]:
+    scanner.expect("[")
+    while scanner.peek() != "]":
+        yield Record.of(scanner.place, scanner.value(), main)
+        if scanner.peek() != "]":
+            scanner.expect(",")
+    scanner.expect("]")
+    if scanner.peek():
+        raise InvalidArgument(f"{scanner.place}: not valid JSON: there is more after the list")
+
+
+class _Scanner:
+    """Holds only as much of the text as the value in hand needs."""
+
+    def __init__(self, text: TextIO, name: str) -> None:
+        self._text = text
+        self._name = name
+        self._decoder = json.JSONDecoder()
+        self._buffer = ""
+        self._at = 0
+        self._line = 1
+
+    @property
+    def place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def peek(self) -> str:
+        """The next character that isn't space; empty at the end."""
+        while self._at < len(self._buffer) or self._refill():
+            if not (character := self._buffer[self._at]).isspace():
+                return character
+            self._advance(self._at + 1)
+        return ""
+
+    def expect(self, character: str) -> None:
+        if (found := self.peek()) != character:
+            what = f"expected '{character}'" if found else "the file ends before its list does"
+            raise InvalidArgument(f"{self.place}: not valid JSON: {what}")
+        self._advance(self._at + 1)
+
+    def value(self) -> object:
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                if len(self._buffer) < _LONGEST_VALUE and self._refill():
+                    continue
+                self._advance(error.pos)
+                raise InvalidArgument(f"{self.place}: not valid JSON: {error.msg}") from None
+            except (ValueError, RecursionError) as error:
+                raise InvalidArgument(f"{self.place}: not valid JSON: {error}") from None
+            self._advance(end)
+            return value
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _refill(self) -> bool:
+        if more := self._text.read(max(_PIECE, len(self._buffer) - self._at)):
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,62 @@
+"""Opens a file, a gzip of one, or standard input, as bytes that can be read more than once."""
+
+import contextlib
+import gzip
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from msa_core.errors import InvalidArgument, NotFound
+
+STDIN = Path("-")
+_GZIP = b"\x1f\x8b"
+
+
+@dataclass(frozen=True)
+class File:
+    # For messages.
+    name: str
+    # Its suffix, such as ".csv".
+    kind: str
+    data: IO[bytes]
+
+    def head(self, size: int) -> bytes:
+        self.data.seek(0)
+        head = self.data.read(size)
+        self.data.seek(0)
+        return head
+
+
+def kind_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).suffix.lower()
+
+
+@contextlib.contextmanager
+def open_file(path: Path, kind: str | None = None) -> Iterator[File]:
+    """What can't seek, or is compressed, goes through a temporary file and never through memory."""
+    name = "standard input" if path == STDIN else str(path)
+    try:
+        with contextlib.ExitStack() as stack:
+
+            def spooled(source: IO[bytes] | gzip.GzipFile) -> IO[bytes]:
+                copy = stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(source, copy)
+                return copy
+
+            data = spooled(sys.stdin.buffer) if path == STDIN else stack.enter_context(path.open("rb"))
+            file = File(name, kind or kind_of(path), data if data.seekable() else spooled(data))
+            if file.head(2) == _GZIP:
+                file = File(name, file.kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb")))
+            file.data.seek(0)
+            yield file
+    except FileNotFoundError:
+        raise NotFound(f"there is no file {name}") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InvalidArgument(f"{name} is a damaged gzip file: {error}") from None
+    except OSError as error:
+        raise InvalidArgument(f"can't read {name}: {error.strerror or error}") from None

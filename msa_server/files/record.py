@@ -1,0 +1,69 @@
+"""One row or object of a file that holds many."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from msa_core.errors import InvalidArgument
+
+
+class MissingField(InvalidArgument):
+    """At a file's start, a sign that it holds something else than what was hoped for."""
+
+
+def field_name(name: object) -> str:
+    """Names match whatever their case and the space around them."""
+    return str(name).strip().casefold()
+
+
+@dataclass(frozen=True)
+class Record:
+    place: str
+    fields: dict[str, Any] = field(default_factory=dict)
+    # Why it couldn't be parsed. It is raised when the record is used, so the file can go on.
+    fault: str = ""
+
+    @classmethod
+    def of(cls, place: str, item: object, main: str) -> "Record":
+        """A bare string stands for `{main: string}`."""
+        if isinstance(item, str):
+            return cls(place, {field_name(main): item})
+        if isinstance(item, Mapping):
+            return cls(place, {field_name(key): value for key, value in item.items()})
+        return cls(place, fault=f'expected a string or an object with "{main}"')
+
+    def error(self, problem: str) -> InvalidArgument:
+        return InvalidArgument(f"{self.place}: {problem}")
+
+    def text(self, name: str) -> str | None:
+        """A string field. A whole number counts as its digits, since ids and answers often are."""
+        value = self._value(name)
+        return None if value is None else self._as_text(name, value)
+
+    def required(self, name: str) -> str:
+        if (value := self.text(name)) is None:
+            kind = InvalidArgument if field_name(name) in self.fields else MissingField
+            raise kind(f'{self.place}: "{name}" is missing or empty; its fields are {list(self.fields)[:8]}')
+        return value
+
+    def texts(self, name: str) -> list[str]:
+        """A list of strings, or one alone."""
+        value = self._value(name)
+        values = value if isinstance(value, list | tuple) else [] if value is None else [value]
+        return [self._as_text(name, item) for item in values]
+
+    def _value(self, name: str) -> Any:
+        if self.fault:
+            raise self.error(self.fault)
+        return self.fields.get(field_name(name))
+
+    def _as_text(self, name: str, value: object) -> str:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, str | int):
+            raise self.error(f'"{name}" must be a string, not {reprlib.repr(value)}')
+        try:
+            return str(value).encode().decode()
+        except UnicodeEncodeError:
+            raise self.error(f'"{name}" holds half of a surrogate pair, which isn\'t text') from None
