@@ -8,7 +8,7 @@ from torch import Tensor
 from msa_core.errors import InvalidArgument, quoted
 
 
-@dataclass
+@dataclass(eq=False)
 class PooledKV:
     """One segment's."""
 
@@ -48,3 +48,7 @@ class Placement:
             self._free -= kv.nbytes
             self._evictable.append(pooled)
         return pooled
+
+    def release(self, key_bytes: int, pooled: set[PooledKV]) -> None:
+        self._free += key_bytes + sum(placed.host.nbytes for placed in self._evictable if placed in pooled)
+        self._evictable = [placed for placed in self._evictable if placed not in pooled]

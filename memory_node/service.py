@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -102,30 +103,43 @@ class MemoryNode:
         for message in await self._worker.run(read):
             yield message
 
+    async def drop(self, request: node.DropRequest) -> node.DropResponse:
+        for uuid in request.uuids:
+            folder = self._folder_of(uuid)
+            async with self._writing[uuid]:
+                if shard := self._shards.pop(uuid, None):
+                    await self._worker.run(shard.release)
+                if folder.exists():
+                    await asyncio.to_thread(shutil.rmtree, folder)
+        return node.DropResponse()
+
+    def _folder_of(self, uuid: str) -> Path:
+        if not _UUID.fullmatch(uuid):
+            raise InvalidArgument(f"{quoted(uuid)} isn't a bank's UUID")
+        return self._folder / uuid
+
     async def _commit(self, uuid: str, shard: Shard, segment: Segment) -> None:
         async with self._writing[uuid]:
-            if segment.after != shard.position:
+            if segment.after != shard.position or self._shards.get(uuid) is not shard:
                 return
             shard.check(segment)
             try:
-                path = await asyncio.to_thread(write_segment, self._folder / uuid, segment)
+                path = await asyncio.to_thread(write_segment, self._folder_of(uuid), segment)
             except OSError as error:
                 raise Unavailable(f"can't write to {self._folder}: {error.strerror}") from None
             await self._worker.run(lambda: shard.apply(map_segment(path)))
 
     async def _open(self, bank: node.Bank) -> Shard:
-        if not _UUID.fullmatch(bank.uuid):
-            raise InvalidArgument(f"{quoted(bank.uuid)} isn't a bank's UUID")
-        if bank.uuid not in self._shards:
-            await asyncio.shield(self._load(bank.uuid))
-        shard = self._shards[bank.uuid]
+        shard = self._shards.get(bank.uuid) or await asyncio.shield(self._load(bank.uuid))
         shard.require_fingerprint(Fingerprint.from_proto(bank.fingerprint))
         return shard
 
-    async def _load(self, uuid: str) -> None:
+    async def _load(self, uuid: str) -> Shard:
+        folder = self._folder_of(uuid)
         async with self._writing[uuid]:
             if uuid not in self._shards:
                 shard = Shard(f"shard {self._index}", self._placement)
-                for segment in await asyncio.to_thread(recover, self._folder / uuid):
+                for segment in await asyncio.to_thread(recover, folder):
                     await self._worker.run(shard.apply, segment)
                 self._shards[uuid] = shard
+            return self._shards[uuid]

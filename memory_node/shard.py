@@ -31,6 +31,7 @@ class Shard:
         self._fingerprint: Fingerprint | None = None
         self._layers: tuple[int, ...] = ()
         self._keys = KeyTable(placement.device)
+        self._key_bytes = 0
         self._rows: dict[int, _Rows] = {}
 
     def require_fingerprint(self, fingerprint: Fingerprint) -> None:
@@ -48,6 +49,7 @@ class Shard:
         if segment.keys is not None:
             self._layers = segment.layers
             self._placement.make_room_for_keys(segment.keys.nbytes)
+            self._key_bytes += segment.keys.nbytes
             self._keys.add(segment.additions, segment.keys)
         pooled = None if segment.kv is None else self._placement.place(segment.kv)
         start = 0
@@ -63,6 +65,10 @@ class Shard:
                 self._rows[number].removed = version
                 self.chunks -= self._rows[number].count
         self._fingerprint, self.position = segment.fingerprint, segment.through
+
+    def release(self) -> None:
+        """Returns its share of the device's budget."""
+        self._placement.release(self._key_bytes, {rows.pooled for rows in self._rows.values() if rows.pooled})
 
     def score(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
         for query in queries:

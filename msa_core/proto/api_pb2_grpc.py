@@ -441,6 +441,170 @@ class DocumentService(object):
             _registered_method=True)
 
 
+class BankServiceStub(object):
+    """Banks as wholes.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.CreateBank = channel.unary_unary(
+                '/msa.v1.BankService/CreateBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.CreateBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.CreateBankResponse.FromString,
+                _registered_method=True)
+        self.ListBanks = channel.unary_unary(
+                '/msa.v1.BankService/ListBanks',
+                request_serializer=msa_dot_v1_dot_api__pb2.ListBanksRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ListBanksResponse.FromString,
+                _registered_method=True)
+        self.DeleteBank = channel.unary_unary(
+                '/msa.v1.BankService/DeleteBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.DeleteBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.DeleteBankResponse.FromString,
+                _registered_method=True)
+
+
+class BankServiceServicer(object):
+    """Banks as wholes.
+    """
+
+    def CreateBank(self, request, context):
+        """Creates an empty bank. It is no error if one of that name already has these settings.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBanks(self, request, context):
+        """Reads every bank's settings and state.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteBank(self, request, context):
+        """Deletes a bank with all its documents. Requests that are reading it may fail.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_BankServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'CreateBank': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.CreateBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.CreateBankResponse.SerializeToString,
+            ),
+            'ListBanks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBanks,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ListBanksRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ListBanksResponse.SerializeToString,
+            ),
+            'DeleteBank': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.DeleteBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.DeleteBankResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'msa.v1.BankService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('msa.v1.BankService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class BankService(object):
+    """Banks as wholes.
+    """
+
+    @staticmethod
+    def CreateBank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.BankService/CreateBank',
+            msa_dot_v1_dot_api__pb2.CreateBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.CreateBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBanks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.BankService/ListBanks',
+            msa_dot_v1_dot_api__pb2.ListBanksRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ListBanksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteBank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.BankService/DeleteBank',
+            msa_dot_v1_dot_api__pb2.DeleteBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.DeleteBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class ClusterServiceStub(object):
     """The state of the nodes and the banks.
     """

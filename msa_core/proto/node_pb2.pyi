@@ -187,6 +187,16 @@ class FetchResponse(_message.Message):
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
 
+class DropRequest(_message.Message):
+    __slots__ = ("uuids",)
+    UUIDS_FIELD_NUMBER: _ClassVar[int]
+    uuids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, uuids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DropResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Passage(_message.Message):
     __slots__ = ("number", "version", "token_ids")
     NUMBER_FIELD_NUMBER: _ClassVar[int]

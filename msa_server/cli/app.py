@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from msa_core.errors import MsaError, describe
-from msa_server.cli import adapt, ask, documents, evaluate, node, serve, status
+from msa_server.cli import adapt, ask, banks, documents, evaluate, node, serve, status
 from msa_server.cli.commands import command
 from msa_server.cli.output import say
 
@@ -51,10 +51,14 @@ def build() -> Any:
     }
     for name, function in commands.items():
         app.command(name)(command(function))
-    nodes = typer.Typer(help="Run one node of a cluster.")
-    for role in (node.memory, node.prefill, node.decode):
-        nodes.command()(command(role))
-    app.add_typer(nodes, name="node")
+    for name, help, members in (
+        ("bank", "Create, list and delete banks.", (banks.create, banks.ls, banks.rm)),
+        ("node", "Run one node of a cluster.", (node.memory, node.prefill, node.decode)),
+    ):
+        group = typer.Typer(help=help)
+        for member in members:
+            group.command()(command(member))
+        app.add_typer(group, name=name)
     root = typer.main.get_command(app)
     _bind_variables(root)
     return root

@@ -74,7 +74,7 @@ def examples(names: list[str]) -> str:
 
 
 async def bank_status(gateway: Api, name: str) -> api.BankStatus:
-    banks = (await gateway.status(api.StatusRequest())).banks
+    banks = (await gateway.list_banks(api.ListBanksRequest())).banks
     return next((bank for bank in banks if bank.name == name), api.BankStatus())
 
 

@@ -71,7 +71,7 @@ async def watching(gateway: Api, bank: str) -> AsyncIterator[None]:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             with contextlib.suppress(MsaError):  # The block itself will hear of it.
-                for status in (await gateway.status(api.StatusRequest())).banks:
+                for status in (await gateway.list_banks(api.ListBanksRequest())).banks:
                     if status.name == bank and (work := status.progress).stage:
                         bars.show(work.stage.capitalize(), work.done_tokens, work.total_tokens)
 

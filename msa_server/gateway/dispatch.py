@@ -26,6 +26,9 @@ class Dispatcher:
     async def position(self, address: str, bank: node.Bank) -> int:
         return (await self._peers.memory(address).position(node.PositionRequest(bank=bank))).position
 
+    async def drop(self, address: str, uuids: set[str]) -> None:
+        await self._peers.memory(address).drop(node.DropRequest(uuids=uuids))
+
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         return await self._on_prefill(request.bank, lambda _, prefill: prefill.encode(request))
 

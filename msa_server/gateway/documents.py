@@ -1,6 +1,5 @@
 """The public document calls."""
 
-import re
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
@@ -8,22 +7,15 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server import limits
-from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.bank_calls import BankCalls
 from msa_server.gateway.catalog import banks, reading, writing
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.context import Context
-from msa_server.gateway.indexer import Indexer
 from msa_server.gateway.text.splitting import split_pages
 from msa_server.gateway.text.templates import titled
 from msa_server.services import DEFAULT_BANK
 
-_BANK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
-
-class Documents:
-    context: Context
-    _indexer: Indexer
-
+class Documents(BankCalls):
     async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
         bank, first, outcome = await self._store(requests, preloaded=False)
         if not first.background and not first.dry_run:
@@ -37,7 +29,7 @@ class Documents:
         bank, _, outcome = await self._store(requests, preloaded=True)
         catalog = self.context.catalog
         if ids := list(filter(gone, await catalog.read(reading.preloaded_ids, bank, source))):
-            outcome.version = await catalog.write(writing.delete, bank.name, ids)
+            outcome.version = await catalog.write(writing.delete, bank, ids)
         await self._indexer.wait(bank, outcome.version)
         return outcome
 
@@ -56,7 +48,7 @@ class Documents:
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
-        await self._indexer.wait(bank, await self.context.catalog.write(writing.delete, bank.name, ids))
+        await self._indexer.wait(bank, await self.context.catalog.write(writing.delete, bank, ids))
         return api.DeleteDocumentsResponse(deleted=len(ids))
 
     async def _store(
@@ -65,7 +57,7 @@ class Documents:
         request = first = await anext(requests, None)
         if first is None:
             raise InvalidArgument("PutDocuments needs at least one message")
-        bank = await (self._existing(first) if first.dry_run else self._create(first))
+        bank = await (self._existing(first) if first.dry_run else self._create(first.bank, first.settings))
         catalog, outcome = self.context.catalog, api.PutDocumentsResponse()
         splitter, shards = partial(self._split, bank), self.context.cluster.shard_count
         with self._indexer.loading(bank):
@@ -75,7 +67,7 @@ class Documents:
                 if first.dry_run:
                     part = await catalog.read(writing.preview, bank, request.documents)
                 else:
-                    part = await catalog.write(writing.put, bank.name, request.documents, splitter, shards, preloaded)
+                    part = await catalog.write(writing.put, bank, request.documents, splitter, shards, preloaded)
                     self._indexer.wake()
                 outcome.added += part.added
                 outcome.replaced += part.replaced
@@ -88,20 +80,6 @@ class Documents:
     async def _existing(self, request: api.PutDocumentsRequest) -> Bank:
         name = request.bank or DEFAULT_BANK
         return await self.context.catalog.read(banks.find, name) or self.context.empty_bank(name)
-
-    async def _create(self, request: api.PutDocumentsRequest) -> Bank:
-        name, checkpoint, cluster = (request.bank or DEFAULT_BANK, self.context.checkpoint, self.context.cluster)
-        if not _BANK_NAME.fullmatch(name):
-            raise InvalidArgument(f"{quoted(name)} can't name a bank: use up to 64 letters, digits, '.', '_' and '-'")
-        if not cluster.fingerprint.dtype:
-            await cluster.require("prefill")  # A bank records the precision that encodes it.
-        return await self.context.catalog.write(
-            banks.ensure,
-            name,
-            cluster.fingerprint,
-            BankSettings.defaults(checkpoint),
-            lambda settings: settings.overridden_by(request.settings, checkpoint),
-        )
 
     def _split(self, bank: Bank, document: api.Document, first_number: int) -> list[writing.Draft]:
         checkpoint, drafts = self.context.checkpoint, []

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from msa_core.errors import Mismatch, MsaError, Unavailable, describe, quoted
+from msa_core.errors import Mismatch, MsaError, NotFound, Unavailable, describe, quoted
 from msa_core.proto import api, node
 from msa_core.tasks import all_of
 from msa_server.gateway.calibration import SAMPLE_TOKENS, fit_request
@@ -42,6 +42,7 @@ class BankState:
     problem_since: float = 0.0
     # Loads still arriving. The router waits for them, to be fitted on a fair sample.
     loads: int = 0
+    deleted: bool = False
 
 
 class Indexer:
@@ -51,6 +52,8 @@ class Indexer:
         self._wake = asyncio.Event()
         self._stepped = asyncio.Condition()
         self._stretch_tokens = _MIN_TOKENS
+        # The deleted banks that each memory node has been told of.
+        self._dropped: defaultdict[str, set[str]] = defaultdict(set)
 
     def wake(self) -> None:
         self._wake.set()
@@ -70,10 +73,27 @@ class Indexer:
         self.wake()
         async with self._stepped:
             while (state.reached or 0) < version:
+                if state.deleted:
+                    raise NotFound(f"the bank {quoted(bank.name)} was deleted meanwhile")
                 await self._stepped.wait()
                 waited = time.monotonic() - max(began, state.problem_since)
                 if (error := state.problem) and (not isinstance(error, Unavailable) or waited > _PATIENCE_SECONDS):
                     raise type(error)(f"the change is stored, but not visible yet: {error}")
+
+    async def forget(self, bank: Bank) -> None:
+        """After a bank's deletion: fails those who wait for it, and erases it from the healthy replicas."""
+        self.states[bank.uuid].deleted = True
+        async with self._stepped:
+            self._stepped.notify_all()
+        await self._drop_deleted()
+
+    async def _drop_deleted(self) -> None:
+        deleted = set(await self._context.catalog.read(banks.deleted))
+        for member in self._context.cluster.healthy("memory"):
+            if untold := deleted - self._dropped[member.address]:
+                with contextlib.suppress(Unavailable):  # It is tried again at the next pass.
+                    await self._context.nodes.drop(member.address, untold)
+                    self._dropped[member.address] |= untold
 
     async def run(self) -> None:
         while True:
@@ -82,6 +102,7 @@ class Indexer:
             try:
                 for bank in await self._context.catalog.read(banks.every):
                     worked |= await self._try_step(bank)
+                await self._drop_deleted()
             except MsaError as error:
                 logger.warning("%s", error)
             if not worked:
@@ -99,6 +120,8 @@ class Indexer:
                 if not isinstance(error, MsaError):
                     logger.exception("indexing the bank %s failed", quoted(bank.name))
             state.problem = error if isinstance(error, MsaError) else MsaError(describe(error))
+        if state.deleted:  # During the step, whose append may have landed after the drop.
+            self._dropped.clear()
         async with self._stepped:
             self._stepped.notify_all()
         return worked

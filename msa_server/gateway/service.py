@@ -13,8 +13,7 @@ from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
-from msa_server.gateway.catalog import banks, log, reading
-from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.context import Context
@@ -51,7 +50,7 @@ class Gateway(Inference, Documents):
                 api.NodeStatus(role="gateway", address=self.address, pid=os.getpid(), healthy=True),
                 *(member.status for member in self.cluster.members),
             ],
-            banks=[await self._bank_status(bank) for bank in await self.context.catalog.read(banks.every)],
+            banks=(await self.list_banks(api.ListBanksRequest())).banks,
         )
 
     @contextlib.asynccontextmanager
@@ -59,21 +58,6 @@ class Gateway(Inference, Documents):
         await self.cluster.probe()
         async with running(self.cluster.watch()), running(self._indexer.run()):
             yield
-
-    async def _bank_status(self, bank: Bank) -> api.BankStatus:
-        catalog, state = self.context.catalog, self._indexer.states[bank.uuid]
-        return api.BankStatus(
-            name=bank.name,
-            uuid=bank.uuid,
-            settings=bank.settings.to_proto(),
-            pending_passages=(await catalog.read(log.backlog, bank, bank.visible_version)).passages,
-            version=bank.version,
-            visible_version=bank.visible_version,
-            router=bank.router,
-            progress=state.progress,
-            problem=str(state.problem or ""),
-            **(await catalog.read(reading.counts, bank))._asdict(),
-        )
 
 
 async def stored_shard_count(data: Path) -> int:

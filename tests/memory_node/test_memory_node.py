@@ -119,3 +119,5 @@ def test_auto_placement_fills_the_device_and_gives_way_to_keys():
     assert [pooled.on_device is not None for pooled in placed] == [True, True, False]
     placement.make_room_for_keys(500)
     assert [pooled.on_device is not None for pooled in placed] == [True, False, False]
+    placement.release(500, set(placed))
+    assert [placement.place(kv).on_device is not None for _ in range(3)] == [True, True, False]

@@ -97,6 +97,17 @@ def test_add_ls_and_rm_change_a_bank(server, tmp_path):
     assert msa_json("ls", *target) == []
 
 
+def test_banks_are_created_listed_and_deleted(server, tmp_path):
+    target = ("--server", server.address)
+    assert msa_json("bank", "create", "brief", "--passage-tokens=9", *target)[0]["settings"]["passage_tokens"] == 9
+    msa("add", "--bank=brief", *target, write(tmp_path / "a.md", tiny.CORPUS[22]))
+    [bank] = [bank for bank in msa_json("bank", "ls", *target) if bank["name"] == "brief"]
+    assert bank["documents"] == 1 and bank["passages"] > 5
+    assert "holds 1 document; --force" in msa("bank", "rm", "brief", *target, check=False).stderr
+    msa("bank", "rm", "brief", "--force", *target)
+    assert "brief" not in msa("bank", "ls", *target).stdout
+
+
 def test_a_bad_file_is_reported_and_the_rest_load(server, tmp_path):
     target = ("--server", server.address, "--bank=mixed")
     write(tmp_path / "in" / "scan.pdf", pdf(""))

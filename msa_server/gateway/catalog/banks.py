@@ -11,7 +11,7 @@ from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.fingerprint import Fingerprint, router_hash
 from msa_core.proto import node
 from msa_server.gateway.bank_settings import BankSettings
-from msa_server.gateway.catalog.schema import banks, routers, shards
+from msa_server.gateway.catalog.schema import banks, changes, deleted_banks, documents, passages, routers, shards
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,14 @@ def get(db: Connection, name: str) -> Bank:
     raise NotFound(f"there is no bank {quoted(name)}; adding a document creates it")
 
 
+def current(db: Connection, bank: Bank) -> Bank:
+    """Its latest state, unless it has been deleted, even if another has taken its name."""
+    latest = find(db, bank.name)
+    if latest is None or latest.uuid != bank.uuid:
+        raise NotFound(f"there is no bank {quoted(bank.name)}, or it was deleted meanwhile")
+    return latest
+
+
 def every(db: Connection) -> list[Bank]:
     return [_bank(db, row) for row in db.execute(select(banks).order_by(banks.c.name)).all()]
 
@@ -75,10 +83,24 @@ def ensure(
         if bank.next_number:
             raise Mismatch(
                 f"the bank {quoted(name)} is encoded with {differing[0]} = {getattr(bank.settings, differing[0])}; "
-                "other settings need another bank"
+                "other settings need a new bank"
             )
         db.execute(banks.update().where(banks.c.name == name).values(settings=vars(settings)))
     return get(db, name)
+
+
+def delete(db: Connection, name: str) -> Bank:
+    bank = get(db, name)
+    for table in (changes, passages, documents, shards):
+        db.execute(table.delete().where(table.c.bank == bank.uuid))
+    db.execute(banks.delete().where(banks.c.uuid == bank.uuid))
+    db.execute(routers.delete().where(routers.c.hash.not_in(select(banks.c.router))))
+    db.execute(deleted_banks.insert().values(uuid=bank.uuid))
+    return bank
+
+
+def deleted(db: Connection) -> list[str]:
+    return list(db.scalars(select(deleted_banks.c.uuid)))
 
 
 def set_router(db: Connection, bank: Bank, data: bytes) -> None:

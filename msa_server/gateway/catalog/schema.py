@@ -24,6 +24,9 @@ banks = Table(
     Column("max_chunks", Integer, nullable=False, default=0),
 )
 
+# A replica that was down when a bank was deleted is told when it comes back.
+deleted_banks = Table("deleted_banks", metadata, Column("uuid", Text, primary_key=True))
+
 routers = Table(
     "routers", metadata, Column("hash", Text, primary_key=True), Column("data", LargeBinary, nullable=False)
 )

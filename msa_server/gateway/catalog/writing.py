@@ -29,9 +29,9 @@ Splitter = Callable[[api.Document, int], list[Draft]]
 
 
 def put(
-    db: Connection, name: str, batch: Sequence[api.Document], split: Splitter, shard_count: int, preloaded: bool
+    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, shard_count: int, preloaded: bool
 ) -> api.PutDocumentsResponse:
-    writer, outcome = _Writer(db, bank_queries.get(db, name), shard_count), api.PutDocumentsResponse()
+    writer, outcome = _Writer(db, bank_queries.current(db, bank), shard_count), api.PutDocumentsResponse()
     for document in batch:
         if _tally(writer, document, preloaded, outcome):
             writer.replace(document, split(document, writer.next_number), preloaded)
@@ -68,12 +68,12 @@ def _digest(document: api.Document) -> str:
     return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
 
 
-def delete(db: Connection, name: str, ids: Sequence[str]) -> int:
+def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> int:
     """Returns the version without them."""
-    writer = _Writer(db, bank_queries.get(db, name), 0)
+    writer = _Writer(db, bank_queries.current(db, bank), 0)
     for id in ids:
         if not writer.stored(id):
-            raise NotFound(f"the bank {quoted(name)} has no document {quoted(id)}; nothing was deleted")
+            raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(id)}; nothing was deleted")
         writer.remove(id, 0)
     return writer.finish()
 

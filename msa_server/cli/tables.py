@@ -1,0 +1,44 @@
+"""Nodes and banks as tables for people."""
+
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.table import Table
+
+from msa_core.proto import api
+from msa_server.cli.output import safe
+
+
+def print_nodes(nodes: Iterable[api.NodeStatus]) -> None:
+    _print_table(
+        ("node", "address", "pid", "device", "holds", "state"),
+        [(n.role, n.address, n.pid, n.device, _holdings(n), n.problem or "healthy") for n in nodes],
+    )
+
+
+def print_banks(banks: Iterable[api.BankStatus]) -> None:
+    _print_table(
+        ("bank", "documents", "passages", "passage tokens", "state"),
+        [(b.name, b.documents, b.passages, b.settings.passage_tokens or "whole", _state(b)) for b in banks],
+    )
+
+
+def _holdings(node: api.NodeStatus) -> str:
+    if node.role == "memory":
+        return f"shard {node.shard}, {node.chunks:,} chunks"
+    return f"{node.kv_blocks_in_use:,} of {node.kv_blocks_total:,} blocks" if node.role == "decode" else ""
+
+
+def _state(bank: api.BankStatus) -> str:
+    if bank.problem:
+        return bank.problem
+    if (work := bank.progress).stage:
+        return f"{work.stage}, {work.done_tokens / max(1, work.total_tokens):.0%}"
+    return f"{bank.failed_passages:,} passages failed" if bank.failed_passages else "ready"
+
+
+def _print_table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
+    table = Table(*headers, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(safe(str(cell)) for cell in row))
+    Console(markup=False, highlight=False, emoji=False).print(table)
