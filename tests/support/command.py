@@ -47,9 +47,9 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def daemon(log, *arguments):
+def daemon(log, *arguments, port=0):
     with log.open("w") as file:
-        process = subprocess.Popen([*COMMAND, *map(str, arguments), "--grpc-port=0"], stderr=file)
+        process = subprocess.Popen([*COMMAND, *map(str, arguments), f"--grpc-port={port}"], stderr=file)
     try:
         yield Daemon(process, log)
     finally:
