@@ -18,7 +18,7 @@ from msa_core.blocks import BlockManager
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
 from msa_core.proto import api, node
-from msa_core.rpc.frames import frames_of
+from msa_core.rpc.tensors import frames_of
 from msa_core.sampler import sample
 from msa_core.sampling import Sampling, Stopping
 from msa_core.scheduler import Finish, Scheduler, Sequence, State, Work

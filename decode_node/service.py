@@ -9,9 +9,9 @@ from decode_node.pool import Pool
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.model.loader import Model
 from msa_core.proto import api, node
-from msa_core.rpc.frames import TensorReader
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
+from msa_core.rpc.tensors import TensorReader
 from msa_core.sampling import Sampling, Stopping
 from msa_core.scheduler import Sequence, State
 from msa_core.settings import NodeSettings

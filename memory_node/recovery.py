@@ -3,28 +3,31 @@
 import logging
 from pathlib import Path
 
-from memory_node.segment import NAME, Segment, map_segment, verify_segment
+from memory_node.segment import NAME
+from memory_node.stored import Stored
 from msa_core.errors import Corrupt
 
 log = logging.getLogger(__name__)
 
 
-def recover(folder: Path) -> list[Segment]:
-    """The sound segments that follow each other from position 0. The rest are deleted.
+def recover(folder: Path) -> list[Stored]:
+    """The sound segments in order, perhaps with gaps between them. The rest are deleted.
 
-    Shards are derived data: a replica that comes back at an earlier position is sent what it lacks.
+    A compaction that was interrupted leaves its result beside its inputs. The result is the one that
+    reaches further, or else the smaller.
     """
-    segments: list[Segment] = []
-    for path in sorted(folder.glob("*.segment")):
+    named = [(path, name) for path in folder.glob("*.segment") if (name := NAME.fullmatch(path.name))]
+    named.sort(key=lambda entry: (int(entry[1]["after"]), -int(entry[1]["through"]), entry[0].stat().st_size))
+    sound: list[Stored] = []
+    for path, name in named:
+        if sound and int(name["after"]) < sound[-1].segment.through:
+            path.unlink()
+            continue
         try:
-            name = NAME.fullmatch(path.name)
-            if not name or int(name["after"]) != (segments[-1].through if segments else 0):
-                raise Corrupt(f"{path} doesn't follow a sound segment")
-            verify_segment(path)
-            segments.append(map_segment(path))
+            sound.append(Stored.open(path))
         except Corrupt as error:
-            log.warning("%s; its passages will be encoded again", error)
+            log.warning("%s; its passages will be copied from a replica or encoded again", error)
             path.unlink()
     for draft in folder.glob("*.draft"):
         draft.unlink()
-    return segments
+    return sound

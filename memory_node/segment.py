@@ -4,10 +4,12 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,7 +18,7 @@ from torch import Tensor
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.fingerprint import Fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
 
 
@@ -41,6 +43,8 @@ class Segment:
     removals: list[Removal]
     keys: Tensor | None = None  # [layers, chunks, heads, head size]
     kv: Tensor | None = None  # [layers, chunks, 2, KV heads, head size]
+    # Passages that earlier versions of the bank see may have been purged from it.
+    oldest: int = 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.after < self.through:
@@ -51,6 +55,17 @@ class Segment:
         for tensor, rank in ((self.keys, 4), (self.kv, 5)):
             if tensor is not None and (tensor.dim() != rank or tensor.shape[:2] != expected):
                 raise InvalidArgument(f"a tensor of shape {list(tensor.shape)} isn't (layers, chunks) {expected}")
+
+
+def join_chunks(parts: Sequence[Tensor]) -> Tensor | None:
+    """Joins tensors [layers, chunks, ...] without torch's compute threads, which belong to the worker."""
+    if not parts:
+        return None
+    if len({(part.dtype, part.shape[0], part.shape[2:]) for part in parts}) > 1:
+        raise InvalidArgument("the passages' tensors differ in precision or shape")
+    return torch.from_numpy(numpy.concatenate([part.view(torch.uint8).numpy() for part in parts], 1)).view(
+        parts[0].dtype
+    )
 
 
 def write_segment(folder: Path, segment: Segment) -> Path:
@@ -65,6 +80,7 @@ def write_segment(folder: Path, segment: Segment) -> Path:
         "format": FORMAT_VERSION,
         "after": segment.after,
         "through": segment.through,
+        "oldest": segment.oldest,
         "layers": segment.layers,
         "fingerprint": vars(segment.fingerprint),
     }
@@ -73,7 +89,9 @@ def write_segment(folder: Path, segment: Segment) -> Path:
     )
     path = folder / f"{segment.after:016}-{segment.through:016}-{zlib.crc32(data):08x}.segment"
     draft = path.with_suffix(".draft")
-    folder.mkdir(parents=True, exist_ok=True)
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        _sync(folder.parent)
     try:
         with draft.open("wb") as file:
             file.write(data)
@@ -100,8 +118,8 @@ def map_segment(path: Path) -> Segment:
     try:
         file = safe_open(path, framework="pt")
         header = json.loads(file.metadata()["msa_segment"])
-        if header["format"] != FORMAT_VERSION:
-            raise Mismatch(f"{path} has format {header['format']}; this release reads {FORMAT_VERSION}")
+        if header["format"] > FORMAT_VERSION:
+            raise Mismatch(f"{path} has format {header['format']}; this release reads up to {FORMAT_VERSION}")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         return Segment(
             header["after"],
@@ -112,6 +130,7 @@ def map_segment(path: Path) -> Segment:
             [Removal(*row) for row in tensors["removals"].tolist()],
             tensors.get("keys"),
             tensors.get("kv"),
+            header.get("oldest", 0),
         )
     except (SafetensorError, InvalidArgument, KeyError, TypeError, ValueError) as error:
         raise Corrupt(f"{path} isn't a segment: {error}") from None

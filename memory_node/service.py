@@ -3,25 +3,25 @@
 import asyncio
 import os
 import re
-import shutil
-from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from memory_node.key_table import Query
 from memory_node.placement import Placement
-from memory_node.recovery import recover
-from memory_node.segment import Addition, Removal, Segment, map_segment, write_segment
-from memory_node.shard import Shard
+from memory_node.replica import Replica
+from memory_node.segment import Addition, Removal, Segment, join_chunks
 from msa_core.device import memory_budget, pick_device
-from msa_core.errors import InvalidArgument, Unavailable, quoted
+from msa_core.errors import Corrupt, InvalidArgument, Unavailable, quoted
 from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api, node
 from msa_core.routing import Reductions, selection_of
-from msa_core.rpc.frames import pack, unpack
+from msa_core.rpc.exports import gather_exports
+from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
+from msa_core.rpc.tensors import pack, tensor_of, unpack
 from msa_core.settings import NodeSettings
 from msa_core.worker import Worker
 
@@ -29,14 +29,14 @@ _UUID = re.compile(r"[0-9a-f]{32}")
 
 
 class MemoryNode:
-    def __init__(self, data: Path, index: int, settings: NodeSettings, worker: Worker) -> None:
+    def __init__(self, data: Path, index: int, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
         device = pick_device(settings.device)
+        self.replicas: dict[str, Replica] = {}
         self._placement = Placement(settings.kv_placement, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
+        self._peers = peers
         self._worker = worker
-        self._shards: dict[str, Shard] = {}
-        self._writing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(self._folder / "lock", thread_local=False)
         try:
@@ -45,8 +45,8 @@ class MemoryNode:
             raise Unavailable(f"another process is serving {self._folder}; reach it with --server") from None
 
     async def close(self) -> None:
-        for lock in list(self._writing.values()):
-            await lock.acquire()
+        for replica in list(self.replicas.values()):
+            await replica.lock.acquire()
         self._lock.release()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
@@ -56,45 +56,53 @@ class MemoryNode:
                 pid=os.getpid(),
                 device=str(self._placement.device),
                 shard=self._index,
-                chunks=sum(shard.chunks for shard in self._shards.values()),
+                chunks=sum(replica.shard.chunks for replica in self.replicas.values()),
             )
         )
 
     async def position(self, request: node.PositionRequest) -> node.PositionResponse:
-        return node.PositionResponse(position=(await self._open(request.bank)).position)
+        replica = await self._open(request.bank)
+        return node.PositionResponse(position=replica.shard.position, gap_end=replica.gap_end)
 
     async def append(self, requests: AsyncIterator[node.AppendRequest]) -> node.AppendResponse:
         head, tensors = await unpack(requests)
-        if len(tensors) != (1 + head.bank.pooled_kv if head.additions else 0):
-            raise InvalidArgument(f"an append of {len(head.additions)} passages came with {len(tensors)} tensors")
-        segment = Segment(
-            head.after,
-            head.through,
-            Fingerprint.from_proto(head.bank.fingerprint),
-            tuple(head.layers),
-            [Addition(a.number, a.version, a.chunks) for a in head.additions],
-            [Removal(r.number, r.version) for r in head.removals],
-            *tensors,
-        )
-        shard = await self._open(head.bank)
-        # Once begun it runs to its end, or the disk and the memory would disagree.
-        await asyncio.shield(self._commit(head.bank.uuid, shard, segment))
-        return node.AppendResponse(position=shard.position)
+        return node.AppendResponse(position=await self._append(head.bank, head.stretch, head.layers, tensors))
+
+    async def copy(self, request: node.CopyRequest) -> node.CopyResponse:
+        numbers = [addition.number for addition in request.stretch.additions]
+        found = await gather_exports(self._peers, request.bank, numbers, request.sources)
+        if any(number not in found.passages for number in numbers):
+            return node.CopyResponse(incomplete=True)
+        tensors = [tensor_of(raw) for number in numbers for raw in found.passages[number]]
+        await self._append(request.bank, request.stretch, found.layers, tensors)
+        return node.CopyResponse()
+
+    async def export(self, request: node.ExportRequest) -> Stream[node.ExportResponse]:
+        replica = await self._open(request.bank)
+        found = await asyncio.shield(replica.export(request.numbers))
+        head = node.ExportResponse(numbers=found, layers=replica.shard.layers)
+        for message in await asyncio.to_thread(pack, head, (t for tensors in found.values() for t in tensors)):
+            yield message
+
+    async def compact(self, request: node.CompactRequest) -> node.CompactResponse:
+        replica = await self._open(request.bank)
+        try:
+            done = not await asyncio.shield(replica.compact(request.bank.horizon, request.thorough))
+        except Corrupt:  # It has fallen back to before the damage.
+            done = False
+        sizes = [part.stored.size for part in replica.shard.parts]
+        return node.CompactResponse(done=done, segments=len(sizes), bytes=sum(sizes))
 
     async def score(self, requests: AsyncIterator[node.ScoreRequest]) -> node.ScoreResponse:
         head, tensors = await unpack(requests)
         if len(tensors) != len(head.queries):
             raise InvalidArgument(f"{len(head.queries)} queries came with {len(tensors)} tensors")
-        queries = [
-            Query(vectors, query.version, query.top_k, Reductions().overridden_by(query.reductions))
-            for query, vectors in zip(head.queries, tensors, strict=True)
-        ]
-        shard = await self._open(head.bank)
-        rankings = await self._worker.run(shard.score, head.layer, queries)
+        replica = await self._open(head.bank)
+        rankings = await self._worker.run(replica.shard.score, head.layer, [*map(_query, head.queries, tensors)])
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
 
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
-        shard = await self._open(request.bank)
+        shard = (await self._open(request.bank)).shard
 
         def read() -> list[node.FetchResponse]:
             found = shard.fetch(request.layer, [(p.number, p.version) for p in request.passages])
@@ -105,41 +113,51 @@ class MemoryNode:
 
     async def drop(self, request: node.DropRequest) -> node.DropResponse:
         for uuid in request.uuids:
-            folder = self._folder_of(uuid)
-            async with self._writing[uuid]:
-                if shard := self._shards.pop(uuid, None):
-                    await self._worker.run(shard.release)
-                if folder.exists():
-                    await asyncio.to_thread(shutil.rmtree, folder)
+            await asyncio.shield(self._replica(uuid).drop())
         return node.DropResponse()
 
-    def _folder_of(self, uuid: str) -> Path:
+    async def _append(
+        self, bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]
+    ) -> int:
+        segment = await asyncio.to_thread(_segment, bank, stretch, layers, tensors)
+        replica = await self._open(bank)
+        await asyncio.shield(replica.append(segment))
+        return replica.shard.position
+
+    async def _open(self, bank: node.Bank) -> Replica:
+        replica = self._replica(bank.uuid)
+        if not replica.loaded:
+            await asyncio.shield(replica.load())
+        replica.shard.require_fingerprint(Fingerprint.from_proto(bank.fingerprint))
+        return replica
+
+    def _replica(self, uuid: str) -> Replica:
         if not _UUID.fullmatch(uuid):
             raise InvalidArgument(f"{quoted(uuid)} isn't a bank's UUID")
-        return self._folder / uuid
+        if uuid not in self.replicas:
+            self.replicas[uuid] = Replica(self._folder / uuid, f"shard {self._index}", self._placement, self._worker)
+        return self.replicas[uuid]
 
-    async def _commit(self, uuid: str, shard: Shard, segment: Segment) -> None:
-        async with self._writing[uuid]:
-            if segment.after != shard.position or self._shards.get(uuid) is not shard:
-                return
-            shard.check(segment)
-            try:
-                path = await asyncio.to_thread(write_segment, self._folder_of(uuid), segment)
-            except OSError as error:
-                raise Unavailable(f"can't write to {self._folder}: {error.strerror}") from None
-            await self._worker.run(lambda: shard.apply(map_segment(path)))
 
-    async def _open(self, bank: node.Bank) -> Shard:
-        shard = self._shards.get(bank.uuid) or await asyncio.shield(self._load(bank.uuid))
-        shard.require_fingerprint(Fingerprint.from_proto(bank.fingerprint))
-        return shard
+def _query(message: node.Query, vectors: Tensor) -> Query:
+    allowed = message.allowed if message.HasField("allowed") else None
+    return Query(vectors, message.version, message.top_k, Reductions().overridden_by(message.reductions), allowed)
 
-    async def _load(self, uuid: str) -> Shard:
-        folder = self._folder_of(uuid)
-        async with self._writing[uuid]:
-            if uuid not in self._shards:
-                shard = Shard(f"shard {self._index}", self._placement)
-                for segment in await asyncio.to_thread(recover, folder):
-                    await self._worker.run(shard.apply, segment)
-                self._shards[uuid] = shard
-            return self._shards[uuid]
+
+def _segment(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]) -> Segment:
+    each = 1 + bank.pooled_kv
+    if len(tensors) != each * len(stretch.additions) or any(tensor.dim() < 4 for tensor in tensors):
+        raise InvalidArgument(f"an append of {len(stretch.additions)} passages came with {len(tensors)} tensors")
+    keys, kv = tensors[::each], tensors[1::2] if bank.pooled_kv else []
+    return Segment(
+        stretch.after,
+        stretch.through,
+        Fingerprint.from_proto(bank.fingerprint),
+        tuple(layers),
+        [Addition(a.number, a.version, own.shape[1]) for a, own in zip(stretch.additions, keys, strict=True)],
+        [Removal(removal.number, removal.version) for removal in stretch.removals],
+        join_chunks(keys),
+        join_chunks(kv),
+        # That part of the log no longer names the passages that were removed by then.
+        bank.horizon if stretch.after < bank.horizon else 0,
+    )

@@ -1,38 +1,58 @@
-"""One bank's shard in memory: every version of it, from the segments applied so far."""
+"""One bank's shard in memory: every version that is still readable, from the segments applied so far."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from memory_node.key_table import NEVER, KeyTable, Query
 from memory_node.placement import Placement, PooledKV
-from memory_node.segment import Segment
+from memory_node.segment import Addition, Removal, Segment
+from memory_node.stored import Stored
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.fingerprint import Fingerprint
 from msa_core.routing import Hit
 
 
-@dataclass(slots=True)
-class _Rows:
+@dataclass(eq=False)
+class Part:
+    """A segment that has been applied."""
+
+    stored: Stored
     pooled: PooledKV | None
+    stays: list["Stay"] = field(default_factory=list)
+    # Those of them that have been removed.
+    ended: list["Stay"] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Stay:
+    """A passage on this shard, from one version until another. It has several if it moved away and back."""
+
+    addition: Addition
+    part: Part
     start: int
-    count: int
-    added: int
     removed: int = NEVER
+
+    def tensors(self) -> list[Tensor]:
+        segment, end = self.part.stored.segment, self.start + self.addition.chunks
+        return [tensor[:, self.start : end] for tensor in (segment.keys, segment.kv) if tensor is not None]
 
 
 class Shard:
     def __init__(self, name: str, placement: Placement) -> None:
+        self.parts: list[Part] = []
+        self.layers: tuple[int, ...] = ()
         self.position = 0
         self.chunks = 0
         self._name = name
         self._placement = placement
         self._fingerprint: Fingerprint | None = None
-        self._layers: tuple[int, ...] = ()
+        self._oldest = 0
         self._keys = KeyTable(placement.device)
-        self._key_bytes = 0
-        self._rows: dict[int, _Rows] = {}
+        self._key_shape: tuple[int, ...] = ()
+        self._form: object = None
+        self._stays: dict[int, list[Stay]] = {}
 
     def require_fingerprint(self, fingerprint: Fingerprint) -> None:
         if self._fingerprint:
@@ -40,42 +60,52 @@ class Shard:
 
     def check(self, segment: Segment) -> None:
         """Refuses a segment that `apply` couldn't take, before it is written."""
-        if segment.keys is None or not self._layers:
-            return
-        if segment.layers != self._layers or segment.keys.shape[2:] != self._keys.key_shape:
-            raise InvalidArgument(f"the routing keys differ in layers or shape from those of {self._name}")
+        if segment.keys is not None and self._form not in (None, _form(segment)):
+            raise InvalidArgument(f"the passages differ in layers, shape or precision from those of {self._name}")
 
-    def apply(self, segment: Segment) -> None:
+    def apply(self, stored: Stored) -> None:
+        segment = stored.segment
         if segment.keys is not None:
-            self._layers = segment.layers
+            self.layers, self._key_shape, self._form = segment.layers, segment.keys.shape[2:], _form(segment)
             self._placement.make_room_for_keys(segment.keys.nbytes)
-            self._key_bytes += segment.keys.nbytes
             self._keys.add(segment.additions, segment.keys)
-        pooled = None if segment.kv is None else self._placement.place(segment.kv)
-        start = 0
-        for number, version, chunks in segment.additions:
-            self._rows[number] = _Rows(pooled, start, chunks, version)
-            start += chunks
-        self.chunks += start
+        self.parts.append(self._index(stored, [NEVER] * len(segment.additions)))
+        self.chunks += sum(addition.chunks for addition in segment.additions)
 
-        # A passage that failed to encode is removed without ever having been added.
-        if removals := [removal for removal in segment.removals if removal.number in self._rows]:
-            self._keys.remove(removals)
-            for number, version in removals:
-                self._rows[number].removed = version
-                self.chunks -= self._rows[number].count
+        # A passage that failed to encode, or was purged from the log, is removed without having been added.
+        self._keys.remove([removal for removal in sorted(segment.removals) if self._end(removal)])
         self._fingerprint, self.position = segment.fingerprint, segment.through
+        self._oldest = max(self._oldest, segment.oldest)
+
+    def replace(self, span: slice, merged: Stored, horizon: int) -> None:
+        """Swaps some parts for their merger, which lacks what was removed at or before `horizon`."""
+        old = self.parts[span]
+        for stay in (stay for part in old for stay in part.stays):
+            others = [other for other in self._stays.pop(stay.addition.number) if other is not stay]
+            if others:
+                self._stays[stay.addition.number] = others
+        key_bytes = self._keys.nbytes
+        self._keys.purge(merged.segment.oldest)
+        self._oldest = max(self._oldest, merged.segment.oldest)
+        self._placement.release(key_bytes - self._keys.nbytes, {part.pooled for part in old if part.pooled})
+        removed = [stay.removed for part in old for stay in part.stays if stay.removed > horizon]
+        self.parts[span] = [self._index(merged, removed)]
+        _unlink(old)
 
     def release(self) -> None:
         """Returns its share of the device's budget."""
-        self._placement.release(self._key_bytes, {rows.pooled for rows in self._rows.values() if rows.pooled})
+        self._placement.release(self._keys.nbytes, {part.pooled for part in self.parts if part.pooled})
+        _unlink(self.parts)
+
+    def stays_of(self, number: int) -> Sequence[Stay]:
+        return self._stays.get(number, ())
 
     def score(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
         for query in queries:
             self._require_version(query.version)
             if query.top_k < 1 or query.vectors.dim() != 4:
                 raise InvalidArgument("a query needs a positive top-k and four dimensions")
-            if self._layers and query.vectors.shape[2:] != self._keys.key_shape:
+            if self.layers and query.vectors.shape[2:] != self._key_shape:
                 raise InvalidArgument(f"a query of shape {list(query.vectors.shape)} doesn't fit {self._name}")
         return self._keys.search(self._index_of(layer), queries)
 
@@ -84,16 +114,47 @@ class Shard:
         index, found = self._index_of(layer), {}
         for number, version in wanted:
             self._require_version(version)
-            rows = self._rows.get(number)
-            if rows and rows.pooled and rows.added <= version < rows.removed:
-                found[number] = rows.pooled.rows(index, rows.start, rows.count)
+            for stay in self.stays_of(number):
+                if stay.part.pooled and stay.addition.version <= version < stay.removed:
+                    found[number] = stay.part.pooled.rows(index, stay.start, stay.addition.chunks)
         return found
 
+    def _index(self, stored: Stored, removed: Iterable[int]) -> Part:
+        kv = stored.segment.kv
+        part, start = Part(stored, None if kv is None else self._placement.place(kv)), 0
+        for addition, version in zip(stored.segment.additions, removed, strict=True):
+            part.stays.append(Stay(addition, part, start, version))
+            self._stays.setdefault(addition.number, []).append(part.stays[-1])
+            start += addition.chunks
+        part.ended = [stay for stay in part.stays if stay.removed != NEVER]
+        return part
+
+    def _end(self, removal: Removal) -> bool:
+        for stay in self.stays_of(removal.number):
+            if stay.addition.version < removal.version and stay.removed == NEVER:
+                stay.removed = removal.version
+                stay.part.ended.append(stay)
+                self.chunks -= stay.addition.chunks
+                return True
+        return False
+
     def _index_of(self, layer: int) -> int:
-        if self._layers and layer not in self._layers:
+        if self.layers and layer not in self.layers:
             raise InvalidArgument(f"layer {layer} isn't a router layer of {self._name}")
-        return self._layers.index(layer) if self._layers else 0
+        return self.layers.index(layer) if self.layers else 0
 
     def _require_version(self, version: int) -> None:
         if version > self.position:
             raise Unavailable(f"{self._name} is catching up: it has version {self.position} of {version}")
+        if version < self._oldest:
+            raise Unavailable(f"{self._name} has purged version {version}, which this request reads; send it again")
+
+
+def _form(segment: Segment) -> object:
+    return segment.layers, [(t.dtype, t.shape[2:]) for t in (segment.keys, segment.kv) if t is not None]
+
+
+def _unlink(parts: Iterable[Part]) -> None:
+    """Parts and stays refer to each other, and a deleted file keeps its space for as long as it is mapped."""
+    for part in parts:
+        part.stays, part.ended = [], []

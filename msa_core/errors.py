@@ -15,6 +15,10 @@ class NotFound(MsaError):
     code = StatusCode.NOT_FOUND
 
 
+class AlreadyExists(MsaError):
+    code = StatusCode.ALREADY_EXISTS
+
+
 class Unsupported(MsaError):
     code = StatusCode.UNIMPLEMENTED
 

@@ -44,11 +44,13 @@ class Fingerprint:
     def to_proto(self) -> node.Fingerprint:
         return node.Fingerprint(**vars(self))
 
+    def differences(self, other: "Fingerprint") -> list[str]:
+        pairs = {part: (getattr(other, part), getattr(self, part)) for part in vars(self) if part != "model"}
+        return [f"{part} {a} against {b}" for part, (a, b) in pairs.items() if a and b and a != b]
+
     def require(self, other: "Fingerprint", ours: str, theirs: str) -> None:
         """Raises, naming each difference, unless `other` matches. `ours` and `theirs` name the parties."""
-        pairs = {part: (getattr(other, part), getattr(self, part)) for part in vars(self) if part != "model"}
-        differences = [f"{part} {a} against {b}" for part, (a, b) in pairs.items() if a and b and a != b]
-        if differences:
+        if differences := self.differences(other):
             raise Mismatch(f"{theirs} ({other.model}) doesn't match {ours} ({self.model}): {', '.join(differences)}")
 
 

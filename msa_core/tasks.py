@@ -17,6 +17,15 @@ async def all_of(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
         await cancel(*tasks)
 
 
+async def any_of(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Runs every call to its end, and gives the successes. Raises the first failure if there are only failures."""
+    outcomes = await asyncio.gather(*calls, return_exceptions=True)
+    results = [outcome for outcome in outcomes if not isinstance(outcome, BaseException)]
+    if outcomes and not results and isinstance(outcomes[0], BaseException):
+        raise outcomes[0]
+    return results
+
+
 async def cancel(*tasks: "asyncio.Task[Any]") -> None:
     """Cancels the tasks and waits until they have cleaned up."""
     for task in tasks:

@@ -1,11 +1,23 @@
 """Bounds on what a caller may send. docs/api.md lists them."""
 
+from google.protobuf.struct_pb2 import Struct
+
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
+from msa_server.metadata import leaves, plain
 
 PROMPT_CHARACTERS = 2_000_000
 DOCUMENT_BYTES = 32 << 20
 NAME_CHARACTERS = 1024
+# These three keep a row within what PostgreSQL can index.
+ID_BYTES = 2048
+KEY_CHARACTERS = 128
+FILTER_VALUE_CHARACTERS = 500
+METADATA_BYTES = 64 << 10
+METADATA_VALUES = 1024
+FILTER_TESTS = 128
+FILTER_VALUES = 10_000
+REPLICAS = 64
 STOP_STRINGS = 64
 SPANS = 64
 TOP_K = 1024
@@ -31,9 +43,21 @@ def require_document(document: api.Document) -> None:
     if not document.id:
         raise InvalidArgument(f"a document has no id; its text begins {quoted(document.text, 40)}")
     require_short(f"the id {name}", document.id, NAME_CHARACTERS)
+    if (size := len(document.id.encode())) > ID_BYTES:
+        raise InvalidArgument(f"the id {name} has {size} bytes; the limit is {ID_BYTES}")
+    if document.metadata.fields:
+        _require_metadata(document.metadata, name)
     require_short(f"the title of {name}", document.title, NAME_CHARACTERS)
     if (size := document.ByteSize()) > DOCUMENT_BYTES:
         raise InvalidArgument(f"the document {name} has {size} bytes; the limit is {DOCUMENT_BYTES}")
     starts = list(document.page_starts)
     if starts and (starts[0] or starts != sorted(starts) or starts[-1] > len(document.text)):
         raise InvalidArgument(f"the page_starts of {name} must rise from 0 and stay within its text")
+
+
+def _require_metadata(metadata: Struct, name: str) -> None:
+    require_between(f"the bytes of the metadata of {name}", metadata.ByteSize(), 0, METADATA_BYTES)
+    keys = [key for key, _ in leaves(plain(metadata))]
+    require_between(f"the number of values in the metadata of {name}", len(keys), 0, METADATA_VALUES)
+    for key in keys:
+        require_short(f"the metadata key {quoted(key)} of {name}", key, KEY_CHARACTERS)

@@ -10,8 +10,8 @@ from msa_core.errors import NotFound
 from msa_core.model.loader import Model
 from msa_core.proto import node
 from msa_core.routing import Hit, round_of
-from msa_core.rpc.frames import frames_of, pack
 from msa_core.rpc.peers import Peers
+from msa_core.rpc.tensors import frames_of, pack
 from msa_core.sampler import sample
 from msa_core.sampling import Sampling
 from msa_core.worker import Worker
@@ -92,6 +92,7 @@ class Batch:
                 version=self._memories[i].version,
                 top_k=max(self._memories[i].top_k, self._jobs[i].depth),
                 reductions=self._memories[i].reductions.to_proto(),
+                allowed=self._memories[i].allowed,
             )
             for i in vectors
         ]

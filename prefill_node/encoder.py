@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from msa_core.errors import InvalidArgument
 from msa_core.model.decoder import Projection
 from msa_core.model.loader import Model
 from prefill_node.router import Router
@@ -68,5 +69,8 @@ def encode(model: Model, router: Router, passages: Sequence[Sequence[int]], cosi
         layer_keys = router.keys(layer, pool(router.source(projection))).float()
         keys.append((functional.normalize(layer_keys, dim=-1) if cosine else layer_keys).to(model.decoder.dtype))
         kv.append(pool(projection.kv))
+    stacks = [torch.stack(keys), torch.stack(kv)]
+    if not all(stack.isfinite().all() for stack in stacks):
+        raise InvalidArgument("its states overflow this precision")
     chunks = [len(lengths) for lengths in chunk_lengths]
-    return list(map(Encoded, torch.stack(keys).cpu().split(chunks, 1), torch.stack(kv).cpu().split(chunks, 1)))
+    return list(map(Encoded, *(stack.cpu().split(chunks, 1) for stack in stacks)))

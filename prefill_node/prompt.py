@@ -20,6 +20,8 @@ class Memory:
     routing_indices: list[int]
     # If any, nothing is routed.
     given: dict[int, list[Hit]]
+    # The request's filter, as a bit per passage.
+    allowed: bytes | None
 
 
 @dataclass(frozen=True)
@@ -61,4 +63,5 @@ def _read_memory(message: node.Memory, length: int, model: Model) -> Memory:
         Reductions().overridden_by(message.reductions),
         list(message.routing_indices),
         given,
+        message.allowed if message.HasField("allowed") else None,
     )

@@ -10,9 +10,9 @@ from torch import Tensor
 from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.routing import Hit, best, hits_of
-from msa_core.rpc.frames import pack, unpack
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService
+from msa_core.rpc.tensors import pack, unpack
 from msa_core.tasks import all_of, stream_of
 
 Result = TypeVar("Result")

@@ -7,8 +7,11 @@ from hypothesis import HealthCheck, settings
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
 from msa_server.gateway.text.tokenizer import Tokenizer
+from msa_server.gateway.upkeep import keeper
+from prefill_node import ingest
 from tests.support import tiny
 from tests.support.cluster import start_cluster
+from tests.support.postgres import find_programs, running_postgres
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -29,6 +32,10 @@ def private_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("MSA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MSA_DEVICE", "cpu")
+        if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores.
+            patch.setenv("OMP_NUM_THREADS", "1")
+            torch.set_num_threads(1)
+        patch.setattr(keeper, "HURRIED_GRACE_SECONDS", 0.0)
         yield
 
 
@@ -53,3 +60,37 @@ async def loaded(tmp_path_factory):
     """Two shards over gRPC, holding the tiny corpus. Tests may add banks, and leave `default` as it is."""
     async with start_cluster(tmp_path_factory.mktemp("loaded"), shards=2, corpus=tiny.CORPUS) as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not (programs := find_programs()):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's server isn't installed")
+    with running_postgres(programs) as server:
+        yield server
+
+
+def _new_catalog(request):
+    return request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def catalog(request):
+    """For `start_cluster`: a new PostgreSQL database, or None for SQLite in the data folder."""
+    return _new_catalog(request)
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+async def stocked(request, tmp_path_factory):
+    """As `loaded`, on each kind of catalog."""
+    data, catalog = tmp_path_factory.mktemp("stocked"), _new_catalog(request)
+    async with start_cluster(data, shards=2, corpus=tiny.CORPUS, catalog=catalog) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The length of every passage that is encoded from now on."""
+    lengths, encode = [], ingest.encode
+    monkeypatch.setattr(ingest, "encode", lambda *a: lengths.extend(map(len, a[2])) or encode(*a))
+    return lengths

@@ -1,3 +1,4 @@
+from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -22,6 +23,14 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_NO_ANSWER: _ClassVar[FinishReason]
     FINISH_REASON_MAX_ROUNDS: _ClassVar[FinishReason]
     FINISH_REASON_MAX_INJECTED_TOKENS: _ClassVar[FinishReason]
+
+class ShardState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SHARD_STATE_UNSPECIFIED: _ClassVar[ShardState]
+    SHARD_STATE_JOINING: _ClassVar[ShardState]
+    SHARD_STATE_ACTIVE: _ClassVar[ShardState]
+    SHARD_STATE_DRAINING: _ClassVar[ShardState]
+    SHARD_STATE_DRAINED: _ClassVar[ShardState]
 REDUCE_UNSPECIFIED: Reduce
 REDUCE_MAX: Reduce
 REDUCE_MEAN: Reduce
@@ -32,6 +41,11 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_NO_ANSWER: FinishReason
 FINISH_REASON_MAX_ROUNDS: FinishReason
 FINISH_REASON_MAX_INJECTED_TOKENS: FinishReason
+SHARD_STATE_UNSPECIFIED: ShardState
+SHARD_STATE_JOINING: ShardState
+SHARD_STATE_ACTIVE: ShardState
+SHARD_STATE_DRAINING: ShardState
+SHARD_STATE_DRAINED: ShardState
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed")
@@ -121,20 +135,22 @@ class Round(_message.Message):
     def __init__(self, selections: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ...) -> None: ...
 
 class Citation(_message.Message):
-    __slots__ = ("id", "number", "text", "title", "span", "page")
+    __slots__ = ("id", "number", "text", "title", "span", "page", "metadata")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     text: str
     title: str
     span: Span
     page: int
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
+    metadata: _struct_pb2.Struct
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens")
@@ -159,7 +175,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +183,7 @@ class AskRequest(_message.Message):
     ROUTING_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MAX_INJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -174,7 +191,8 @@ class AskRequest(_message.Message):
     routing: Routing
     max_rounds: int
     max_injected_tokens: int
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices")
@@ -239,19 +257,21 @@ class BatchAskResponse(_message.Message):
     def __init__(self, index: _Optional[int] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class SearchRequest(_message.Message):
-    __slots__ = ("question", "bank", "limit", "routing")
+    __slots__ = ("question", "bank", "limit", "routing", "filter")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     limit: int
     routing: Routing
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class SearchHit(_message.Message):
-    __slots__ = ("id", "number", "score", "text", "title", "span", "page")
+    __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -259,6 +279,7 @@ class SearchHit(_message.Message):
     TITLE_FIELD_NUMBER: _ClassVar[int]
     SPAN_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     score: float
@@ -266,7 +287,8 @@ class SearchHit(_message.Message):
     title: str
     span: Span
     page: int
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ...) -> None: ...
+    metadata: _struct_pb2.Struct
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
     __slots__ = ("hits", "notices")
@@ -291,14 +313,16 @@ class Span(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("bank", "spans", "routing")
+    __slots__ = ("bank", "spans", "routing", "filter")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     bank: str
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     routing: Routing
-    def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("text", "token_ids", "parse_control_tokens", "memory", "sampling", "stopping")
@@ -351,20 +375,22 @@ class GenerateResponse(_message.Message):
     def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts")
+    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     DERIVED_ID_FIELD_NUMBER: _ClassVar[int]
     PAGE_STARTS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     title: str
     source: str
     derived_id: bool
     page_starts: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: bool = ..., page_starts: _Optional[_Iterable[int]] = ...) -> None: ...
+    metadata: _struct_pb2.Struct
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: bool = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class BankSettings(_message.Message):
     __slots__ = ("passage_tokens", "cosine", "pooled_kv", "router_layers", "router_heads", "router_head_dim")
@@ -498,6 +524,106 @@ class DeleteBankResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class CompactBankRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class CompactBankResponse(_message.Message):
+    __slots__ = ("segments", "bytes")
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    segments: int
+    bytes: int
+    def __init__(self, segments: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class ReindexBankRequest(_message.Message):
+    __slots__ = ("name", "settings", "background", "cancel")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    settings: BankSettings
+    background: bool
+    cancel: bool
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: bool = ..., cancel: bool = ...) -> None: ...
+
+class ReindexBankResponse(_message.Message):
+    __slots__ = ("bank",)
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    bank: BankStatus
+    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ...) -> None: ...
+
+class SnapshotBankRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class SnapshotBankResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class RestoreBankRequest(_message.Message):
+    __slots__ = ("name", "replace", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    replace: bool
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., replace: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class RestoreBankResponse(_message.Message):
+    __slots__ = ("bank",)
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    bank: BankStatus
+    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ...) -> None: ...
+
+class ShardStatus(_message.Message):
+    __slots__ = ("shard", "state", "chunks", "healthy_replicas")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    HEALTHY_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    state: ShardState
+    chunks: int
+    healthy_replicas: int
+    def __init__(self, shard: _Optional[int] = ..., state: _Optional[_Union[ShardState, str]] = ..., chunks: _Optional[int] = ..., healthy_replicas: _Optional[int] = ...) -> None: ...
+
+class AddShardRequest(_message.Message):
+    __slots__ = ("nodes", "background")
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    background: bool
+    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., background: bool = ...) -> None: ...
+
+class AddShardResponse(_message.Message):
+    __slots__ = ("shard",)
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    shard: ShardStatus
+    def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
+
+class DrainShardRequest(_message.Message):
+    __slots__ = ("shard", "background")
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    shard: int
+    background: bool
+    def __init__(self, shard: _Optional[int] = ..., background: bool = ...) -> None: ...
+
+class DrainShardResponse(_message.Message):
+    __slots__ = ("shard",)
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    shard: ShardStatus
+    def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -541,7 +667,7 @@ class Progress(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., done_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class BankStatus(_message.Message):
-    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem")
+    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem", "model", "needs_reindex", "lagging_replicas")
     NAME_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
@@ -554,6 +680,9 @@ class BankStatus(_message.Message):
     ROUTER_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_REINDEX_FIELD_NUMBER: _ClassVar[int]
+    LAGGING_REPLICAS_FIELD_NUMBER: _ClassVar[int]
     name: str
     uuid: str
     settings: BankSettings
@@ -566,16 +695,21 @@ class BankStatus(_message.Message):
     router: str
     progress: Progress
     problem: str
-    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ...) -> None: ...
+    model: str
+    needs_reindex: bool
+    lagging_replicas: int
+    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: bool = ..., lagging_replicas: _Optional[int] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "nodes", "banks")
+    __slots__ = ("ready", "model", "nodes", "banks", "shards")
     READY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     BANKS_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     banks: _containers.RepeatedCompositeFieldContainer[BankStatus]
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ...) -> None: ...
+    shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...

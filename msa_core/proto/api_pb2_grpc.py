@@ -466,6 +466,26 @@ class BankServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.DeleteBankRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.DeleteBankResponse.FromString,
                 _registered_method=True)
+        self.CompactBank = channel.unary_unary(
+                '/msa.v1.BankService/CompactBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.CompactBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.CompactBankResponse.FromString,
+                _registered_method=True)
+        self.ReindexBank = channel.unary_unary(
+                '/msa.v1.BankService/ReindexBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.ReindexBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ReindexBankResponse.FromString,
+                _registered_method=True)
+        self.SnapshotBank = channel.unary_stream(
+                '/msa.v1.BankService/SnapshotBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.SnapshotBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.SnapshotBankResponse.FromString,
+                _registered_method=True)
+        self.RestoreBank = channel.stream_unary(
+                '/msa.v1.BankService/RestoreBank',
+                request_serializer=msa_dot_v1_dot_api__pb2.RestoreBankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.RestoreBankResponse.FromString,
+                _registered_method=True)
 
 
 class BankServiceServicer(object):
@@ -493,6 +513,36 @@ class BankServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CompactBank(self, request, context):
+        """Purges deleted documents from the catalog and the shards, and merges small segments, without
+        waiting for the background to do it. It does wait for the requests that can still read them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReindexBank(self, request, context):
+        """Builds a bank again from its stored text, with this gateway's model and a router fitted anew.
+        The old bank answers and takes writes until the new one takes its place.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SnapshotBank(self, request, context):
+        """A snapshot file, in pieces: the bank at one moment, with its encoded passages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RestoreBank(self, request_iterator, context):
+        """Makes a bank from a snapshot file, on whatever shards there are. It appears whole or not at all.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BankServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -510,6 +560,26 @@ def add_BankServiceServicer_to_server(servicer, server):
                     servicer.DeleteBank,
                     request_deserializer=msa_dot_v1_dot_api__pb2.DeleteBankRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.DeleteBankResponse.SerializeToString,
+            ),
+            'CompactBank': grpc.unary_unary_rpc_method_handler(
+                    servicer.CompactBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.CompactBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.CompactBankResponse.SerializeToString,
+            ),
+            'ReindexBank': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReindexBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ReindexBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ReindexBankResponse.SerializeToString,
+            ),
+            'SnapshotBank': grpc.unary_stream_rpc_method_handler(
+                    servicer.SnapshotBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.SnapshotBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.SnapshotBankResponse.SerializeToString,
+            ),
+            'RestoreBank': grpc.stream_unary_rpc_method_handler(
+                    servicer.RestoreBank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.RestoreBankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.RestoreBankResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -604,6 +674,114 @@ class BankService(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def CompactBank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.BankService/CompactBank',
+            msa_dot_v1_dot_api__pb2.CompactBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.CompactBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReindexBank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.BankService/ReindexBank',
+            msa_dot_v1_dot_api__pb2.ReindexBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ReindexBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SnapshotBank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/msa.v1.BankService/SnapshotBank',
+            msa_dot_v1_dot_api__pb2.SnapshotBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.SnapshotBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RestoreBank(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/msa.v1.BankService/RestoreBank',
+            msa_dot_v1_dot_api__pb2.RestoreBankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.RestoreBankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class ClusterServiceStub(object):
     """The state of the nodes and the banks.
@@ -620,6 +798,16 @@ class ClusterServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.StatusRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.AddShard = channel.unary_unary(
+                '/msa.v1.ClusterService/AddShard',
+                request_serializer=msa_dot_v1_dot_api__pb2.AddShardRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.AddShardResponse.FromString,
+                _registered_method=True)
+        self.DrainShard = channel.unary_unary(
+                '/msa.v1.ClusterService/DrainShard',
+                request_serializer=msa_dot_v1_dot_api__pb2.DrainShardRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.DrainShardResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer(object):
@@ -633,6 +821,20 @@ class ClusterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddShard(self, request, context):
+        """Puts another shard into service, and moves passages onto it until the shards are even.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DrainShard(self, request, context):
+        """Moves every passage off a shard, after which its nodes may be stopped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -640,6 +842,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=msa_dot_v1_dot_api__pb2.StatusRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.StatusResponse.SerializeToString,
+            ),
+            'AddShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddShard,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.AddShardRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.AddShardResponse.SerializeToString,
+            ),
+            'DrainShard': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainShard,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.DrainShardRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.DrainShardResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -670,6 +882,60 @@ class ClusterService(object):
             '/msa.v1.ClusterService/Status',
             msa_dot_v1_dot_api__pb2.StatusRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ClusterService/AddShard',
+            msa_dot_v1_dot_api__pb2.AddShardRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.AddShardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainShard(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ClusterService/DrainShard',
+            msa_dot_v1_dot_api__pb2.DrainShardRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.DrainShardResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -58,18 +58,20 @@ class InfoResponse(_message.Message):
     def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ...) -> None: ...
 
 class Bank(_message.Message):
-    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv")
+    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon")
     UUID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_FIELD_NUMBER: _ClassVar[int]
     COSINE_FIELD_NUMBER: _ClassVar[int]
     POOLED_KV_FIELD_NUMBER: _ClassVar[int]
+    HORIZON_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     fingerprint: Fingerprint
     router: str
     cosine: bool
     pooled_kv: bool
-    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: bool = ..., pooled_kv: bool = ...) -> None: ...
+    horizon: int
+    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: bool = ..., pooled_kv: bool = ..., horizon: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("index", "addresses")
@@ -86,22 +88,14 @@ class PositionRequest(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ...) -> None: ...
 
 class PositionResponse(_message.Message):
-    __slots__ = ("position",)
+    __slots__ = ("position", "gap_end")
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    GAP_END_FIELD_NUMBER: _ClassVar[int]
     position: int
-    def __init__(self, position: _Optional[int] = ...) -> None: ...
+    gap_end: int
+    def __init__(self, position: _Optional[int] = ..., gap_end: _Optional[int] = ...) -> None: ...
 
-class Addition(_message.Message):
-    __slots__ = ("number", "version", "chunks")
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    CHUNKS_FIELD_NUMBER: _ClassVar[int]
-    number: int
-    version: int
-    chunks: int
-    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., chunks: _Optional[int] = ...) -> None: ...
-
-class Removal(_message.Message):
+class Change(_message.Message):
     __slots__ = ("number", "version")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -109,23 +103,29 @@ class Removal(_message.Message):
     version: int
     def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
-class AppendRequest(_message.Message):
-    __slots__ = ("bank", "after", "through", "layers", "additions", "removals", "frames")
-    BANK_FIELD_NUMBER: _ClassVar[int]
+class Stretch(_message.Message):
+    __slots__ = ("after", "through", "additions", "removals")
     AFTER_FIELD_NUMBER: _ClassVar[int]
     THROUGH_FIELD_NUMBER: _ClassVar[int]
-    LAYERS_FIELD_NUMBER: _ClassVar[int]
     ADDITIONS_FIELD_NUMBER: _ClassVar[int]
     REMOVALS_FIELD_NUMBER: _ClassVar[int]
-    FRAMES_FIELD_NUMBER: _ClassVar[int]
-    bank: Bank
     after: int
     through: int
+    additions: _containers.RepeatedCompositeFieldContainer[Change]
+    removals: _containers.RepeatedCompositeFieldContainer[Change]
+    def __init__(self, after: _Optional[int] = ..., through: _Optional[int] = ..., additions: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+
+class AppendRequest(_message.Message):
+    __slots__ = ("bank", "stretch", "layers", "frames")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    STRETCH_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    stretch: Stretch
     layers: _containers.RepeatedScalarFieldContainer[int]
-    additions: _containers.RepeatedCompositeFieldContainer[Addition]
-    removals: _containers.RepeatedCompositeFieldContainer[Removal]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., after: _Optional[int] = ..., through: _Optional[int] = ..., layers: _Optional[_Iterable[int]] = ..., additions: _Optional[_Iterable[_Union[Addition, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., stretch: _Optional[_Union[Stretch, _Mapping]] = ..., layers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
 
 class AppendResponse(_message.Message):
     __slots__ = ("position",)
@@ -133,15 +133,69 @@ class AppendResponse(_message.Message):
     position: int
     def __init__(self, position: _Optional[int] = ...) -> None: ...
 
+class CopyRequest(_message.Message):
+    __slots__ = ("bank", "stretch", "sources")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    STRETCH_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    stretch: Stretch
+    sources: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., stretch: _Optional[_Union[Stretch, _Mapping]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class CopyResponse(_message.Message):
+    __slots__ = ("incomplete",)
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
+    incomplete: bool
+    def __init__(self, incomplete: bool = ...) -> None: ...
+
+class ExportRequest(_message.Message):
+    __slots__ = ("bank", "numbers")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class ExportResponse(_message.Message):
+    __slots__ = ("numbers", "layers", "frames")
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class CompactRequest(_message.Message):
+    __slots__ = ("bank", "thorough")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    THOROUGH_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    thorough: bool
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., thorough: bool = ...) -> None: ...
+
+class CompactResponse(_message.Message):
+    __slots__ = ("done", "segments", "bytes")
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    SEGMENTS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    done: bool
+    segments: int
+    bytes: int
+    def __init__(self, done: bool = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
 class Query(_message.Message):
-    __slots__ = ("version", "top_k", "reductions")
+    __slots__ = ("version", "top_k", "reductions", "allowed")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
     version: int
     top_k: int
     reductions: _api_pb2.Reductions
-    def __init__(self, version: _Optional[int] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ...) -> None: ...
+    allowed: bytes
+    def __init__(self, version: _Optional[int] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("bank", "layer", "queries", "frames")
@@ -197,37 +251,30 @@ class DropResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Passage(_message.Message):
-    __slots__ = ("number", "version", "token_ids")
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    VERSION_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    number: int
-    version: int
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
-
-class ShardChanges(_message.Message):
-    __slots__ = ("shard", "passages", "removals")
+class Delivery(_message.Message):
+    __slots__ = ("shard", "stretch")
     SHARD_FIELD_NUMBER: _ClassVar[int]
-    PASSAGES_FIELD_NUMBER: _ClassVar[int]
-    REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    STRETCH_FIELD_NUMBER: _ClassVar[int]
     shard: Shard
-    passages: _containers.RepeatedCompositeFieldContainer[Passage]
-    removals: _containers.RepeatedCompositeFieldContainer[Removal]
-    def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Removal, _Mapping]]] = ...) -> None: ...
+    stretch: Stretch
+    def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., stretch: _Optional[_Union[Stretch, _Mapping]] = ...) -> None: ...
 
 class EncodeRequest(_message.Message):
-    __slots__ = ("bank", "after", "through", "changes")
+    __slots__ = ("bank", "deliveries", "passages")
+    class PassagesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _api_pb2.TokenIds
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_api_pb2.TokenIds, _Mapping]] = ...) -> None: ...
     BANK_FIELD_NUMBER: _ClassVar[int]
-    AFTER_FIELD_NUMBER: _ClassVar[int]
-    THROUGH_FIELD_NUMBER: _ClassVar[int]
-    CHANGES_FIELD_NUMBER: _ClassVar[int]
+    DELIVERIES_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
-    after: int
-    through: int
-    changes: _containers.RepeatedCompositeFieldContainer[ShardChanges]
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., after: _Optional[int] = ..., through: _Optional[int] = ..., changes: _Optional[_Iterable[_Union[ShardChanges, _Mapping]]] = ...) -> None: ...
+    deliveries: _containers.RepeatedCompositeFieldContainer[Delivery]
+    passages: _containers.MessageMap[int, _api_pb2.TokenIds]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., passages: _Optional[_Mapping[int, _api_pb2.TokenIds]] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
     __slots__ = ("failed",)
@@ -243,7 +290,7 @@ class EncodeResponse(_message.Message):
     def __init__(self, failed: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks")
+    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed")
     BANK_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -253,6 +300,7 @@ class Memory(_message.Message):
     ROUTING_INDICES_FIELD_NUMBER: _ClassVar[int]
     GIVEN_FIELD_NUMBER: _ClassVar[int]
     MAX_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -262,7 +310,8 @@ class Memory(_message.Message):
     routing_indices: _containers.RepeatedScalarFieldContainer[int]
     given: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
     max_chunks: int
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ...) -> None: ...
+    allowed: bytes
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("prefix_ids", "token_ids", "first_position", "memory")

@@ -1,52 +1,55 @@
-"""Tensors on the wire: raw bytes in frames, and frames in messages of bounded size."""
+"""Tensors on the wire, without torch: raw bytes in frames, and frames in messages of bounded size."""
 
 import math
 from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-import torch
-from torch import Tensor
-
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import node
 from msa_core.rpc.services import FRAME_BYTES
 
-Parcel = TypeVar("Parcel", node.AppendRequest, node.ScoreRequest, node.FetchResponse, node.PrefillResponse)
+Parcel = TypeVar(
+    "Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse, node.PrefillResponse
+)
 
-_CODES = {
-    torch.float32: node.DATA_TYPE_FLOAT32,
-    torch.float16: node.DATA_TYPE_FLOAT16,
-    torch.bfloat16: node.DATA_TYPE_BFLOAT16,
-}
+_CODES = {"float32": node.DATA_TYPE_FLOAT32, "float16": node.DATA_TYPE_FLOAT16, "bfloat16": node.DATA_TYPE_BFLOAT16}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _MAX_RANK = 8
 _MAX_EXTENT = 1 << 31
 
 
-def frames_of(tensor: Tensor) -> Iterator[node.TensorFrame]:
-    data = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
-    yield node.TensorFrame(dtype=_CODES[tensor.dtype], shape=tensor.shape, data=data[:FRAME_BYTES].tobytes())
-    for start in range(FRAME_BYTES, len(data), FRAME_BYTES):
-        yield node.TensorFrame(data=data[start : start + FRAME_BYTES].tobytes())
+class RawTensor(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    data: memoryview
 
 
-def pack(head: Parcel, tensors: Iterable[Tensor]) -> list[Parcel]:
+def split(tensor: RawTensor) -> Iterator[node.TensorFrame]:
+    if tensor.dtype not in _CODES:
+        raise InvalidArgument(f"a tensor has the unknown dtype {quoted(tensor.dtype)}")
+    yield node.TensorFrame(dtype=_CODES[tensor.dtype], shape=tensor.shape, data=bytes(tensor.data[:FRAME_BYTES]))
+    for start in range(FRAME_BYTES, len(tensor.data), FRAME_BYTES):
+        yield node.TensorFrame(data=bytes(tensor.data[start : start + FRAME_BYTES]))
+
+
+def parcel(head: Parcel, tensors: Iterable[RawTensor]) -> Iterator[Parcel]:
     """`head` with the first frames added, then as many more messages as the rest need."""
-    messages, size = [head], 0
+    message, size = head, 0
     for tensor in tensors:
-        for frame in frames_of(tensor):
+        for frame in split(tensor):
             length = frame.ByteSize()
             if size and size + length > FRAME_BYTES:
-                messages.append(type(head)())
-                size = 0
-            messages[-1].frames.append(frame)
+                yield message
+                message, size = type(head)(), 0
+            message.frames.append(frame)
             size += length
-    return messages
+    yield message
 
 
-async def unpack(messages: AsyncIterator[Parcel]) -> tuple[Parcel, list[Tensor]]:
+async def open_parcel(messages: AsyncIterator[Parcel]) -> tuple[Parcel, list[RawTensor]]:
     """The first message of a stream, and every tensor in it."""
-    head, reader, tensors = None, TensorReader(), []
+    head, reader, tensors = None, FrameReader(), []
     async for message in messages:
         head = message if head is None else head
         tensors += reader.feed(message.frames)
@@ -55,11 +58,11 @@ async def unpack(messages: AsyncIterator[Parcel]) -> tuple[Parcel, list[Tensor]]
     return head, tensors
 
 
-class TensorReader:
+class FrameReader:
     """Checks frames and joins them. Memory grows with the bytes received, not the shape claimed."""
 
     def __init__(self) -> None:
-        self._dtype = torch.float32
+        self._dtype = ""
         self._shape: tuple[int, ...] = ()
         self._data = bytearray()
         self._missing = 0
@@ -68,7 +71,7 @@ class TensorReader:
     def incomplete(self) -> bool:
         return self._missing > 0
 
-    def feed(self, frames: Iterable[node.TensorFrame]) -> list[Tensor]:
+    def feed(self, frames: Iterable[node.TensorFrame]) -> list[RawTensor]:
         """The tensors that these frames complete."""
         tensors = []
         for frame in frames:
@@ -82,7 +85,7 @@ class TensorReader:
             self._data += data
             self._missing -= len(data)
             if not self.incomplete:
-                tensors.append(torch.frombuffer(self._data, dtype=self._dtype).view(self._shape))
+                tensors.append(RawTensor(self._dtype, self._shape, memoryview(self._data)))
         return tensors
 
     def _begin(self, frame: node.TensorFrame) -> None:
@@ -91,4 +94,4 @@ class TensorReader:
         if len(frame.shape) > _MAX_RANK or not all(0 < extent < _MAX_EXTENT for extent in frame.shape):
             raise InvalidArgument(f"a tensor has the impossible shape {list(frame.shape)[: _MAX_RANK + 1]}")
         self._dtype, self._shape, self._data = _DTYPES[frame.dtype], tuple(frame.shape), bytearray()
-        self._missing = math.prod(self._shape) * self._dtype.itemsize
+        self._missing = math.prod(self._shape) * _ITEM_BYTES[self._dtype]

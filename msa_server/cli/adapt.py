@@ -20,7 +20,7 @@ async def adapt(
 ) -> None:
     """Fit a router for an ordinary checkpoint on a bank's first documents, and encode them with it.
 
-    Every command that loads documents does this when needed; this one does only that. A bank keeps its router.
+    Every command that loads documents does this when needed; this one does only that. `msa reindex` fits anew.
     """
     corpora = loading.open_corpora(paths or [])
     async with open_target(target) as gateway:

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from msa_core.errors import MsaError, describe
-from msa_server.cli import adapt, ask, banks, documents, evaluate, node, serve, status
+from msa_server.cli import adapt, ask, banks, documents, evaluate, node, serve, shards, snapshots, status, upkeep
 from msa_server.cli.commands import command
 from msa_server.cli.output import say
 
@@ -42,17 +42,23 @@ def build() -> Any:
         "search": ask.search,
         "serve": serve.serve,
         "add": documents.add,
+        "get": documents.get,
         "rm": documents.remove,
         "ls": documents.list_documents,
         "status": status.status,
         "eval": evaluate.evaluate,
         "adapt": adapt.adapt,
+        "compact": upkeep.compact,
+        "reindex": upkeep.reindex,
+        "snapshot": snapshots.snapshot,
+        "restore": snapshots.restore,
         "gateway": serve.gateway,
     }
     for name, function in commands.items():
         app.command(name)(command(function))
     for name, help, members in (
         ("bank", "Create, list and delete banks.", (banks.create, banks.ls, banks.rm)),
+        ("shard", "List, add and drain shards.", (shards.ls, shards.add, shards.drain)),
         ("node", "Run one node of a cluster.", (node.memory, node.prefill, node.decode)),
     ):
         group = typer.Typer(help=help)

@@ -55,8 +55,7 @@ async def search(
     """Rank the passages for a question, without answering it."""
     _require_text(question)
     async with open_target(target) as gateway:
-        request = api.SearchRequest(question=question, bank=target.bank, limit=limit, routing=options.routing())
-        response = await gateway.search(request)
+        response = await gateway.search(options.search(question, target.bank, limit))
     for notice in response.notices:
         say(f"note: {notice}")
     if as_json:

@@ -1,4 +1,4 @@
-"""`msa add`, `msa rm` and `msa ls`."""
+"""`msa add`, `msa get`, `msa rm` and `msa ls`."""
 
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -11,8 +11,9 @@ from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server.cli import loading, syncing
 from msa_server.cli.commands import flag
+from msa_server.cli.conditions import parse_assignments
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import document_json, excerpt, fields, plural, print_json
+from msa_server.cli.output import document_json, excerpt, fields, plural, print_json, safe
 from msa_server.cli.target import open_target
 from msa_server.files.corpus import Reading
 from msa_server.files.opening import STDIN
@@ -24,10 +25,17 @@ class ReadingOptions:
     id_column: Annotated[str, flag("The column or key that holds the id. Without one, rows are numbered.")] = Reading.id
     title_column: Annotated[str, flag("The column or key that holds the title.")] = Reading.title
     format: Annotated[str | None, flag("A file's kind, such as csv, where its name doesn't tell.")] = None
+    metadata_column: Annotated[
+        list[str] | None, flag("A column or key to keep as metadata. May be repeated.", metavar="NAME")
+    ] = None
+    metadata: Annotated[
+        list[str] | None, flag("Metadata for every document. May be repeated.", metavar="KEY=VALUE")
+    ] = None
 
     def reading(self) -> Reading:
         kind = self.format and f".{self.format.lower().removeprefix('.')}"
-        return Reading(self.id_column, self.text_column, self.title_column, kind)
+        labels = (tuple(self.metadata_column or ()), parse_assignments(self.metadata or ()))
+        return Reading(self.id_column, self.text_column, self.title_column, kind, *labels)
 
 
 async def add(
@@ -65,6 +73,18 @@ async def add(
         deletions = f", {len(deleted):,} deleted" if sync else ""
         print(f"{'Dry run: ' if dry_run else ''}{loading.summary(outcome)}{deletions}")
     loading.require_complete(corpora, outcome)
+
+
+async def get(
+    *, id: Annotated[str, typer.Argument(help="As `msa ls` shows it.")], as_json: Json = False, target: Target
+) -> None:
+    """Print a document's text. With --json, also its title, metadata, source and passage numbers."""
+    async with open_target(target) as gateway:
+        found = await gateway.get_document(api.GetDocumentRequest(bank=target.bank, id=id))
+    if as_json:
+        print_json(document_json(found.document) | {"source": found.document.source, "numbers": list(found.numbers)})
+    else:
+        print(safe(found.document.text.replace("\r\n", "\n")).removesuffix("\n"))
 
 
 async def remove(

@@ -88,10 +88,7 @@ async def _search(gateway: Api, cases: list[Case], options: AskOptions, bank: st
     async def search(case: Case) -> list[str]:
         nonlocal done
         async with slots:
-            request = api.SearchRequest(
-                question=case.question, bank=bank, limit=_HITS, routing=options.routing.routing()
-            )
-            response = await gateway.search(request)
+            response = await gateway.search(options.routing.search(case.question, bank, _HITS))
         for notice in () if done else response.notices:
             say(f"warning: {notice}")
         done += 1

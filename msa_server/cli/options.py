@@ -8,19 +8,25 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from google.protobuf.struct_pb2 import Struct
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
+from msa_server.cli.conditions import parse_conditions
 from msa_server.cli.progress import Bars
+from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
+from msa_server.launcher.layout import catalog_file
 from msa_server.services import DEFAULT_BANK
 
 _INT32 = 2**31 - 1
 
 Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.", "--json")]
 Host = Annotated[str, flag("The address to listen on.")]
+Background = Annotated[bool, flag("With --server: return at once, and let it carry on.", "--background")]
+Catalog = Annotated[str | None, flag("A PostgreSQL catalog, in place of SQLite in the data folder.", metavar="URL")]
 Port = Annotated[int, flag("The gRPC port; 0 picks a free one.")]
 
 
@@ -60,7 +66,7 @@ class NodeOptions:
 
 @dataclass(frozen=True)
 class BankOptions:
-    bank: Annotated[str, flag("The bank's name.")] = DEFAULT_BANK
+    given_bank: Annotated[str | None, flag(f"The bank's name. Default: {DEFAULT_BANK}.", "--bank")] = None
     passage_tokens: Annotated[
         int | None,
         count("New banks: tokens per passage; 0 keeps documents whole. Default: 2048 native, 384 adapted.", 0),
@@ -73,8 +79,12 @@ class BankOptions:
     router_heads: Annotated[int | None, count("New adapted banks: the router's heads. Default: 1.")] = None
     router_head_dim: Annotated[int | None, count("New adapted banks: each head's width.")] = None
 
+    @property
+    def bank(self) -> str:
+        return self.given_bank or DEFAULT_BANK
+
     def settings(self) -> api.BankSettings:
-        given = {name: value for name, value in vars(self).items() if name not in ("bank", "router_layers")}
+        given = {name: value for name, value in vars(self).items() if name not in ("given_bank", "router_layers")}
         return api.BankSettings(router_layers=integers(self.router_layers, "--router-layers", _INT32), **given)
 
 
@@ -87,6 +97,10 @@ class LocalOptions:
     bank: BankOptions
     data: Annotated[Path | None, flag("Where banks are kept. Default: the user's cache folder.")] = None
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
+    catalog: Catalog = None
+
+    def gateway_settings(self, data: Path, shards: int | None = None, other_models: bool = False) -> GatewaySettings:
+        return GatewaySettings(self.catalog or catalog_file(data), shards, other_models)
 
     def data_folder(self, checkpoint: Checkpoint) -> Path:
         if self.data:
@@ -124,6 +138,22 @@ class RoutingOptions:
     head_reduce: Annotated[Reduce | None, flag("How scores reduce over heads: max or mean.")] = None
     query_reduce: Annotated[Reduce | None, flag("How scores reduce over routing tokens.")] = None
     chunk_reduce: Annotated[Reduce | None, flag("How scores reduce over a passage's chunks: max or mean.")] = None
+    filter: Annotated[
+        list[str] | None,
+        flag(
+            "Only documents whose metadata matches: team=ops, 'year>=2020', or JSON. May be repeated.", metavar="TEST"
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        self.conditions()  # A slip shows before a model loads.
+
+    def search(self, question: str, bank: str, limit: int) -> api.SearchRequest:
+        routing, filter = self.routing(), self.conditions()
+        return api.SearchRequest(question=question, bank=bank, limit=limit, routing=routing, filter=filter)
+
+    def conditions(self) -> Struct | None:
+        return parse_conditions(self.filter) if self.filter else None
 
     def routing(self) -> api.Routing:
         methods = {"head": self.head_reduce, "query": self.query_reduce, "chunk": self.chunk_reduce}
@@ -155,6 +185,7 @@ class AskOptions:
             question=question,
             bank=bank,
             routing=routing,
+            filter=self.routing.conditions(),
             sampling=api.Sampling(
                 temperature=self.temperature, top_p=self.top_p, top_k=self.sample_top_k, seed=self.seed
             ),

@@ -6,8 +6,10 @@ import sys
 from typing import Any
 
 from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
 
 from msa_core.proto import api
+from msa_server.metadata import plain
 
 # A document could otherwise move the cursor or retitle the window.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -26,6 +28,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
 def say(message: str) -> None:
     print(safe(message).replace("\n", " "), file=sys.stderr, flush=True)
 
@@ -37,16 +43,19 @@ def print_json(value: object) -> None:
 def fields(message: Message) -> dict[str, Any]:
     """A message for JSON. Unlike protobuf's own mapping, it keeps zeros and writes int64 as numbers."""
 
-    def plain(value: Any) -> Any:
-        return fields(value) if isinstance(value, Message) else value
+    def convert(value: Any) -> Any:
+        return plain(value) if isinstance(value, Struct) else fields(value) if isinstance(value, Message) else value
 
     result: dict[str, Any] = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
         if field.has_presence:
-            result[field.name] = plain(value) if message.HasField(field.name) else None
+            result[field.name] = convert(value) if message.HasField(field.name) else None
+        elif field.enum_type:
+            prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
+            result[field.name] = field.enum_type.values_by_number[value].name.removeprefix(prefix).lower()
         else:
-            result[field.name] = value if isinstance(value, str | int | float) else list(map(plain, value))
+            result[field.name] = value if isinstance(value, str | int | float) else list(map(convert, value))
     return result
 
 
@@ -76,8 +85,9 @@ def hit_json(hit: api.SearchHit) -> dict[str, Any]:
 
 
 def document_json(document: api.Document) -> dict[str, Any]:
-    return _without_blanks({"id": document.id, "text": document.text, "title": document.title})
+    described = {"title": document.title, "metadata": plain(document.metadata)}
+    return _without_blanks({"id": document.id, "text": document.text} | described)
 
 
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value or key not in ("title", "page")}
+    return {key: value for key, value in values.items() if value or key not in ("title", "page", "metadata")}

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,18 +14,21 @@ from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server, listen
 from msa_core.tasks import running
-from msa_server.cli import loading
+from msa_server.cli import loading, upkeep
 from msa_server.cli.commands import flag, serve_until_signal
-from msa_server.cli.options import BankOptions, Host, LocalOptions, ModelOptions, Port, count
+from msa_server.cli.options import BankOptions, Catalog, Host, LocalOptions, ModelOptions, Port, count
 from msa_server.cli.output import say
 from msa_server.files.corpus import Corpus
-from msa_server.launcher.layout import Layout
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.services import DEFAULT_PORT
 
 if TYPE_CHECKING:
     from msa_server.gateway.service import Gateway
 
 _HEALTH_SECONDS = 0.2
+
+Reindex = Annotated[bool, flag("Encode again the banks of another model, instead of refusing to start.", "--reindex")]
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,14 @@ def serve(
     prefill: Annotated[int | None, count("Prefill nodes.")] = None,
     decode: Annotated[int | None, count("Decode nodes.")] = None,
     devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
+    reindex: Reindex = False,
     local: LocalOptions,
 ) -> None:
     """Serve a whole cluster on this machine."""
     from msa_server.launcher.local import local_cluster
 
     names = tuple(f"cuda:{name}" if name.isdecimal() else name for name in devices.replace(",", " ").split())
-    layout = Layout(memory, replicas, prefill, decode, names, embedded=not (memory or replicas or prefill or decode))
+    layout = Layout(replicas, prefill, decode, names, embedded=not (memory or replicas or prefill or decode))
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
@@ -65,16 +70,18 @@ def serve(
     checkpoint = local.model.open(names[0] if names else local.node.device)
     data = local.data_folder(checkpoint)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
-    serve_until_signal(
-        _serve(listening, lambda: local_cluster(checkpoint, data, local.node.settings(), layout), corpus, local.bank)
-    )
+    settings = local.gateway_settings(data, memory, reindex)
+    opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
+    serve_until_signal(_serve(listening, opening, corpus, local.bank))
 
 
 def gateway(
     *,
     nodes: Annotated[str, flag("Every node's HOST:PORT, with commas between. Each tells its own role.")],
-    data: Annotated[Path, flag("Where the catalog is kept.")],
-    shards: Annotated[int, count("How many shards the memory nodes serve.")] = 1,
+    data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
+    catalog: Catalog = None,
+    shards: Annotated[int | None, count("How many shards there are. Default: as in the catalog, or 1.")] = None,
+    reindex: Reindex = False,
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None,
     listening: Listening,
     model: ModelOptions,
@@ -83,13 +90,17 @@ def gateway(
     """Run a gateway for nodes that run elsewhere."""
     from msa_server.gateway.service import open_gateway
 
+    location = catalog or (data and catalog_file(data.expanduser()))
+    if not location:
+        raise InvalidArgument("a gateway needs a catalog: give --data for SQLite, or --catalog for PostgreSQL")
+    settings = GatewaySettings(location, shards, reindex)
     listening.require_free()
     documents = loading.open_corpora([corpus])[0] if corpus else None
     checkpoint, addresses = model.open(), nodes.replace(",", " ").split()
 
     async def run() -> None:
         async with contextlib.aclosing(Peers()) as peers:
-            await _serve(listening, lambda: open_gateway(checkpoint, data, peers, addresses, shards), documents, bank)
+            await _serve(listening, lambda: open_gateway(checkpoint, settings, peers, addresses), documents, bank)
 
     serve_until_signal(run())
 
@@ -103,7 +114,7 @@ async def _serve(
     async with contextlib.AsyncExitStack() as stack:
         gateway = await stack.enter_async_context(open_gateway())
         server = Server(listening.host, listening.grpc_port)
-        gateway.address, gateway.awaits_corpus = server.address, corpus is not None
+        gateway.address, gateway.starting = server.address, True
         await stack.enter_async_context(
             server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), gateway))
         )
@@ -118,9 +129,13 @@ async def _serve(
 
         while gateway.cluster.gap():
             await asyncio.sleep(_HEALTH_SECONDS)
+        for stored in (await gateway.list_banks(api.ListBanksRequest())).banks:
+            if stored.needs_reindex:
+                request = api.ReindexBankRequest(name=stored.name, settings=bank.settings())
+                say(upkeep.summary(await upkeep.rebuild(gateway, request)))
         if corpus:
             await loading.preload(gateway, corpus, bank)
-        gateway.awaits_corpus = False
+        gateway.starting = False
         say(f'Ready. Try: msa ask --server {server.address} "your question"')
         await asyncio.Event().wait()
 

@@ -1,24 +1,20 @@
 """`msa status`."""
 
 import asyncio
-from dataclasses import replace
 
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.cli.options import Json, Target
 from msa_server.cli.output import fields, print_json, safe
-from msa_server.cli.tables import print_banks, print_nodes
-from msa_server.cli.target import open_target
-from msa_server.services import DEFAULT_PORT
+from msa_server.cli.tables import print_banks, print_nodes, print_shards
+from msa_server.cli.target import open_target, or_default_server
 
 _TIMEOUT_SECONDS = 15
 
 
 async def status(*, as_json: Json = False, target: Target) -> None:
     """Show the nodes and the banks. With no flags, of the server on this machine's default port."""
-    local = target.local
-    if not (target.server or local.model.model or local.data or local.corpus):
-        target = replace(target, server=f"127.0.0.1:{DEFAULT_PORT}")
+    target = or_default_server(target)
     async with open_target(target) as gateway:
         try:
             response = await asyncio.wait_for(gateway.status(api.StatusRequest()), _TIMEOUT_SECONDS)
@@ -30,6 +26,9 @@ async def status(*, as_json: Json = False, target: Target) -> None:
 
     print(f"{safe(response.model)}: {'ready' if response.ready else 'not ready'}\n")
     print_nodes(response.nodes)
+    if any(shard.state != api.SHARD_STATE_ACTIVE for shard in response.shards):
+        print()
+        print_shards(response.shards)
     if response.banks:
         print()
         print_banks(response.banks)

@@ -1,4 +1,4 @@
-"""Nodes and banks as tables for people."""
+"""Nodes, shards and banks as tables for people."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from msa_core.proto import api
-from msa_server.cli.output import safe
+from msa_server.cli.output import fields, plural, safe
 
 
 def print_nodes(nodes: Iterable[api.NodeStatus]) -> None:
@@ -23,6 +23,13 @@ def print_banks(banks: Iterable[api.BankStatus]) -> None:
     )
 
 
+def print_shards(shards: Iterable[api.ShardStatus]) -> None:
+    _print_table(
+        ("shard", "chunks", "healthy replicas", "state"),
+        [(s.shard, f"{s.chunks:,}", s.healthy_replicas, fields(s)["state"]) for s in shards],
+    )
+
+
 def _holdings(node: api.NodeStatus) -> str:
     if node.role == "memory":
         return f"shard {node.shard}, {node.chunks:,} chunks"
@@ -34,6 +41,10 @@ def _state(bank: api.BankStatus) -> str:
         return bank.problem
     if (work := bank.progress).stage:
         return f"{work.stage}, {work.done_tokens / max(1, work.total_tokens):.0%}"
+    if bank.needs_reindex:
+        return f"needs reindexing; {bank.model} encoded it"
+    if bank.lagging_replicas:
+        return f"ready; {plural(bank.lagging_replicas, 'replica')} catching up"
     return f"{bank.failed_passages:,} passages failed" if bank.failed_passages else "ready"
 
 

@@ -3,17 +3,18 @@
 import contextlib
 import signal
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 
 from msa_core.errors import InvalidArgument
 from msa_server.cli import loading
 from msa_server.cli.options import Target
 from msa_server.client import connect
 from msa_server.launcher.layout import Layout
-from msa_server.services import Api
+from msa_server.services import DEFAULT_PORT, Api
 
 
 @contextlib.asynccontextmanager
-async def open_target(target: Target) -> AsyncIterator[Api]:
+async def open_target(target: Target, other_models: bool = False) -> AsyncIterator[Api]:
     """The server, or else an embedded cluster with its corpus loaded."""
     local = target.local
     if target.server:
@@ -28,10 +29,25 @@ async def open_target(target: Target) -> AsyncIterator[Api]:
     with _interruptible():
         corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
         checkpoint = local.model.open(local.node.device)
-    async with local_cluster(checkpoint, local.data_folder(checkpoint), local.node.settings(), Layout()) as gateway:
+    data = local.data_folder(checkpoint)
+    settings = local.gateway_settings(data, other_models=other_models)
+    async with local_cluster(checkpoint, data, settings, local.node.settings(), Layout()) as gateway:
         if corpus:
             await loading.preload(gateway, corpus, local.bank)
         yield gateway
+
+
+def or_default_server(target: Target) -> Target:
+    """With nothing to run here, the server on this machine's default port."""
+    local = target.local
+    if target.server or local.model.model or local.data or local.corpus or local.catalog:
+        return target
+    return replace(target, server=f"127.0.0.1:{DEFAULT_PORT}")
+
+
+def require_server(target: Target, background: bool) -> None:
+    if background and not target.server:
+        raise InvalidArgument("--background leaves the work to a server, so it needs --server")
 
 
 @contextlib.contextmanager

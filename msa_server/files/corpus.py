@@ -1,8 +1,8 @@
 """The documents of a folder, a file or standard input, read as they are asked for."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -10,9 +10,10 @@ from msa_core.errors import InvalidArgument, MsaError, NotFound, quoted
 from msa_core.proto import api
 from msa_server.files.extraction import DOCUMENT_READERS, read_plain
 from msa_server.files.opening import STDIN, File, kind_of, open_file
-from msa_server.files.record import MissingField, Record
+from msa_server.files.record import MissingField, Record, field_name
 from msa_server.files.records import RECORD_READERS
 from msa_server.limits import require_document
+from msa_server.metadata import struct_of
 
 KINDS = (*DOCUMENT_READERS, *RECORD_READERS)
 
@@ -26,6 +27,9 @@ class Reading:
     title: str = "title"
     # A suffix that overrides a single file's own.
     kind: str | None = None
+    metadata_columns: tuple[str, ...] = ()
+    # For every document. A record's own takes precedence.
+    metadata: Mapping[str, object] = field(default_factory=dict)
 
 
 class Corpus:
@@ -42,6 +46,7 @@ class Corpus:
         # What may hold documents that weren't seen: files and folders by id, and any file of records.
         self._unread: set[str] = set()
         self._records_unread = False
+        self._unseen_columns = list(self._reading.metadata_columns)
         self._folder = ""
         self._documents = self._read()
 
@@ -80,6 +85,8 @@ class Corpus:
                 yield from self._read_file(self.path, "stdin" if self.path == STDIN else _printable(self.path.name))
             else:
                 raise NotFound(f"there is no file or folder {self.path}")
+            if self._unseen_columns and self._ids:
+                raise InvalidArgument(f'no row of {self.path} has the metadata column "{self._unseen_columns[0]}"')
         except MsaError as error:
             self.problems.append(error)
 
@@ -127,19 +134,22 @@ class Corpus:
                 raise InvalidArgument(f"{file.name} isn't text")
             if document.text.strip():
                 document.id, document.derived_id = id, True
-                yield self._admit(document, file.name)
+                yield self._admit(document, {}, file.name)
             else:
                 self.skipped.append(id)
 
     def _read_records(self, records: Iterator[Record], file_id: str) -> Iterator[api.Document]:
         names = self._reading
         for index, record in enumerate(records):
+            self._unseen_columns = [name for name in self._unseen_columns if field_name(name) not in record.fields]
             try:
                 text, title, given = record.required(names.text), record.text(names.title), record.text(names.id)
                 if names.id != Reading.id:
                     record.required(names.id)
                 id = given or (f"{file_id}#{index}" if self._folder else str(index))
-                document = self._admit(api.Document(id=id, text=text, title=title, derived_id=not given), record.place)
+                document = api.Document(id=id, text=text, title=title, derived_id=not given)
+                metadata = record.metadata(names.metadata_columns)
+                self._admit(document, metadata, record.place)
             except InvalidArgument as error:
                 if index == 0 and isinstance(error, MissingField):
                     raise MissingField(f"{error}; name another with --text-column or --id-column") from None
@@ -148,8 +158,10 @@ class Corpus:
                 continue
             yield document
 
-    def _admit(self, document: api.Document, place: str) -> api.Document:
+    def _admit(self, document: api.Document, metadata: Mapping[str, object], place: str) -> api.Document:
         try:
+            if metadata := {**self._reading.metadata, **metadata}:
+                document.metadata.CopyFrom(struct_of(metadata))
             require_document(document)
         except InvalidArgument as error:
             raise InvalidArgument(f"{place}: {error}") from None

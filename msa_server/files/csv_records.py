@@ -39,7 +39,7 @@ def read_csv(file: File, main: str) -> Iterator[Record]:
                 )
             else:
                 cells = dict(zip(header, (cell.strip() for cell in row), strict=False))
-                yield Record(place, {name: cells.get(name) or None for name in header})
+                yield Record(place, {name: cells.get(name) or None for name in header}, cells=True)
 
 
 def _find_header(text: TextIO, file: File, main: str) -> tuple[int, str, list[str]]:

@@ -1,11 +1,14 @@
 """One row or object of a file that holds many."""
 
+import contextlib
+import json
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from msa_core.errors import InvalidArgument
+from msa_server.metadata import typed
 
 
 class MissingField(InvalidArgument):
@@ -23,6 +26,8 @@ class Record:
     fields: dict[str, Any] = field(default_factory=dict)
     # Why it couldn't be parsed. It is raised when the record is used, so the file can go on.
     fault: str = ""
+    # Its values are a table's cells, which are all text.
+    cells: bool = False
 
     @classmethod
     def of(cls, place: str, item: object, main: str) -> "Record":
@@ -52,6 +57,18 @@ class Record:
         value = self._value(name)
         values = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return [self._as_text(name, item) for item in values]
+
+    def metadata(self, columns: Iterable[str]) -> dict[str, object]:
+        """Its `metadata` object, which may be written out as JSON, with the named fields added."""
+        own = self._value("metadata")
+        if isinstance(own, str) and own.startswith("{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                own = json.loads(own)
+        found = dict(own) if isinstance(own, Mapping) else {} if own is None else {"metadata": own}
+        for name in columns:
+            if (value := self._value(name)) is not None:
+                found[name] = typed(value) if self.cells else value
+        return found
 
     def _value(self, name: str) -> Any:
         if self.fault:

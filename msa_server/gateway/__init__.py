@@ -5,6 +5,6 @@ loop for the checkpoint (`answering.native` or `answering.adapted`) builds a pro
 opens a Generate stream to a decode node, which pulls the prompt's KV from a prefill node, which
 routes over the memory nodes. Tokens come back, and the loop turns them into events.
 
-A document's way: `documents` splits it and writes it to the `catalog`, and the `indexer` has the
+A document's way: `documents` splits it and writes it to the `catalog`, and `upkeep` has the
 catalog's log encoded onto the shards.
 """

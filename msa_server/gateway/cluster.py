@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -12,6 +12,7 @@ from msa_core.fingerprint import Fingerprint, require_block_size
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import all_of
+from msa_server.gateway.catalog.topology import ShardRecord, State
 
 _PROBE_SECONDS = 5
 _PROBE_INTERVAL_SECONDS = 1.0
@@ -31,9 +32,18 @@ class Member:
 class Cluster:
     """Nodes are given by address alone, and say what role and shard they have."""
 
-    def __init__(self, peers: Peers, addresses: Sequence[str], shard_count: int, fingerprint: Fingerprint) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        addresses: Sequence[str],
+        fingerprint: Fingerprint,
+        read_shards: Callable[[], Awaitable[dict[int, ShardRecord]]],
+    ) -> None:
         self.members = [Member(address) for address in dict.fromkeys(addresses)]
-        self.shard_count = shard_count
+        # As of the last probe.
+        self.shards: dict[int, ShardRecord] = {}
+        self._read_shards = read_shards
+        self._given = set(addresses)
         # The dtype and the block size, unless set, are those of the first node to report them.
         self.fingerprint = fingerprint
         self._block_size = 0
@@ -60,9 +70,24 @@ class Cluster:
         finally:
             member.calls -= 1
 
+    def meet(self, addresses: Sequence[str]) -> None:
+        """Adds nodes for good. The next probe tells what they are."""
+        self._given.update(addresses)
+        self._enrol(addresses)
+
+    async def identify(self, address: str) -> api.NodeStatus:
+        if isinstance(reply := await self._ask(address), str):
+            raise Unavailable(reply)
+        return reply.status
+
     async def probe(self) -> None:
-        replies = await all_of(self._ask(member.address) for member in self.members)
-        for member, reply in zip(self.members, replies, strict=True):
+        with contextlib.suppress(Unavailable):  # Without the catalog, the nodes are those we know.
+            self.shards = await self._read_shards()
+        added = [a for record in self.shards.values() if record.state != State.DRAINED for a in record.nodes or ()]
+        self.members = [member for member in self.members if member.address in self._given or member.address in added]
+        self._enrol(added)
+        members = list(self.members)
+        for member, reply in zip(members, await all_of(self._ask(m.address) for m in members), strict=True):
             problem, member.mismatched = "", False
             if isinstance(reply, str):
                 problem = reply
@@ -78,7 +103,8 @@ class Cluster:
 
     def gap(self) -> MsaError | None:
         """Why the cluster can't answer, if it can't."""
-        needs = [("prefill", None), ("decode", None), *(("memory", shard) for shard in range(self.shard_count))]
+        shards = [shard for shard, record in self.shards.items() if record.state != State.DRAINED]
+        needs = [("prefill", None), ("decode", None), *(("memory", shard) for shard in shards)]
         return next((self._lack(*need) for need in needs if not self.healthy(*need)), None)
 
     def healthy(self, role: str, shard: int | None = None) -> list[Member]:
@@ -104,6 +130,10 @@ class Cluster:
         members = await self.require("memory", shard)
         return node.Shard(index=shard, addresses=[m.address for m in random.sample(members, len(members))])
 
+    def _enrol(self, addresses: Sequence[str]) -> None:
+        known = {member.address for member in self.members}
+        self.members += [Member(address) for address in dict.fromkeys(addresses) if address not in known]
+
     async def _ask(self, address: str) -> node.InfoResponse | str:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
@@ -115,8 +145,6 @@ class Cluster:
 
     def _admit(self, info: node.InfoResponse, name: str) -> None:
         if info.status.role == "memory":
-            if info.status.shard >= self.shard_count:
-                raise Mismatch(f"{name} serves shard {info.status.shard}, but --shards is {self.shard_count}")
             return
         theirs = Fingerprint.from_proto(info.fingerprint)
         self.fingerprint.require(theirs, "the cluster", name)

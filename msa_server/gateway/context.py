@@ -3,14 +3,20 @@
 from dataclasses import dataclass
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.fingerprint import Fingerprint
+from msa_core.proto import api
+from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.rows import Draft
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.dispatch import Dispatcher
+from msa_server.gateway.drafting import draft
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
+from msa_server.gateway.upkeep.presence import Presence
 from msa_server.services import DEFAULT_BANK
 
 
@@ -23,6 +29,8 @@ class Context:
     catalog: Database
     cluster: Cluster
     nodes: Dispatcher
+    presence: Presence
+    filters: Filters
 
     async def bank(self, name: str) -> Bank:
         """The default bank always exists: until its first document, it reads as empty."""
@@ -33,3 +41,17 @@ class Context:
 
     def empty_bank(self, name: str) -> Bank:
         return Bank(name, "", self.cluster.fingerprint, BankSettings.defaults(self.checkpoint))
+
+    def serves(self, bank: Bank) -> bool:
+        """False if another model encoded it."""
+        return not bank.fingerprint.differences(self.cluster.fingerprint)
+
+    async def fingerprint(self) -> Fingerprint:
+        """For a new bank, which records the precision that encodes it."""
+        if not self.cluster.fingerprint.dtype:
+            await self.cluster.require("prefill")
+        return self.cluster.fingerprint
+
+    def split(self, bank: Bank, document: api.Document, first_number: int) -> list[Draft]:
+        banks.require_model(bank, self.cluster.fingerprint)
+        return draft(document, first_number, bank.settings.passage_tokens, self.checkpoint, self.templates)

@@ -6,8 +6,9 @@ from typing import TypeVar
 
 from msa_core.errors import RouterMissing
 from msa_core.proto import api, node
+from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import FRAME_BYTES, PrefillService
+from msa_core.rpc.services import FRAME_BYTES, MemoryService, PrefillService
 from msa_core.tasks import stream_of
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
@@ -23,11 +24,11 @@ class Dispatcher:
         self._peers = peers
         self._catalog = catalog
 
-    async def position(self, address: str, bank: node.Bank) -> int:
-        return (await self._peers.memory(address).position(node.PositionRequest(bank=bank))).position
+    def memory(self, address: str) -> MemoryService:
+        return self._peers.memory(address)
 
-    async def drop(self, address: str, uuids: set[str]) -> None:
-        await self._peers.memory(address).drop(node.DropRequest(uuids=uuids))
+    async def exports(self, bank: node.Bank, numbers: list[int]) -> Exported:
+        return await gather_exports(self._peers, bank, numbers, [m.address for m in self._cluster.healthy("memory")])
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         return await self._on_prefill(request.bank, lambda _, prefill: prefill.encode(request))

@@ -1,17 +1,17 @@
 """The public document calls."""
 
 from collections.abc import AsyncIterator, Callable
-from functools import partial
+from typing import Any
 
-from msa_core.errors import InvalidArgument, quoted
+from sqlalchemy import Connection, Row
+
+from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server import limits
 from msa_server.gateway.bank_calls import BankCalls
 from msa_server.gateway.catalog import banks, reading, writing
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.text.splitting import split_pages
-from msa_server.gateway.text.templates import titled
 from msa_server.services import DEFAULT_BANK
 
 
@@ -29,7 +29,7 @@ class Documents(BankCalls):
         bank, _, outcome = await self._store(requests, preloaded=True)
         catalog = self.context.catalog
         if ids := list(filter(gone, await catalog.read(reading.preloaded_ids, bank, source))):
-            outcome.version = await catalog.write(writing.delete, bank, ids)
+            bank, outcome.version = await catalog.write(writing.delete, bank, ids)
         await self._indexer.wait(bank, outcome.version)
         return outcome
 
@@ -40,15 +40,15 @@ class Documents(BankCalls):
 
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
         bank, after = await self.context.bank(request.bank), 0
-        while True:
-            documents, after = await self.context.catalog.read(reading.page, bank, after, request)
-            if not documents:
-                return
+        source = request.source if request.HasField("source") else None
+        while rows := await self.context.catalog.read(_page, bank, after, source, request.ids_only):
+            after = rows[-1].version
+            documents = (api.Document(id=row.id) if request.ids_only else reading.document_of(row) for row in rows)
             yield api.ListDocumentsResponse(documents=documents)
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
-        await self._indexer.wait(bank, await self.context.catalog.write(writing.delete, bank, ids))
+        await self._indexer.wait(*await self.context.catalog.write(writing.delete, bank, ids))
         return api.DeleteDocumentsResponse(deleted=len(ids))
 
     async def _store(
@@ -59,7 +59,6 @@ class Documents(BankCalls):
             raise InvalidArgument("PutDocuments needs at least one message")
         bank = await (self._existing(first) if first.dry_run else self._create(first.bank, first.settings))
         catalog, outcome = self.context.catalog, api.PutDocumentsResponse()
-        splitter, shards = partial(self._split, bank), self.context.cluster.shard_count
         with self._indexer.loading(bank):
             while request is not None:
                 for document in request.documents:
@@ -67,8 +66,10 @@ class Documents(BankCalls):
                 if first.dry_run:
                     part = await catalog.read(writing.preview, bank, request.documents)
                 else:
-                    part = await catalog.write(writing.put, bank, request.documents, splitter, shards, preloaded)
-                    self._indexer.wake()
+                    bank, part = await catalog.write(
+                        writing.put, bank, request.documents, self.context.split, preloaded
+                    )
+                    self._indexer.rounds.wake()
                 outcome.added += part.added
                 outcome.replaced += part.replaced
                 outcome.unchanged += part.unchanged
@@ -81,15 +82,7 @@ class Documents(BankCalls):
         name = request.bank or DEFAULT_BANK
         return await self.context.catalog.read(banks.find, name) or self.context.empty_bank(name)
 
-    def _split(self, bank: Bank, document: api.Document, first_number: int) -> list[writing.Draft]:
-        checkpoint, drafts = self.context.checkpoint, []
-        pieces = split_pages(document.text, document.page_starts, bank.settings.passage_tokens, self.context.tokenizer)
-        for number, (start, page, text) in enumerate(pieces, first_number):
-            tokens = len(self.context.templates.passage(number, titled(document.title, text)))
-            if tokens > checkpoint.max_positions:
-                raise InvalidArgument(
-                    f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "
-                    f"{checkpoint.max_positions}; use a bank that splits documents"
-                )
-            drafts.append(writing.Draft(text, start, page, tokens, -(-tokens // checkpoint.chunk_tokens)))
-        return drafts
+
+def _page(db: Connection, bank: Bank, after: int, source: str | None, ids_only: bool) -> list[Row[Any]]:
+    """A listing whose bank has gone must fail, and not just end."""
+    return reading.page(db, banks.again(db, bank), after, source, ids_only) if bank.uuid else []

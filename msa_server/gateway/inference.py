@@ -33,9 +33,18 @@ class Inference:
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
         question = Question.from_proto(request)
         run = Run(self.context, request.sampling, request.stopping)
-        view = await View.open(self.context, request.bank, request.routing)
+        view = await View.open(self.context, request.bank, request.routing, request.filter)
         loop = NativeLoop(view, run, question) if self.context.checkpoint.native else AdaptedLoop(view, run, question)
 
+        with view.pinned():
+            async with aclosing(self._events(loop, view, run, question)) as events:
+                async for event in events:
+                    yield event
+
+    async def _events(
+        self, loop: NativeLoop | AdaptedLoop, view: View, run: Run, question: Question
+    ) -> Stream[api.AskResponse]:
+        """The loop's events, gathered into the last."""
         answer = api.Answer(question=question.text, notices=view.notices)
         for notice in view.notices:
             yield api.AskResponse(notice=notice)
@@ -75,9 +84,10 @@ class Inference:
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
-        view = await View.open(self.context, request.bank, request.routing)
-        hits, _ = await rank(view, question, count)
-        passages = await view.passages([hit.number for hit in hits])
+        view = await View.open(self.context, request.bank, request.routing, request.filter)
+        with view.pinned():
+            hits, _ = await rank(view, question, count)
+            passages = await view.passages([hit.number for hit in hits])
         found = [search_hit_of(passages[number], score) for number, score in hits if number in passages]
         return api.SearchResponse(hits=found, notices=view.notices)
 

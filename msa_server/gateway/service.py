@@ -5,40 +5,47 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.errors import Mismatch, quoted
 from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
-from msa_server.gateway.catalog import banks
+from msa_server.gateway.answering.filtering import Filters
+from msa_server.gateway.catalog import banks, topology
+from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.context import Context
 from msa_server.gateway.dispatch import Dispatcher
 from msa_server.gateway.documents import Documents
-from msa_server.gateway.indexer import Indexer
 from msa_server.gateway.inference import Inference
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.gateway.shard_calls import ShardCalls
+from msa_server.gateway.snapshots.calls import Snapshots
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
+from msa_server.gateway.upkeep.indexer import Indexer
+from msa_server.gateway.upkeep.keeper import Keeper
+from msa_server.gateway.upkeep.presence import Presence
 
-CATALOG_FILE = "catalog.sqlite"
 
-
-class Gateway(Inference, Documents):
+class Gateway(Inference, Documents, Snapshots, ShardCalls):
     def __init__(self, context: Context) -> None:
         self.address = "embedded"
-        # Set by whoever has a --corpus to load.
-        self.awaits_corpus = False
+        # Set while start-up work is left: a --corpus to load, or banks to reindex.
+        self.starting = False
         self.cluster = context.cluster
         self.context = context
         self._indexer = Indexer(context)
+        self._keeper = Keeper(context, self._indexer)
+        self._adding_shard = asyncio.Lock()
 
     @property
     def ready(self) -> bool:
-        return not self.awaits_corpus and self.cluster.gap() is None
+        return not self.starting and self.cluster.gap() is None
 
     async def status(self, request: api.StatusRequest) -> api.StatusResponse:
         await self.cluster.probe()
@@ -50,40 +57,48 @@ class Gateway(Inference, Documents):
                 api.NodeStatus(role="gateway", address=self.address, pid=os.getpid(), healthy=True),
                 *(member.status for member in self.cluster.members),
             ],
+            shards=self._shard_statuses(),
             banks=(await self.list_banks(api.ListBanksRequest())).banks,
         )
 
     @contextlib.asynccontextmanager
     async def background(self) -> AsyncIterator[None]:
         await self.cluster.probe()
-        async with running(self.cluster.watch()), running(self._indexer.run()):
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.context.presence.leave)
+            for loop in (
+                self.cluster.watch,
+                self.context.presence.run,
+                self._indexer.rounds.run,
+                self._keeper.rounds.run,
+            ):
+                await stack.enter_async_context(running(loop()))
             yield
 
 
-async def stored_shard_count(data: Path) -> int:
-    """The fewest shards that can serve the banks in a data folder."""
-    with contextlib.closing(Database(data / CATALOG_FILE)) as catalog:
-        return max((bank.shard_count for bank in await catalog.read(banks.every)), default=1)
+async def shards_to_start(settings: GatewaySettings) -> list[int]:
+    with contextlib.closing(Database(settings.catalog)) as catalog:
+        shards = await catalog.write(topology.declare, settings.shards)
+    return [shard for shard, record in shards.items() if record.state != State.DRAINED]
 
 
 @contextlib.asynccontextmanager
 async def open_gateway(
-    checkpoint: Checkpoint, data: Path, peers: Peers, addresses: Sequence[str], shard_count: int
+    checkpoint: Checkpoint, settings: GatewaySettings, peers: Peers, addresses: Sequence[str]
 ) -> AsyncIterator[Gateway]:
     """Refuses a catalog whose banks another model encoded, or that need more shards."""
     tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)
     fingerprint = await asyncio.to_thread(Fingerprint.of, checkpoint)
-    with contextlib.closing(Database(data / CATALOG_FILE)) as catalog:
+    with contextlib.closing(Database(settings.catalog)) as catalog:
         for bank in await catalog.read(banks.every):
-            name = f"the bank {quoted(bank.name)} in {data}"
-            bank.fingerprint.require(fingerprint, name, "this model")
-            fingerprint = replace(fingerprint, dtype=bank.fingerprint.dtype)
-            if bank.shard_count > shard_count:
-                raise Mismatch(f"{name} is spread over {bank.shard_count} shards, and the cluster has {shard_count}")
+            if bank.stage == Stage.SERVING and not settings.other_models:
+                banks.require_model(bank, fingerprint)
+                fingerprint = replace(fingerprint, dtype=bank.fingerprint.dtype)
+        await catalog.write(topology.declare, settings.shards)
 
-        cluster = Cluster(peers, addresses, shard_count, fingerprint)
+        cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         eos = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
-        nodes = Dispatcher(cluster, peers, catalog)
-        gateway = Gateway(Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, nodes))
+        parts = (Dispatcher(cluster, peers, catalog), Presence(catalog), Filters(catalog))
+        gateway = Gateway(Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, *parts))
         async with gateway.background():
             yield gateway

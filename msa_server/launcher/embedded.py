@@ -8,7 +8,7 @@ from pathlib import Path
 from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
-from msa_server.launcher.layout import memory_folder
+from msa_server.launcher.layout import Nodes, memory_folder
 from msa_server.launcher.roles import hosting
 
 # The share of the process's device budget that goes to the bank.
@@ -17,19 +17,21 @@ _BANK_SHARE = 0.4
 
 @contextlib.asynccontextmanager
 async def embedded_nodes(
-    checkpoint: Checkpoint, data: Path, settings: NodeSettings, shards: int, peers: Peers
-) -> AsyncIterator[list[str]]:
-    """Adds the nodes to `peers`, and yields their addresses."""
+    checkpoint: Checkpoint, data: Path, settings: NodeSettings, shards: list[int], peers: Peers
+) -> AsyncIterator[Nodes]:
+    """Adds the nodes to `peers`."""
     bank_fraction = settings.memory_fraction * _BANK_SHARE
-    bank_settings = replace(settings, memory_fraction=bank_fraction / shards)
+    bank_settings = replace(settings, memory_fraction=bank_fraction / len(shards))
     async with hosting(replace(settings, memory_fraction=settings.memory_fraction - bank_fraction), peers) as host:
-        nodes: dict[str, object] = {
-            f"embedded:memory-{shard}": host.memory(memory_folder(data, 0), shard, bank_settings)
-            for shard in range(shards)
-        }
+
+        def add(name: str, service: object) -> str:
+            peers.add(f"embedded:{name}", service)
+            return f"embedded:{name}"
+
+        async def start_shard(shard: int) -> list[str]:
+            return [add(f"memory-{shard}", host.memory(memory_folder(data, 0), shard, bank_settings))]
+
+        addresses = [address for shard in shards for address in await start_shard(shard)]
         model = await host.load(checkpoint)
-        nodes["embedded:prefill"] = await host.prefill(model)
-        nodes["embedded:decode"] = await host.decode(model)
-        for address, service in nodes.items():
-            peers.add(address, service)
-        yield list(nodes)
+        addresses += [add("prefill", await host.prefill(model)), add("decode", await host.decode(model))]
+        yield Nodes(addresses, start_shard)

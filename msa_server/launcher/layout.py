@@ -1,5 +1,6 @@
 """How many nodes a local cluster has, and where each keeps its data."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,13 +9,25 @@ from pathlib import Path
 class Layout:
     """None is as few as will do."""
 
-    shards: int | None = None
     replicas: int | None = None
     prefill: int | None = None
     decode: int | None = None
     # Dealt to the nodes in turn.
     devices: tuple[str, ...] = ()
     embedded: bool = True
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Those that a launcher has started."""
+
+    addresses: list[str]
+    # Starts another shard's replicas, and returns their addresses.
+    start_shard: Callable[[int], Awaitable[list[str]]]
+
+
+def catalog_file(data: Path) -> Path:
+    return data / "catalog.sqlite"
 
 
 def memory_folder(data: Path, replica: int) -> Path:

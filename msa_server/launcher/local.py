@@ -8,25 +8,27 @@ from pathlib import Path
 from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
-from msa_server.gateway.service import Gateway, open_gateway, stored_shard_count
+from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
+from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
 from msa_server.launcher.processes import node_processes
 
 
 @contextlib.asynccontextmanager
 async def local_cluster(
-    checkpoint: Checkpoint, data: Path, settings: NodeSettings, layout: Layout
+    checkpoint: Checkpoint, data: Path, gateway_settings: GatewaySettings, settings: NodeSettings, layout: Layout
 ) -> AsyncIterator[Gateway]:
-    shards = layout.shards or await stored_shard_count(data)
+    shards = await shards_to_start(gateway_settings)
     async with contextlib.aclosing(Peers()) as peers:
         if layout.embedded:
             from msa_server.launcher.embedded import embedded_nodes  # Only now is torch needed here.
 
             settings = replace(settings, device=layout.devices[0]) if layout.devices else settings
-            nodes = embedded_nodes(checkpoint, data, settings, shards, peers)
+            starting = embedded_nodes(checkpoint, data, settings, shards, peers)
         else:
-            nodes = node_processes(checkpoint, data, settings, layout, shards)
-        async with nodes as addresses, open_gateway(checkpoint, data, peers, addresses, shards) as gateway:
+            starting = node_processes(checkpoint, data, settings, layout, shards)
+        async with starting as nodes, open_gateway(checkpoint, gateway_settings, peers, nodes.addresses) as gateway:
             if gap := gateway.cluster.gap():
                 raise gap
+            gateway.start_shard = nodes.start_shard
             yield gateway

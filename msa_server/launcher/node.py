@@ -18,7 +18,7 @@ _SERVICES = node.DESCRIPTOR.services_by_name
 async def serve_memory(
     server: Server, data: Path, shard: int, settings: NodeSettings, on_ready: Callable[[str], None]
 ) -> None:
-    async with hosting(settings, Peers()) as host:
+    async with contextlib.aclosing(Peers()) as peers, hosting(settings, peers) as host:
         await _serve(server, "MemoryService", host.memory(data, shard, settings), on_ready)
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
 from msa_core.settings import NodeSettings
-from msa_core.tasks import all_of, running
-from msa_server.launcher.layout import Layout, memory_folder
+from msa_core.tasks import all_of, cancel
+from msa_server.launcher.layout import Layout, Nodes, memory_folder
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,10 @@ class NodePlan:
         return [sys.executable, "-P", "-m", "msa_server", "node", self.role, "--supervised", *self.arguments, *flags]
 
 
-def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, shards: int) -> list[NodePlan]:
+def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, shards: list[int]) -> list[NodePlan]:
     """Deals out devices, prefill and decode first. Nodes share a device's memory, and a role's cores, evenly."""
     nodes = [("prefill", model)] * (layout.prefill or 1) + [("decode", model)] * (layout.decode or 1)
-    nodes += [
-        ("memory", [f"--data={memory_folder(data, replica)}", f"--shard={shard}"])
-        for replica in range(layout.replicas or 1)
-        for shard in range(shards)
-    ]
+    nodes += [("memory", arguments) for shard in shards for arguments in _replicas(data, layout, shard)]
     devices = [device for device, _ in zip(cycle(layout.devices or [settings.device]), nodes, strict=False)]
     sharing, peers = Counter(devices), Counter(role for role, _ in nodes)
     plans = []
@@ -61,30 +57,43 @@ def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, s
     return plans
 
 
+def _replicas(data: Path, layout: Layout, shard: int) -> list[list[str]]:
+    return [[f"--data={memory_folder(data, replica)}", f"--shard={shard}"] for replica in range(layout.replicas or 1)]
+
+
 @contextlib.asynccontextmanager
 async def node_processes(
-    checkpoint: Checkpoint, data: Path, settings: NodeSettings, layout: Layout, shards: int
-) -> AsyncIterator[list[str]]:
-    """Yields the nodes' addresses once all of them serve."""
+    checkpoint: Checkpoint, data: Path, settings: NodeSettings, layout: Layout, shards: list[int]
+) -> AsyncIterator[Nodes]:
+    """Yields once all of them serve."""
     model = [f"--model={checkpoint.name}", *([f"--revision={checkpoint.revision}"] if checkpoint.revision else [])]
     # The launcher's own flags, given as variables, aren't meant for its nodes.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MSA_") or k == "MSA_CACHE_DIR"}
-    children: list[tuple[str, asyncio.subprocess.Process]] = []
+    plans = plan(model, data, settings, layout, shards)
+    processes: list[asyncio.subprocess.Process] = []
+    mourners: list[asyncio.Task[None]] = []
+
+    async def start(node: NodePlan) -> str:
+        process = await asyncio.create_subprocess_exec(
+            *node.command(),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=asyncio.subprocess.PIPE,
+            env=_BRIEF_SPINNING | inherited,
+            start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
+        )
+        processes.append(process)
+        address = await _address(node.role, process)
+        mourners.append(asyncio.create_task(_mourn(node.role, process)))
+        return address
+
+    async def start_shard(shard: int) -> list[str]:
+        return await all_of(start(replace(plans[-1], arguments=flags)) for flags in _replicas(data, layout, shard))
+
     try:
-        for node in plan(model, data, settings, layout, shards):
-            process = await asyncio.create_subprocess_exec(
-                *node.command(),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                env=_BRIEF_SPINNING | inherited,
-                start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
-            )
-            children.append((node.role, process))
-        addresses = await all_of(_address(*child) for child in children)
-        async with running(all_of(_mourn(*child) for child in children)):
-            yield addresses
+        yield Nodes(await all_of(map(start, plans)), start_shard)
     finally:
-        await all_of(_stop(process) for _, process in children)
+        await cancel(*mourners)
+        await all_of(map(_stop, processes))
 
 
 async def _address(role: str, process: asyncio.subprocess.Process) -> str:

@@ -28,7 +28,7 @@ class Host:
         return await self._worker.run(load_model, checkpoint, self._settings)
 
     def memory(self, data: Path, shard: int, settings: NodeSettings) -> MemoryNode:
-        memory = MemoryNode(data, shard, settings, self._worker)
+        memory = MemoryNode(data, shard, settings, self._peers, self._worker)
         self._stack.push_async_callback(memory.close)
         return memory
 

@@ -9,7 +9,8 @@ from memory_node.placement import Placement
 from memory_node.service import MemoryNode
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
-from msa_core.rpc.frames import pack, unpack
+from msa_core.rpc.peers import Peers
+from msa_core.rpc.tensors import pack, unpack
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_core.worker import Worker
@@ -20,7 +21,7 @@ BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights
 @contextlib.asynccontextmanager
 async def opened(folder, **settings):
     with contextlib.closing(Worker()) as worker:
-        memory = MemoryNode(folder, 0, NodeSettings(**{"device": "cpu"} | settings), worker)
+        memory = MemoryNode(folder, 0, NodeSettings(**{"device": "cpu"} | settings), Peers(), worker)
         try:
             yield memory
         finally:
@@ -29,8 +30,9 @@ async def opened(folder, **settings):
 
 async def append(memory, number, removals=(), bank=BANK, width=4):
     """Passage n is change n + 1, with two chunks full of n."""
-    head = node.AppendRequest(bank=bank, after=number, through=number + 1, layers=[5], removals=removals)
-    head.additions.add(number=number, version=number + 1, chunks=2)
+    stretch = node.Stretch(after=number, through=number + 1, removals=removals)
+    stretch.additions.add(number=number, version=number + 1)
+    head = node.AppendRequest(bank=bank, stretch=stretch, layers=[5])
     tensors = [torch.full((1, 2, 1, width), float(number)), torch.full((1, 2, 2, 1, 4), float(number))]
     return (await memory.append(stream_of(pack(head, tensors)))).position
 
@@ -57,7 +59,7 @@ async def test_a_repeated_or_early_append_changes_nothing(tmp_path):
 async def test_every_version_stays_readable_across_a_restart(placement, device, tmp_path):
     async with opened(tmp_path, kv_placement=placement, device=device) as memory:
         for number in range(3):
-            await append(memory, number, [node.Removal(number=1, version=3)] if number == 2 else [])
+            await append(memory, number, [node.Change(number=1, version=3)] if number == 2 else [])
     async with opened(tmp_path, kv_placement=placement, device=device) as memory:
         assert [await numbers(memory, version) for version in range(4)] == [[], [0], [1, 0], [2, 0]]
         assert await fetch(memory, 1, 2) == [torch.ones(2, 2, 1, 4).tolist()]
@@ -77,15 +79,15 @@ async def test_every_version_stays_readable_across_a_restart(placement, device, 
     ],
     ids=["flipped", "truncated", "emptied", "missing"],
 )
-async def test_a_damaged_segment_sets_the_replica_back_to_before_it(damage, tmp_path):
+async def test_a_damaged_segment_is_all_that_a_replica_must_be_sent_again(damage, tmp_path):
     async with opened(tmp_path) as memory:
         for number in range(3):
             await append(memory, number)
     path = sorted(tmp_path.rglob("*.segment"))[1]
     damage(path, path.read_bytes())
     async with opened(tmp_path) as memory:
-        assert (await memory.position(node.PositionRequest(bank=BANK))).position == 1
-        assert [await append(memory, 1), await append(memory, 2), await numbers(memory, 3)] == [2, 3, [2, 1, 0]]
+        assert await memory.position(node.PositionRequest(bank=BANK)) == node.PositionResponse(position=1, gap_end=2)
+        assert [await append(memory, 1), await numbers(memory, 3)] == [3, [2, 1, 0]]
 
 
 async def test_a_segment_of_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
@@ -109,7 +111,7 @@ async def test_what_does_not_belong_is_refused_before_it_is_written(tmp_path):
         with pytest.raises(InvalidArgument, match="UUID"):
             await append(memory, 0, bank=node.Bank(uuid="../elsewhere", pooled_kv=True))
         with pytest.raises(Unavailable, match="another process"):
-            MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None)
+            MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None, None)
     assert len(list(tmp_path.rglob("*.segment"))) == 1
 
 

@@ -3,7 +3,7 @@ import torch
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
-from msa_core.rpc.frames import TensorReader, pack, unpack
+from msa_core.rpc.tensors import TensorReader, pack, unpack
 from msa_core.tasks import stream_of
 
 F32 = node.DATA_TYPE_FLOAT32

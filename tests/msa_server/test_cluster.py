@@ -36,7 +36,7 @@ async def test_a_mismatched_node_is_refused_by_name(changes, difference, tmp_pat
     async with hosting(settings, peers) as first, hosting(replace(settings, **changes), peers) as second:
         peers.add("p", await first.prefill(await first.load(tiny.checkpoint())))
         peers.add("d", await second.decode(await second.load(other)))
-        cluster = Cluster(peers, ["p", "d"], 1, Fingerprint.of(tiny.checkpoint()))
+        cluster = Cluster(peers, ["p", "d"], Fingerprint.of(tiny.checkpoint()), lambda: asyncio.sleep(0, {}))
         with pytest.raises(Mismatch, match=f"no decode node is serving: the decode node at d .*{difference}"):
             await cluster.least_loaded("decode")
     assert [member.status.healthy for member in cluster.members] == [True, False]
@@ -96,7 +96,7 @@ async def test_a_failed_call_takes_a_dead_node_out_at_once_and_its_load_with_it(
 
 def test_devices_are_dealt_in_turn_and_shared_evenly():
     layout = Layout(replicas=1, devices=("cuda:0", "cuda:1", "cuda:2"), embedded=False)
-    plans = plan([], Path("data"), NodeSettings(memory_fraction=0.8), layout, shards=2)
+    plans = plan([], Path("data"), NodeSettings(memory_fraction=0.8), layout, shards=[0, 1])
     assert [(p.role, p.settings.device, p.settings.memory_fraction) for p in plans] == [
         ("prefill", "cuda:0", 0.4),
         ("decode", "cuda:1", 0.8),

@@ -275,9 +275,11 @@ import msa_server.cli.app, msa_server.launcher.local
 from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
 from msa_server.gateway.service import open_gateway
+from msa_server.gateway.settings import GatewaySettings
 
 async def main():
-    async with open_gateway(Checkpoint.open({str(tiny.MODEL)!r}), pathlib.Path({str(tmp_path)!r}), Peers(), [], 1):
+    settings = GatewaySettings(pathlib.Path({str(tmp_path / "catalog")!r}))
+    async with open_gateway(Checkpoint.open({str(tiny.MODEL)!r}), settings, Peers(), []):
         print("torch" in sys.modules)
 
 asyncio.run(main())

@@ -1,6 +1,4 @@
 import asyncio
-import shutil
-import sqlite3
 
 import pytest
 
@@ -13,29 +11,17 @@ from msa_server.gateway.answering.ranking import rank
 from msa_server.gateway.answering.view import View
 from prefill_node import ingest
 from tests.support import tiny
-from tests.support.cluster import ask, eventually, put, search, start_cluster
+from tests.support.cluster import ask, bank_status, put, search, start_cluster
 
 CASE = tiny.CASES[12]
-
-
-@pytest.fixture
-def encoded(monkeypatch):
-    """The length of every passage that is encoded from now on."""
-    lengths, encode = [], ingest.encode
-    monkeypatch.setattr(ingest, "encode", lambda *a: lengths.extend(map(len, a[2])) or encode(*a))
-    return lengths
-
-
-async def bank_status(client, name="default"):
-    return next(bank for bank in (await client.status(api.StatusRequest())).banks if bank.name == name)
 
 
 async def found(client, bank=""):
     return {hit.number: hit.id for hit in await search(client, "anything", bank=bank, limit=1000)}
 
 
-async def test_a_replacement_gets_new_numbers_and_a_deletion_is_final(loaded, encoded):
-    client, bank = loaded.api, "changing"
+async def test_a_replacement_gets_new_numbers_and_a_deletion_is_final(stocked, encoded):
+    client, bank = stocked.api, "changing"
     assert (await put(client, {"a": "one", "b": "two"}, bank)).added == 2
     outcome = await put(client, {"a": "one", "b": "three", "c": "four"}, bank)
     assert (outcome.added, outcome.replaced, outcome.unchanged, len(encoded)) == (1, 1, 1, 4)
@@ -51,26 +37,26 @@ async def test_a_replacement_gets_new_numbers_and_a_deletion_is_final(loaded, en
         await client.get_document(api.GetDocumentRequest(bank=bank, id="a"))
 
 
-async def test_a_deleted_passage_is_neither_injected_nor_cited_though_the_model_names_it(loaded):
-    await put(loaded.api, tiny.CORPUS, "forgetful")
-    await loaded.api.delete_documents(api.DeleteDocumentsRequest(bank="forgetful", ids=["7"]))
+async def test_a_deleted_passage_is_neither_injected_nor_cited_though_the_model_names_it(stocked):
+    await put(stocked.api, tiny.CORPUS, "forgetful")
+    await stocked.api.delete_documents(api.DeleteDocumentsRequest(bank="forgetful", ids=["7"]))
     # Document 31 mentions "[7]", and this question's usual citation is 7.
-    answer = await ask(loaded.api, tiny.CASES[2]["question"], bank="forgetful", stopping={"max_tokens": 80})
+    answer = await ask(stocked.api, tiny.CASES[2]["question"], bank="forgetful", stopping={"max_tokens": 80})
     assert 7 not in [citation.number for citation in answer.citations] and tiny.CORPUS[7] not in answer.transcript
 
 
-async def test_a_request_reads_one_version_while_the_bank_changes(loaded):
-    await put(loaded.api, {"long": tiny.CORPUS[22]}, "versions", passage_tokens=16)
-    view = await View.open(loaded.gateway.context, "versions", api.Routing())
-    old = set(await found(loaded.api, "versions"))
-    await put(loaded.api, {"long": tiny.CORPUS[39]}, "versions")
+async def test_a_request_reads_one_version_while_the_bank_changes(stocked):
+    await put(stocked.api, {"long": tiny.CORPUS[22]}, "versions", passage_tokens=16)
+    view = await View.open(stocked.gateway.context, "versions", api.Routing())
+    old = set(await found(stocked.api, "versions"))
+    await put(stocked.api, {"long": tiny.CORPUS[39]}, "versions")
     hits, _ = await rank(view, Question("anything"), 100)
     assert {hit.number for hit in hits} == old == set(await view.passages(range(100)))
-    assert len(old) > 2 and not old & set(await found(loaded.api, "versions"))
+    assert len(old) > 2 and not old & set(await found(stocked.api, "versions"))
 
 
-async def test_long_documents_are_split_in_order_and_spread_evenly(tmp_path):
-    async with start_cluster(tmp_path, shards=3) as cluster:
+async def test_long_documents_are_split_in_order_and_spread_evenly(tmp_path, catalog):
+    async with start_cluster(tmp_path, catalog=catalog, shards=3) as cluster:
         await put(cluster.api, {"first": "short", "long": " ".join(tiny.CORPUS), "last": "short"}, passage_tokens=32)
         hits = sorted(await search(cluster.api, "anything", limit=1000), key=lambda hit: hit.number)
         assert [hit.number for hit in hits] == list(range(len(hits))) and len(hits) > 20
@@ -80,18 +66,19 @@ async def test_long_documents_are_split_in_order_and_spread_evenly(tmp_path):
         assert max(chunks) - min(chunks) <= 6
 
 
-async def test_any_id_and_text_come_back_as_they_were_put(loaded):
+async def test_any_id_and_text_come_back_as_they_were_put(stocked):
     texts = {"../../etc": "'; DROP TABLE documents; --", "雾\n\0": "e\u0301 \0 \r\n", "%_": ""}
+    texts["".join(chr(0x20000 + i * 7919 % 40000) for i in range(512))] = "The longest id, which doesn't compress."
     texts |= {f"many-{i}": "x" for i in range(1100)}
-    await put(loaded.api, texts, "odd")
-    pages = [page async for page in loaded.api.list_documents(api.ListDocumentsRequest(bank="odd"))]
+    await put(stocked.api, texts, "odd")
+    pages = [page async for page in stocked.api.list_documents(api.ListDocumentsRequest(bank="odd"))]
     assert len(pages) > 1 and [(d.id, d.text) for page in pages for d in page.documents] == list(texts.items())
 
 
-async def test_a_made_up_id_from_another_source_is_reported_and_kept(loaded):
+async def test_a_made_up_id_from_another_source_is_reported_and_kept(stocked):
     async def add(text, source, derived=True):
         document = api.Document(id="0", text=text, source=source, derived_id=derived)
-        return await loaded.api.put_documents(stream_of(put_requests("sources", [document])))
+        return await stocked.api.put_documents(stream_of(put_requests("sources", [document])))
 
     await add("first", "a.json")
     assert (await add("second", "b.json")).conflicts == [api.Conflict(id="0", held_by="a.json")]
@@ -103,6 +90,7 @@ async def test_a_made_up_id_from_another_source_is_reported_and_kept(loaded):
     [
         ({"": "text"}, {}, InvalidArgument, "no id"),
         ({"x" * 2000: "text"}, {}, InvalidArgument, "limit is 1024"),
+        ({"雾" * 1000: "text"}, {}, InvalidArgument, "3000 bytes"),
         (["a"], {"bank": "a/b"}, InvalidArgument, "can't name a bank"),
         (["a"], {"passage_tokens": 7}, Mismatch, "passage_tokens = 2048"),
         (["a"], {"bank": "new", "pooled_kv": False}, InvalidArgument, "native"),
@@ -111,13 +99,13 @@ async def test_a_made_up_id_from_another_source_is_reported_and_kept(loaded):
         (["y" * 5000] * 3000, {"bank": "a/b"}, InvalidArgument, "can't name a bank"),
     ],
 )
-async def test_a_bad_write_names_its_fault(loaded, texts, fields, error, cause):
+async def test_a_bad_write_names_its_fault(stocked, texts, fields, error, cause):
     with pytest.raises(error, match=cause):
-        await put(loaded.api, texts, **fields)
+        await put(stocked.api, texts, **fields)
 
 
-async def test_questions_are_answered_from_what_is_in_while_the_rest_loads(tmp_path, monkeypatch):
-    async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False) as cluster:
+async def test_questions_are_answered_from_what_is_in_while_the_rest_loads(tmp_path, catalog, monkeypatch):
+    async with start_cluster(tmp_path, catalog=catalog, corpus=tiny.CORPUS, grpc=False) as cluster:
         gate, encode = asyncio.Event(), cluster.prefill[0].encode
 
         async def held(request):
@@ -136,7 +124,7 @@ async def test_questions_are_answered_from_what_is_in_while_the_rest_loads(tmp_p
         assert not (await ask(cluster.api, CASE["question"])).notices
 
 
-async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(loaded, monkeypatch):
+async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(stocked, monkeypatch):
     encode, texts = ingest.encode, ["fine", "bad " * 100, "fine too"]
 
     def failing(model, router, passages, cosine):
@@ -146,50 +134,24 @@ async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(
 
     with monkeypatch.context() as patch:
         patch.setattr(ingest, "encode", failing)
-        await put(loaded.api, texts, "failing")
-    assert (await bank_status(loaded.api, "failing")).failed_passages == 1
-    assert await found(loaded.api, "failing") == {0: "0", 2: "2"}
-    await put(loaded.api, texts, "failing")
-    assert await found(loaded.api, "failing") == {0: "0", 2: "2", 3: "1"}
+        await put(stocked.api, texts, "failing")
+    assert (await bank_status(stocked.api, "failing")).failed_passages == 1
+    assert await found(stocked.api, "failing") == {0: "0", 2: "2"}
+    await put(stocked.api, texts, "failing")
+    assert await found(stocked.api, "failing") == {0: "0", 2: "2", 3: "1"}
 
 
-async def test_a_restart_encodes_nothing_and_a_lost_replica_is_encoded_again(tmp_path, encoded):
-    async def run(expected_encodings):
-        encoded.clear()
-        async with start_cluster(tmp_path, shards=2, replicas=2, corpus=tiny.CORPUS) as cluster:
-            assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
-            assert len(encoded) in expected_encodings
-            chunks = [sum(shard.chunks for shard in memory._shards.values()) for memory in cluster.memory]
-            assert chunks[:2] == chunks[2:]
-
-    await run([40])
-    await run([0])
-    shutil.rmtree(tmp_path / "memory" / "replica-1" / "shard-0")
-    await run(range(15, 25))
-
-
-async def test_a_bank_grows_onto_new_shards_and_is_refused_fewer(tmp_path):
-    async with start_cluster(tmp_path, corpus=tiny.CORPUS[:20]):
+async def test_a_saved_bank_refuses_another_model(tmp_path, catalog):
+    async with start_cluster(tmp_path, catalog=catalog, corpus=["a"], grpc=False):
         pass
-    async with start_cluster(tmp_path, shards=2) as cluster:
-        assert len(await found(cluster.api)) == 20
-        await put(cluster.api, tiny.CORPUS)
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
-        await eventually(lambda: all(memory._shards for memory in cluster.memory))
-    with pytest.raises(Mismatch, match="spread over 2 shards, and the cluster has 1"):
-        async with start_cluster(tmp_path):
+    with pytest.raises(Mismatch, match=r"doesn't match the bank 'default'.*config.*msa reindex"):
+        async with start_cluster(tmp_path, tiny.variant(tmp_path / "model", rope_theta=1e4), catalog=catalog):
             pass
 
 
-async def test_a_saved_bank_refuses_another_model_and_a_later_format(tmp_path):
-    async with start_cluster(tmp_path, corpus=["a"], grpc=False):
-        pass
-    with pytest.raises(Mismatch, match=r"doesn't match the bank 'default'.*config"):
-        async with start_cluster(tmp_path, tiny.variant(tmp_path / "model", rope_theta=1e4), grpc=False):
-            pass
-    catalog = sqlite3.connect(tmp_path / "catalog.sqlite", isolation_level=None)
-    catalog.execute("UPDATE format_version SET version = 99")
-    catalog.close()
-    with pytest.raises(Mismatch, match="format 99"):
-        async with start_cluster(tmp_path, grpc=False):
-            pass
+async def test_the_last_of_an_id_in_one_message_wins(stocked):
+    documents = [api.Document(id="a", text=text) for text in ("one", "two", "two", "three")]
+    outcome = await stocked.api.put_documents(stream_of(put_requests("repeats", documents)))
+    assert (outcome.added, outcome.replaced, outcome.unchanged) == (1, 2, 1)
+    assert await found(stocked.api, "repeats") == {2: "a"}
+    assert (await bank_status(stocked.api, "repeats")).documents == 1

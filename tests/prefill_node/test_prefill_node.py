@@ -8,7 +8,7 @@ from msa_core.errors import InvalidArgument, Mismatch
 from msa_core.model.decoder import Layer
 from msa_core.model.loader import load_model
 from msa_core.proto import node
-from msa_core.rpc.frames import TensorReader
+from msa_core.rpc.tensors import TensorReader
 from msa_core.settings import NodeSettings
 from prefill_node import router as router_module
 from prefill_node.encoder import projections

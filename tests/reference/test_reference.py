@@ -10,26 +10,28 @@ from memory_node.recovery import recover
 from msa_core.proto import api
 from msa_core.sampling import Stopping
 from msa_core.settings import NodeSettings
-from msa_server.launcher.layout import Layout
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
 from tests.support import oracle, tiny
 from tests.support.cluster import ask, put, start_cluster
 from tests.support.steps import greedy, memory_prompt, start_of, take
 
 LAYOUTS = [
-    pytest.param((Layout(), "cpu"), id="embedded"),
-    pytest.param((Layout(shards=1, embedded=False), "cpu"), id="processes-1-shard"),
-    pytest.param((Layout(shards=3, embedded=False), "cpu"), id="processes-3-shards"),
-    pytest.param((Layout(shards=3, embedded=False), "cuda"), id="cuda", marks=pytest.mark.gpu),
+    pytest.param((Layout(), 1, "cpu"), id="embedded"),
+    pytest.param((Layout(embedded=False), 1, "cpu"), id="processes-1-shard"),
+    pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards"),
+    pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
 ROUNDS = [(case["index"], r, golden) for case in tiny.CASES for r, golden in enumerate(case["rounds"])]
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
 async def gateway(request, tmp_path_factory):
-    layout, device = request.param
+    (layout, shards, device), data = request.param, tmp_path_factory.mktemp("data")
     settings = NodeSettings(device=device, kv_tokens=32768)
-    async with local_cluster(tiny.checkpoint(), tmp_path_factory.mktemp("data"), settings, layout) as gateway:
+    stored = GatewaySettings(catalog_file(data), shards)
+    async with local_cluster(tiny.checkpoint(), data, stored, settings, layout) as gateway:
         await put(gateway, tiny.CORPUS)
         yield gateway
 

@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import inspect
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msa_core.proto import api, node
@@ -10,8 +13,9 @@ from msa_core.rpc.server import Server
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_server.client import connect, put_requests
-from msa_server.gateway.service import Gateway, open_gateway
-from msa_server.launcher.layout import memory_folder
+from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.layout import catalog_file, memory_folder
 from msa_server.launcher.roles import hosting
 from msa_server.services import Api
 from tests.support import tiny
@@ -25,6 +29,8 @@ class Cluster:
     memory: list
     prefill: list
     decode: list
+    # Opens one more gateway on the same catalog and nodes.
+    another_gateway: Callable
 
     @property
     def blocks_in_use(self):
@@ -40,30 +46,54 @@ async def behind_port(service, *names):
 
 @contextlib.asynccontextmanager
 async def start_cluster(
-    data, checkpoint=None, *, shards=1, replicas=1, prefill=1, decode=1, grpc=True, corpus=None, **settings
+    data,
+    checkpoint=None,
+    *,
+    shards=1,
+    replicas=1,
+    prefill=1,
+    decode=1,
+    grpc=True,
+    corpus=None,
+    catalog=None,
+    other_models=False,
+    **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
+    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models)
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
         host = await stack.enter_async_context(hosting(settings, peers))
-        model = await host.load(checkpoint)
-        nodes = {
-            "Memory": [
-                host.memory(memory_folder(data, r), s, settings) for r in range(replicas) for s in range(shards)
-            ],
-            "Prefill": [await host.prefill(model) for _ in range(prefill)],
-            "Decode": [await host.decode(model) for _ in range(decode)],
-        }
-        addresses = []
-        for role, services in nodes.items():
-            for service in services:
-                if grpc:
-                    addresses.append(await stack.enter_async_context(behind_port(service, f"{role}Service")))
-                else:
-                    addresses.append(f"embedded:{len(addresses)}")
-                    peers.add(addresses[-1], service)
-        client = gateway = await stack.enter_async_context(open_gateway(checkpoint, data, peers, addresses, shards))
-        address = ""
+        # Nodes that are started later must still outlive the gateway.
+        ports = await stack.enter_async_context(contextlib.AsyncExitStack())
+        model, nodes, addresses = await host.load(checkpoint), {"Memory": [], "Prefill": [], "Decode": []}, []
+
+        async def start(role, service):
+            nodes[role].append(service)
+            if grpc:
+                addresses.append(await ports.enter_async_context(behind_port(service, f"{role}Service")))
+            else:
+                addresses.append(f"embedded:{len(addresses)}")
+                peers.add(addresses[-1], service)
+            return addresses[-1]
+
+        async def start_replica(replica, shard):
+            return await start("Memory", host.memory(memory_folder(data, replica), shard, settings))
+
+        async def start_shard(shard):
+            return [await start_replica(replica, shard) for replica in range(replicas)]
+
+        def another_gateway():
+            return open_gateway(checkpoint, gateway_settings, peers, addresses)
+
+        for replica, shard in itertools.product(range(replicas), await shards_to_start(gateway_settings)):
+            await start_replica(replica, shard)
+        for _ in range(prefill):
+            await start("Prefill", await host.prefill(model))
+        for _ in range(decode):
+            await start("Decode", await host.decode(model))
+        client = gateway = await stack.enter_async_context(another_gateway())
+        gateway.start_shard, address = start_shard, ""
         if grpc:
             server = Server("127.0.0.1", 0)
             await stack.enter_async_context(
@@ -73,13 +103,14 @@ async def start_cluster(
             client, address = await stack.enter_async_context(connect(server.address)), server.address
         if corpus:
             await put(client, corpus)
-        yield Cluster(client, gateway, address, *nodes.values())
+        yield Cluster(client, gateway, address, *nodes.values(), another_gateway)
 
 
 async def put(client, texts, bank="", background=False, **settings):
-    """`texts` is a list, whose ids are its indices, or a dict by id."""
+    """`texts` is a list, whose ids are its indices, or a dict by id. A text may be a (text, metadata) pair."""
     pairs = texts.items() if isinstance(texts, dict) else enumerate(texts)
-    documents = [api.Document(id=str(id), text=text) for id, text in pairs]
+    contents = ((id, *(text if isinstance(text, tuple) else (text, None))) for id, text in pairs)
+    documents = [api.Document(id=str(id), text=text, metadata=metadata) for id, text, metadata in contents]
     requests = list(put_requests(bank, documents, api.BankSettings(**settings)))
     requests[0].background = background
     return await client.put_documents(stream_of(requests))
@@ -97,7 +128,30 @@ async def search(client, question, **fields):
     return (await client.search(api.SearchRequest(question=question, **fields))).hits
 
 
+async def delete(client, *ids, bank=""):
+    await client.delete_documents(api.DeleteDocumentsRequest(bank=bank, ids=ids))
+
+
+async def compact(client, bank=""):
+    return await client.compact_bank(api.CompactBankRequest(name=bank))
+
+
+async def listed(client, bank=""):
+    pages = client.list_documents(api.ListDocumentsRequest(bank=bank))
+    return {document.id: document.text async for page in pages for document in page.documents}
+
+
+async def scores(client, question="anything", **fields):
+    """Of every passage that can be found, by (id, number)."""
+    return {(hit.id, hit.number): hit.score for hit in await search(client, question, limit=1000, **fields)}
+
+
+async def bank_status(client, name="default"):
+    return next(bank for bank in (await client.list_banks(api.ListBanksRequest())).banks if bank.name == name)
+
+
 async def eventually(condition, seconds=20):
+    """`condition` may be a coroutine function."""
     async with asyncio.timeout(seconds):
-        while not condition():
+        while not (await outcome if inspect.isawaitable(outcome := condition()) else outcome):
             await asyncio.sleep(0.01)

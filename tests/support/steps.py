@@ -3,7 +3,7 @@
 import torch
 
 from msa_core.proto import api, node
-from msa_core.rpc.frames import TensorReader
+from msa_core.rpc.tensors import TensorReader
 from msa_core.sampling import Sampling, Stopping
 from msa_server.gateway.answering.view import View
 

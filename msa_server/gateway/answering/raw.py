@@ -1,6 +1,7 @@
 """Generate: one round on the caller's own prompt."""
 
 import asyncio
+import contextlib
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
@@ -17,20 +18,27 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
     run = Run(context, request.sampling, request.stopping)
     tokens = await asyncio.to_thread(_tokenize, context, request)
     prompt = node.Prompt(token_ids=tokens.ids)
-    if request.HasField("memory"):
-        view = await View.open(context, request.memory.bank, request.memory.routing)
-        if not view.bank.settings.pooled_kv:
-            raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
-        prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
-        if not view.routable:
-            prompt.ClearField("memory")
-        for notice in view.notices:
-            yield api.GenerateResponse(notice=notice)
+    with contextlib.ExitStack() as stack:
+        if request.HasField("memory"):
+            view = await View.open(context, request.memory.bank, request.memory.routing, request.memory.filter)
+            stack.enter_context(view.pinned())
+            if not view.bank.settings.pooled_kv:
+                raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
+            prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
+            if not view.routable:
+                prompt.ClearField("memory")
+            for notice in view.notices:
+                yield api.GenerateResponse(notice=notice)
+        async with contextlib.aclosing(_complete(context, run, prompt, request.HasField("memory"))) as events:
+            async for event in events:
+                yield event
 
+
+async def _complete(context: Context, run: Run, prompt: node.Prompt, routed: bool) -> Stream[api.GenerateResponse]:
     detokenizer, stops = Detokenizer(context.tokenizer.decode), StopStrings(run.stops)
     token_ids, texts, finish = [], [], api.FINISH_REASON_LENGTH
     async with run.generate(prompt) as generation:
-        if request.HasField("memory"):
+        if routed:
             yield api.GenerateResponse(round=generation.round)
         async for token in generation.tokens():
             if kept := run.keeps(token):

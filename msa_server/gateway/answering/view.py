@@ -1,14 +1,18 @@
 """A bank as one request reads it: one version, with the request's routing settings."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Self
+
+from google.protobuf.struct_pb2 import Struct
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, Reductions, selection_of
 from msa_server import limits
-from msa_server.gateway.catalog import log, reading
+from msa_server.gateway.answering.filtering import allows
+from msa_server.gateway.catalog import banks, log, reading
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context
 from msa_server.gateway.text.templates import Passage
@@ -26,20 +30,29 @@ class View:
     reductions: Reductions
     # By layer, if the request gave its selections.
     given: Mapping[int, Sequence[int]] | None
+    # The request's filter, as a bit per passage.
+    allowed: bytes | None
     notices: list[str]
 
     @classmethod
-    async def open(cls, context: Context, name: str, routing: api.Routing) -> Self:
+    async def open(cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None) -> Self:
         bank, native = await context.bank(name), context.checkpoint.native
+        banks.require_model(bank, context.cluster.fingerprint)
         top_k, reductions = (native.top_k, native.reductions) if native else (_ADAPTED_TOP_K, _ADAPTED_REDUCTIONS)
         if callers := routing.HasField("top_k"):
             top_k = limits.require_between("top_k", routing.top_k, 1, limits.TOP_K)
         reductions = reductions.overridden_by(routing.reductions)
         given = _given(bank, routing.selections) if routing.HasField("selections") else None
-        view = cls(context, bank, top_k, callers, reductions, given, await _notices(context, bank))
+        allowed = await context.filters.allowed(bank, filter or Struct())
+        view = cls(context, bank, top_k, callers, reductions, given, allowed, await _notices(context, bank, allowed))
         if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
-            raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}")
+            within = "" if allowed is None else " within the filter"
+            raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
         return view
+
+    def pinned(self) -> AbstractContextManager[None]:
+        """Keeps its version readable while the block runs."""
+        return self.context.presence.reading(self.bank)
 
     @property
     def given_numbers(self) -> list[int]:
@@ -53,7 +66,8 @@ class View:
 
     async def passages(self, numbers: Collection[int]) -> dict[int, Passage]:
         """Those that this request may see."""
-        return await self.context.catalog.read(reading.visible_passages, self.bank, numbers) if numbers else {}
+        wanted = [number for number in numbers if allows(self.allowed, number)]
+        return await self.context.catalog.read(reading.visible_passages, self.bank, wanted) if wanted else {}
 
     async def prompt(self, token_ids: list[int], routing_indices: Sequence[int]) -> node.Prompt:
         """Stage 2's input."""
@@ -73,14 +87,15 @@ class View:
             version=bank.visible_version,
             shards=[
                 await self.context.cluster.replicas(shard)
-                for shard, first_version in bank.shards.items()
-                if first_version <= bank.visible_version
+                for shard, share in bank.shards.items()
+                if share.needed_at(bank.visible_version)
             ],
             layers=bank.settings.router_layers,
             top_k=self.top_k,
             reductions=self.reductions.to_proto(),
             given=[selection_of(layer, (Hit(n, 0) for n in numbers)) for layer, numbers in (given or {}).items()],
             max_chunks=min(selected, bank.next_number) * bank.max_chunks,
+            allowed=self.allowed,
         )
 
 
@@ -95,7 +110,7 @@ def search_hit_of(passage: Passage, score: float) -> api.SearchHit:
 def _reference(passage: Passage) -> dict[str, Any]:
     span = api.Span(start=passage.start, end=passage.start + len(passage.text))
     place = {"id": passage.document_id, "number": passage.number, "span": span, "page": passage.page}
-    return place | {"text": passage.text, "title": passage.title}
+    return place | {"text": passage.text, "title": passage.title, "metadata": passage.metadata or None}
 
 
 def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:
@@ -110,9 +125,9 @@ def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:
     return given
 
 
-async def _notices(context: Context, bank: Bank) -> list[str]:
-    if bank.visible_version < bank.version:
-        pending = (await context.catalog.read(log.backlog, bank, bank.visible_version)).passages
-        if pending:
-            return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
-    return [] if bank.chunks else [f"the bank {quoted(bank.name)} is empty"]
+async def _notices(context: Context, bank: Bank, allowed: bytes | None) -> list[str]:
+    if bank.visible_version < bank.version and (pending := await context.catalog.read(log.pending, bank)):
+        return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
+    if not bank.passages:
+        return [f"the bank {quoted(bank.name)} is empty"]
+    return [] if allowed is None or allowed.strip(b"\0") else ["no document matches the filter"]

@@ -4,5 +4,6 @@ Every write appends to the bank's log. A change has a `position`, and takes effe
 which is the position of the last change of its document's write. So any position is a consistent
 snapshot, in which each document is wholly old or wholly new.
 
-`banks`, `documents` and `log` are plain functions of a connection; `Database` runs them in a transaction.
+The modules here are plain functions of a connection. `Database` runs them in a transaction, and
+writers take turns, so none of them locks a row.
 """

@@ -1,17 +1,42 @@
 """Banks and their routers."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from enum import StrEnum
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.fingerprint import Fingerprint, router_hash
 from msa_core.proto import node
 from msa_server.gateway.bank_settings import BankSettings
-from msa_server.gateway.catalog.schema import banks, changes, deleted_banks, documents, passages, routers, shards
+from msa_server.gateway.catalog import schema
+from msa_server.gateway.catalog.schema import banks, deleted_banks, routers, shards
+
+
+class Stage(StrEnum):
+    SERVING = "serving"
+    # A snapshot is being read into it.
+    RESTORING = "restoring"
+    # It is being reindexed: first the text is copied, and then it is encoded.
+    COPYING = "copying"
+    BUILDING = "building"
+    # Another has taken its place, and requests may still be reading it.
+    RETIRED = "retired"
+
+
+class Share(NamedTuple):
+    """A bank's part of one shard."""
+
+    chunks: int
+    first_version: int
+    last_version: int
+
+    def needed_at(self, version: int) -> bool:
+        return self.first_version <= version and (self.chunks > 0 or version < self.last_version)
 
 
 @dataclass(frozen=True)
@@ -20,18 +45,17 @@ class Bank:
     uuid: str
     fingerprint: Fingerprint
     settings: BankSettings
+    lineage: str = ""
+    stage: Stage = Stage.SERVING
     router: str = ""
     next_number: int = 0
     version: int = 0
     visible_version: int = 0
+    horizon: int = 0
+    documents: int = 0
+    passages: int = 0
     max_chunks: int = 0
-    chunks: int = 0
-    # The first version that has anything on each shard.
-    shards: dict[int, int] = field(default_factory=dict)
-
-    @property
-    def shard_count(self) -> int:
-        return max(self.shards, default=0) + 1
+    shards: dict[int, Share] = field(default_factory=dict)
 
     def to_proto(self) -> node.Bank:
         return node.Bank(
@@ -40,12 +64,12 @@ class Bank:
             router=self.router,
             cosine=self.settings.cosine,
             pooled_kv=self.settings.pooled_kv,
+            horizon=self.horizon,
         )
 
 
 def find(db: Connection, name: str) -> Bank | None:
-    row = db.execute(select(banks).where(banks.c.name == name)).first()
-    return None if row is None else _bank(db, row)
+    return next(iter(_select(db, banks.c.name == name, banks.c.stage == Stage.SERVING)), None)
 
 
 def get(db: Connection, name: str) -> Bank:
@@ -55,15 +79,32 @@ def get(db: Connection, name: str) -> Bank:
 
 
 def current(db: Connection, bank: Bank) -> Bank:
-    """Its latest state, unless it has been deleted, even if another has taken its name."""
+    """Its latest state, or that of the bank it was reindexed into. Not a stranger that has taken its name."""
     latest = find(db, bank.name)
-    if latest is None or latest.uuid != bank.uuid:
-        raise NotFound(f"there is no bank {quoted(bank.name)}, or it was deleted meanwhile")
+    if latest is None or latest.lineage != bank.lineage:
+        raise _gone(bank)
     return latest
 
 
+def again(db: Connection, bank: Bank) -> Bank:
+    """Its latest state, at whatever stage."""
+    if found := _select(db, banks.c.uuid == bank.uuid):
+        return found[0]
+    raise _gone(bank)
+
+
 def every(db: Connection) -> list[Bank]:
-    return [_bank(db, row) for row in db.execute(select(banks).order_by(banks.c.name)).all()]
+    """At all stages."""
+    return _select(db)
+
+
+def create(
+    db: Connection, name: str, fingerprint: Fingerprint, settings: BankSettings, stage: Stage, lineage: str = ""
+) -> Bank:
+    id = uuid.uuid4().hex
+    values = {"fingerprint": vars(fingerprint), "settings": vars(settings), "lineage": lineage or id}
+    db.execute(banks.insert().values(uuid=id, name=_slot(name, id, stage), stage=stage, **values))
+    return _select(db, banks.c.uuid == id)[0]
 
 
 def ensure(
@@ -75,28 +116,49 @@ def ensure(
 ) -> Bank:
     """Creates the bank if it is new. `choose` may change its settings until it has held a document."""
     bank = find(db, name)
-    settings = choose(bank.settings if bank else defaults)
     if bank is None:
-        values = {"name": name, "fingerprint": vars(fingerprint), "settings": vars(settings)}
-        db.execute(banks.insert().values(uuid=uuid.uuid4().hex, **values))
-    elif differing := [key for key, value in vars(settings).items() if value != getattr(bank.settings, key)]:
+        return create(db, name, fingerprint, choose(defaults), Stage.SERVING)
+    require_model(bank, fingerprint)
+    settings = choose(bank.settings)
+    if differing := [key for key, value in vars(settings).items() if value != getattr(bank.settings, key)]:
         if bank.next_number:
             raise Mismatch(
                 f"the bank {quoted(name)} is encoded with {differing[0]} = {getattr(bank.settings, differing[0])}; "
-                "other settings need a new bank"
+                "other settings need a new bank, or `msa reindex`"
             )
-        db.execute(banks.update().where(banks.c.name == name).values(settings=vars(settings)))
+        update(db, bank, settings=vars(settings))
     return get(db, name)
 
 
-def delete(db: Connection, name: str) -> Bank:
-    bank = get(db, name)
-    for table in (changes, passages, documents, shards):
-        db.execute(table.delete().where(table.c.bank == bank.uuid))
-    db.execute(banks.delete().where(banks.c.uuid == bank.uuid))
+def require_model(bank: Bank, fingerprint: Fingerprint) -> None:
+    try:
+        bank.fingerprint.require(fingerprint, f"the bank {quoted(bank.name)}", "this model")
+    except Mismatch as error:
+        raise Mismatch(f"{error}; `msa reindex` encodes a bank again") from None
+
+
+def update(db: Connection, bank: Bank, **values: Any) -> None:
+    db.execute(banks.update().where(banks.c.uuid == bank.uuid).values(values))
+
+
+def set_stage(db: Connection, bank: Bank, stage: Stage) -> None:
+    update(db, bank, stage=stage, name=_slot(bank.name, bank.uuid, stage))
+
+
+def delete(db: Connection, name: str) -> None:
+    """With whatever is being built from it, or has been replaced by it."""
+    for bank in _select(db, banks.c.lineage == get(db, name).lineage):
+        discard(db, bank)
+
+
+def discard(db: Connection, bank: Bank) -> None:
+    if not db.execute(banks.delete().where(banks.c.uuid == bank.uuid)).rowcount:
+        return
+    for table in schema.metadata.tables.values():
+        if "bank" in table.c:
+            db.execute(table.delete().where(table.c.bank == bank.uuid))
     db.execute(routers.delete().where(routers.c.hash.not_in(select(banks.c.router))))
     db.execute(deleted_banks.insert().values(uuid=bank.uuid))
-    return bank
 
 
 def deleted(db: Connection) -> list[str]:
@@ -112,15 +174,32 @@ def set_router(db: Connection, bank: Bank, data: bytes) -> None:
 
 
 def router(db: Connection, name: str) -> bytes:
-    return bytes(db.execute(select(routers.c.data).where(routers.c.hash == name)).scalar_one())
+    if data := db.scalar(select(routers.c.data).where(routers.c.hash == name)):
+        return bytes(data)
+    raise NotFound("the bank was deleted meanwhile, with its router")
 
 
-def _bank(db: Connection, row: Row[Any]) -> Bank:
-    used = db.execute(select(shards).where(shards.c.bank == row.uuid).order_by(shards.c.shard)).all()
-    parsed: dict[str, Any] = {
-        "fingerprint": Fingerprint(**row.fingerprint),
-        "settings": BankSettings.from_json(row.settings),
-        "chunks": sum(shard.chunks for shard in used),
-        "shards": {shard.shard: shard.first_version for shard in used},
-    }
-    return Bank(**row._asdict() | parsed)
+def _slot(name: str, id: str, stage: Stage) -> str:
+    return name if stage == Stage.SERVING else f"{name}/{id}"
+
+
+def _gone(bank: Bank) -> NotFound:
+    return NotFound(f"there is no bank {quoted(bank.name)}, or it was deleted meanwhile")
+
+
+def _select(db: Connection, *conditions: ColumnElement[bool]) -> list[Bank]:
+    shares: defaultdict[str, dict[int, Share]] = defaultdict(dict)
+    query = select(banks, shards).outerjoin(shards, shards.c.bank == banks.c.uuid).where(*conditions)
+    found: dict[str, Bank] = {}
+    for row in db.execute(query.order_by(banks.c.name, shards.c.shard)):
+        if row.shard is not None:
+            shares[row.uuid][row.shard] = Share(row.chunks, row.first_version, row.last_version)
+        if row.uuid not in found:
+            values: dict[str, Any] = {column: getattr(row, column) for column in banks.c.keys()} | {  # noqa: SIM118
+                "name": row.name.partition("/")[0],
+                "stage": Stage(row.stage),
+                "fingerprint": Fingerprint(**row.fingerprint),
+                "settings": BankSettings.from_json(row.settings),
+            }
+            found[row.uuid] = Bank(**values, shards=shares[row.uuid])
+    return list(found.values())

@@ -1,9 +1,9 @@
 """Reads documents and passages."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
-from sqlalchemy import Connection, Row, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, func, or_, select
 
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
@@ -15,24 +15,16 @@ _PAGE_BYTES = 1 << 20
 _PAGE_DOCUMENTS = 512
 
 
-class Counts(NamedTuple):
-    documents: int
-    passages: int
-    failed_passages: int
+def numbered(db: Connection, bank: Bank, numbers: Collection[int], *also: ColumnElement[bool]) -> dict[int, Passage]:
+    rows = db.execute(select(passages).where(passages.c.bank == bank.uuid, passages.c.number.in_(numbers), *also))
+    return {row.number: passage_of(row) for row in rows}
 
 
 def visible_passages(db: Connection, bank: Bank, numbers: Collection[int]) -> dict[int, Passage]:
     """Those of `numbers` that exist at the version that `bank` was read at."""
-    rows = db.execute(
-        select(passages).where(
-            passages.c.bank == bank.uuid,
-            passages.c.number.in_(numbers),
-            passages.c.added <= bank.visible_version,
-            or_(passages.c.removed.is_(None), passages.c.removed > bank.visible_version),
-            passages.c.failure.is_(None),
-        )
-    )
-    return {row.number: passage_of(row) for row in rows}
+    version, of = bank.visible_version, passages.c
+    unremoved = or_(of.removed.is_(None), of.removed > version)
+    return numbered(db, bank, numbers, of.added <= version, unremoved, of.failure.is_(None))
 
 
 def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[int]]:
@@ -45,26 +37,26 @@ def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[in
             passages.c.bank == bank.uuid, passages.c.document == id, passages.c.removed.is_(None)
         )
     )
-    return _document(row), sorted(numbers)
+    return document_of(row), sorted(numbers)
 
 
-def page(db: Connection, bank: Bank, after: int, request: api.ListDocumentsRequest) -> tuple[list[api.Document], int]:
-    """Some documents written after the version `after`, and the version of the last."""
-    columns = (documents.c.id, documents.c.version) if request.ids_only else documents.columns
-    query = select(*columns).where(documents.c.bank == bank.uuid, documents.c.version > after)
-    if request.HasField("source"):
-        query = query.where(documents.c.source == request.source)
-    found: list[api.Document] = []
+def page(db: Connection, bank: Bank, after: int, source: str | None = None, ids_only: bool = False) -> list[Row[Any]]:
+    """The rows of some documents written after the version `after`, in order."""
+    of = documents.c
+    query = select(*((of.id, of.version) if ids_only else of)).where(of.bank == bank.uuid, of.version > after)
+    if source is not None:
+        query = query.where(of.source == source)
+    found: list[Row[Any]] = []
     size = 0
-    with db.execute(query.order_by(documents.c.version).limit(_PAGE_DOCUMENTS)) as rows:
+    # Streamed, because so many documents could be gigabytes.
+    query = query.order_by(of.version).limit(_PAGE_DOCUMENTS).execution_options(stream_results=True, max_row_buffer=32)
+    with db.execute(query) as rows:
         for row in rows:
-            next_document = api.Document(id=row.id) if request.ids_only else _document(row)
-            size += next_document.ByteSize()
+            size += len(row.id.encode()) if ids_only else document_of(row).ByteSize()
             if found and size > _PAGE_BYTES:
                 break
-            found.append(next_document)
-            after = row.version
-    return found, after
+            found.append(row)
+    return found
 
 
 def preloaded_ids(db: Connection, bank: Bank, source: str) -> list[str]:
@@ -72,17 +64,15 @@ def preloaded_ids(db: Connection, bank: Bank, source: str) -> list[str]:
     return list(db.scalars(select(documents.c.id).where(*mine)))
 
 
-def counts(db: Connection, bank: Bank) -> Counts:
-    live = (passages.c.bank == bank.uuid, passages.c.removed.is_(None))
-    return Counts(
-        db.execute(select(func.count()).where(documents.c.bank == bank.uuid)).scalar_one(),
-        *db.execute(select(func.count(), func.count(passages.c.failure)).where(*live)).one(),
-    )
+def failed_passages(db: Connection, bank: Bank) -> int:
+    failed = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), passages.c.removed.is_(None))
+    return db.execute(select(func.count()).where(*failed)).scalar_one()
 
 
 def passage_of(row: Row[Any]) -> Passage:
-    return Passage(row.number, row.document, row.title, row.text, row.start, row.page)
+    return Passage(row.number, row.document, row.title, row.text, row.start, row.page, row.metadata)
 
 
-def _document(row: Row[Any]) -> api.Document:
-    return api.Document(id=row.id, title=row.title, text=row.text, source=row.source, page_starts=row.page_starts)
+def document_of(row: Row[Any]) -> api.Document:
+    content = {"title": row.title, "text": row.text, "page_starts": row.page_starts, "metadata": row.metadata or None}
+    return api.Document(id=row.id, source=row.source, **content)

@@ -1,18 +1,54 @@
-"""The catalog's tables."""
+"""The catalog's tables as they are today. A change here needs a new file in migrations/versions."""
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Index, Integer, LargeBinary, MetaData, Table, Text
+from typing import Any
 
-FORMAT_VERSION = 1
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+)
+from sqlalchemy.types import TypeEngine
+
+FORMAT_VERSION = 2
+
+
+class UserText(TypeDecorator[str]):
+    """Any Unicode, ordered by code point. PostgreSQL's own text refuses NUL, so there it is UTF-8 bytes."""
+
+    impl = Text
+    cache_ok = True
+
+    def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
+        return dialect.type_descriptor(LargeBinary()) if dialect.name == "postgresql" else Text()
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> Any:
+        return value.encode() if value is not None and dialect.name == "postgresql" else value
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> str | None:
+        return value.decode() if isinstance(value, bytes) else value
+
 
 metadata = MetaData()
 
-format_version = Table("format_version", metadata, Column("version", Integer, primary_key=True))
+# Beside Alembic's own table, so that any release can tell a later format without knowing its migrations.
+format_version = Table("format_version", metadata, Column("version", Integer, primary_key=True, autoincrement=False))
 
 banks = Table(
     "banks",
     metadata,
     Column("uuid", Text, primary_key=True),
-    Column("name", Text, nullable=False, unique=True),
+    # Of a bank that isn't serving, NAME/UUID.
+    Column("name", UserText, nullable=False, unique=True),
     Column("fingerprint", JSON, nullable=False),
     Column("settings", JSON, nullable=False),
     Column("router", Text, nullable=False, default=""),
@@ -22,6 +58,13 @@ banks = Table(
     Column("visible_version", BigInteger, nullable=False, default=0),
     # Of the largest passage so far. It bounds what a decode node reserves.
     Column("max_chunks", Integer, nullable=False, default=0),
+    # Shared with the banks that it is reindexed into, so that writers can follow it there.
+    Column("lineage", Text, nullable=False),
+    Column("stage", Text, nullable=False),
+    Column("documents", BigInteger, nullable=False, default=0),
+    Column("passages", BigInteger, nullable=False, default=0),
+    # What was removed at or before this version has been purged.
+    Column("horizon", BigInteger, nullable=False, default=0),
 )
 
 # A replica that was down when a bank was deleted is told when it comes back.
@@ -31,29 +74,43 @@ routers = Table(
     "routers", metadata, Column("hash", Text, primary_key=True), Column("data", LargeBinary, nullable=False)
 )
 
+# The cluster's shards.
+topology = Table(
+    "topology",
+    metadata,
+    Column("shard", Integer, primary_key=True, autoincrement=False),
+    Column("state", Text, nullable=False),
+    # Set if it was added while serving: the addresses that were given then, if any.
+    Column("nodes", JSON(none_as_null=True)),
+)
+
+# Each bank's share of a shard.
 shards = Table(
     "shards",
     metadata,
     Column("bank", Text, primary_key=True),
     Column("shard", Integer, primary_key=True),
     Column("chunks", BigInteger, nullable=False),
-    # Earlier versions of the bank have nothing on this shard.
+    # The versions of its first and last changes.
     Column("first_version", BigInteger, nullable=False),
+    Column("last_version", BigInteger, nullable=False),
 )
 
 documents = Table(
     "documents",
     metadata,
     Column("bank", Text, primary_key=True),
-    Column("id", Text, primary_key=True),
+    Column("id", UserText, primary_key=True),
     Column("version", BigInteger, nullable=False),
+    # Of all that is encoded, which leaves out the metadata.
     Column("digest", Text, nullable=False),
-    Column("source", Text, nullable=False),
+    Column("source", UserText, nullable=False),
     # It came from --corpus.
     Column("preloaded", Boolean, nullable=False),
     Column("page_starts", JSON, nullable=False),
-    Column("title", Text, nullable=False),
-    Column("text", Text, nullable=False),
+    Column("title", UserText, nullable=False),
+    Column("text", UserText, nullable=False),
+    Column("metadata", JSON, nullable=False),
     Index("documents_in_order", "bank", "version"),
 )
 
@@ -63,17 +120,35 @@ passages = Table(
     metadata,
     Column("bank", Text, primary_key=True),
     Column("number", BigInteger, primary_key=True),
-    Column("document", Text, nullable=False),
+    Column("document", UserText, nullable=False),
     Column("shard", Integer, nullable=False),
     Column("chunks", Integer, nullable=False),
     Column("added", BigInteger, nullable=False),
     Column("removed", BigInteger),
-    Column("failure", Text),
+    Column("failure", UserText),
     Column("start", Integer, nullable=False),
     Column("page", Integer),
-    Column("title", Text, nullable=False),
-    Column("text", Text, nullable=False),
+    Column("title", UserText, nullable=False),
+    Column("text", UserText, nullable=False),
+    Column("metadata", JSON, nullable=False),
     Index("passages_by_document", "bank", "document", "removed"),
+    Index("passages_by_shard", "bank", "shard", "removed"),
+)
+
+# One value of the metadata of `count` passages from the number `first`. One of the last three is set.
+labels = Table(
+    "labels",
+    metadata,
+    Column("bank", Text, nullable=False),
+    Column("first", BigInteger, nullable=False),
+    Column("count", Integer, nullable=False),
+    Column("key", UserText, nullable=False),
+    Column("text", UserText),
+    Column("number", Double),
+    Column("flag", Boolean),
+    Index("labels_by_passage", "bank", "first"),
+    Index("labels_by_text", "bank", "key", "text"),
+    Index("labels_by_number", "bank", "key", "number"),
 )
 
 changes = Table(
@@ -85,6 +160,52 @@ changes = Table(
     Column("shard", Integer, nullable=False),
     Column("number", BigInteger, nullable=False),
     Column("removal", Boolean, nullable=False),
-    # What it costs to encode; 0 for a removal.
+    # What it costs to encode; 0 for a removal or a move.
     Column("tokens", Integer, nullable=False),
+    # For an addition that is a move, the shard that the passage leaves.
+    Column("source", Integer),
+    Index("changes_by_number", "bank", "number"),
 )
+
+# When each version past the horizon became visible. Times are seconds since 1970, by a gateway's clock.
+moments = Table(
+    "moments",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("version", BigInteger, primary_key=True),
+    Column("time", Double, nullable=False),
+)
+
+# What a gateway is doing with a bank. They expire, so a dead gateway holds nothing for long.
+leases = Table(
+    "leases",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("gateway", Text, primary_key=True),
+    # "reading" from `version` on, or "encoding".
+    Column("kind", Text, primary_key=True),
+    Column("version", BigInteger),
+    Column("expires", Double, nullable=False),
+)
+
+# A bank that is being built from the text of its `source`.
+rebuilds = Table(
+    "rebuilds",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("source", Text, nullable=False),
+    # The source's version up to which its writes have been copied.
+    Column("copied", BigInteger, nullable=False, default=0),
+    # The bank at `target` holds what the source does at `source_target`.
+    Column("target", BigInteger),
+    Column("source_target", BigInteger),
+    # Until then the source's visible version stays at or below `source_target`.
+    Column("held_until", Double, nullable=False, default=0),
+)
+
+for _name, _column, _condition in (
+    ("failed_passages", passages.c.number, passages.c.failure.is_not(None)),
+    ("removals", changes.c.version, changes.c.removal.is_(True)),
+    ("moves", changes.c.position, changes.c.source.is_not(None)),
+):
+    Index(_name, _column.table.c.bank, _column, sqlite_where=_condition, postgresql_where=_condition)

@@ -1,168 +1,156 @@
 """Puts and deletes documents: numbers their passages, places them and logs the changes."""
 
-import hashlib
 import json
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from sqlalchemy import ColumnElement, Connection, Row, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
-from msa_server.gateway.catalog import banks as bank_queries
+from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.schema import banks, changes, documents, passages, shards
+from msa_server.gateway.catalog.rows import Draft, Rows, digest
+from msa_server.gateway.catalog.schema import documents, labels, passages
+from msa_server.metadata import plain
 
+# Splits a document for a bank, given the number that its first passage will get.
+Splitter = Callable[[Bank, api.Document, int], list[Draft]]
 
-class Draft(NamedTuple):
-    """A passage that is about to be stored."""
-
-    text: str
-    start: int
-    page: int | None
-    tokens: int
-    chunks: int
-
-
-# Splits a document, given the number that its first passage will get.
-Splitter = Callable[[api.Document, int], list[Draft]]
+_RUN_DOCUMENTS = 1000
 
 
 def put(
-    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, shard_count: int, preloaded: bool
-) -> api.PutDocumentsResponse:
-    writer, outcome = _Writer(db, bank_queries.current(db, bank), shard_count), api.PutDocumentsResponse()
-    for document in batch:
-        if _tally(writer, document, preloaded, outcome):
-            writer.replace(document, split(document, writer.next_number), preloaded)
+    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, preloaded: bool
+) -> tuple[Bank, api.PutDocumentsResponse]:
+    """Also returns the bank that took the write, which is another once this one has been reindexed."""
+    bank, outcome = banks.current(db, bank), api.PutDocumentsResponse()
+    writer = Writer(db, bank, split)
+    for run in _distinct_runs(batch):
+        writer.flush()
+        for document, exists, same_text in _changed(db, bank, run, preloaded, outcome):
+            if same_text:
+                writer.relabel(document)
+            else:
+                writer.store(document, preloaded, replacing=exists)
     outcome.version = writer.finish()
-    return outcome
+    return bank, outcome
 
 
 def preview(db: Connection, bank: Bank, batch: Sequence[api.Document]) -> api.PutDocumentsResponse:
     """What `put` would report."""
-    writer, outcome = _Writer(db, bank, 0), api.PutDocumentsResponse(version=bank.version)
-    for document in batch:
-        _tally(writer, document, False, outcome)
+    outcome = api.PutDocumentsResponse(version=bank.version)
+    for run in _distinct_runs(batch):
+        _changed(db, bank, run, False, outcome)
     return outcome
 
 
-def _tally(writer: "_Writer", document: api.Document, preloaded: bool, outcome: api.PutDocumentsResponse) -> bool:
-    """Counts what becomes of the document. True if it is to be stored."""
-    old = writer.stored(document.id)
-    if old is None:
-        outcome.added += 1
-        return True
-    if old.digest == _digest(document) and not writer.has_failures(document.id):
-        outcome.unchanged += 1
-        return False
-    # A server has one --corpus, so its documents replace those of the one before.
-    if document.derived_id and old.source != document.source and not (preloaded and old.preloaded):
-        outcome.conflicts.add(id=document.id, held_by=old.source)
-        return False
-    outcome.replaced += 1
-    return True
-
-
-def _digest(document: api.Document) -> str:
-    return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
-
-
-def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> int:
-    """Returns the version without them."""
-    writer = _Writer(db, bank_queries.current(db, bank), 0)
+def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> tuple[Bank, int]:
+    """Returns the bank that took the write, and its version without them."""
+    bank = banks.current(db, bank)
+    writer = Writer(db, bank, lambda *_: [])
     for id in ids:
-        if not writer.stored(id):
+        if not writer.remove(id):
             raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(id)}; nothing was deleted")
-        writer.remove(id, 0)
-    return writer.finish()
+    return bank, writer.finish()
 
 
-class _Writer:
-    """Keeps the bank's counters and its shards' loads in memory for one transaction."""
+def _distinct_runs(batch: Iterable[api.Document]) -> Iterator[list[api.Document]]:
+    run: dict[str, api.Document] = {}
+    for document in batch:
+        if document.id in run or len(run) == _RUN_DOCUMENTS:
+            yield list(run.values())
+            run = {}
+        run[document.id] = document
+    yield list(run.values())
 
-    def __init__(self, db: Connection, bank: Bank, shard_count: int) -> None:
-        self.next_number = bank.next_number
+
+def _changed(
+    db: Connection, bank: Bank, run: list[api.Document], preloaded: bool, outcome: api.PutDocumentsResponse
+) -> list[tuple[api.Document, bool, bool]]:
+    """Counts what becomes of each. Those to be stored come with whether they exist, and with the same text."""
+    ids, of = [document.id for document in run], documents.c
+    columns = select(of.id, of.digest, of.source, of.preloaded, of.metadata)
+    stored = {row.id: row for row in db.execute(columns.where(of.bank == bank.uuid, of.id.in_(ids)))}
+    failures = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), passages.c.removed.is_(None))
+    failed = set(db.scalars(select(passages.c.document).where(*failures))) if stored else set()
+    changed = []
+    for document in run:
+        old = stored.get(document.id)
+        same_text = old is not None and old.digest == digest(document) and document.id not in failed
+        if old is None:
+            outcome.added += 1
+        elif same_text and json.dumps(old.metadata) == json.dumps(plain(document.metadata)):
+            outcome.unchanged += 1
+            continue
+        # A server has one --corpus, so its documents replace those of the one before.
+        elif document.derived_id and old.source != document.source and not (preloaded and old.preloaded):
+            outcome.conflicts.add(id=document.id, held_by=old.source)
+            continue
+        else:
+            outcome.replaced += 1
+        changed.append((document, old is not None, bool(same_text)))
+    return changed
+
+
+class Writer:
+    """Lives for one transaction, in which `bank` was read. `flush` before touching an id a second time."""
+
+    def __init__(self, db: Connection, bank: Bank, split: Splitter) -> None:
         self._db = db
-        self._uuid = bank.uuid
-        self._position = bank.version
-        self._max_chunks = bank.max_chunks
-        self._first_versions = dict(bank.shards)
-        self._shard_count = shard_count
-        self._loads = dict.fromkeys(range(shard_count), 0)
-        self._loads.update(
-            (row.shard, row.chunks) for row in db.execute(select(shards).where(shards.c.bank == bank.uuid))
-        )
-        self._changes: list[dict[str, Any]] = []
+        self._bank = bank
+        self._split = split
+        self._log = Appender(db, bank)
+        self._rows = Rows(db, bank.uuid)
+        self._next_number, self.documents, self._passages = bank.next_number, bank.documents, bank.passages
 
-    def stored(self, id: str) -> Row[str, str, bool] | None:
-        columns = select(documents.c.digest, documents.c.source, documents.c.preloaded)
-        return self._db.execute(columns.where(documents.c.bank == self._uuid, documents.c.id == id)).first()
+    def store(self, document: api.Document, preloaded: bool, replacing: bool) -> None:
+        first = self._next_number
+        drafts = self._split(self._bank, document, first)
+        if replacing:
+            self.remove(document.id, len(drafts))
+        version = self._log.position + len(drafts)
+        placed = [(d, self._log.add(number, d.chunks, version, d.tokens)) for number, d in enumerate(drafts, first)]
+        self._rows.add(document, preloaded, version, first, placed)
+        self._next_number += len(drafts)
+        self.documents += 1
+        self._passages += len(drafts)
 
-    def has_failures(self, id: str) -> bool:
-        failed = select(passages.c.number).where(self._live(id), passages.c.failure.is_not(None))
-        return self._db.execute(failed).first() is not None
+    def remove(self, id: str, additions: int = 0) -> bool:
+        """It goes at the version of the last of the `additions` that replace it. False if it isn't there."""
+        columns = select(passages.c.number, passages.c.chunks, passages.c.shard)
+        old = self._db.execute(columns.where(self._live(id))).all()
+        if not old:
+            return False
+        version = self._log.position + len(old) + additions
+        for number, chunks, shard in old:
+            self._log.remove(number, chunks, version, shard)
+        self._db.execute(passages.update().where(self._live(id)).values(removed=version))
+        self._db.execute(documents.delete().where(self._document(id)))
+        self.documents -= 1
+        self._passages -= len(old)
+        return True
 
-    def remove(self, id: str, additions: int) -> int:
-        """Returns the version at which it is gone, which waits for the `additions` that replace it."""
-        old = self._db.execute(
-            select(passages.c.number, passages.c.shard, passages.c.chunks).where(self._live(id))
-        ).all()
-        version = self._position + len(old) + additions
-        for number, shard, chunks in old:
-            self._loads[shard] -= chunks
-            self._log(version, shard, number, removal=True, tokens=0)
-        if old:
-            self._db.execute(passages.update().where(self._live(id)).values(removed=version))
-            self._db.execute(documents.delete().where(documents.c.bank == self._uuid, documents.c.id == id))
-        return version
+    def relabel(self, document: api.Document) -> None:
+        """New metadata for the same text. The passages keep their numbers, and filters see it at once."""
+        db, metadata = self._db, plain(document.metadata)
+        numbers = db.scalars(select(passages.c.number).where(self._live(document.id))).all()
+        db.execute(passages.update().where(self._live(document.id)).values(metadata=metadata))
+        relabelled = {"metadata": metadata, "version": self._log.skip()}
+        db.execute(documents.update().where(self._document(document.id)).values(relabelled))
+        db.execute(labels.delete().where(labels.c.bank == self._bank.uuid, labels.c.first == min(numbers)))
+        self._rows.label(metadata, min(numbers), len(numbers))
 
-    def replace(self, document: api.Document, drafts: list[Draft], preloaded: bool) -> None:
-        id, version = document.id, self.remove(document.id, len(drafts))
-        common = {"bank": self._uuid, "title": document.title}
-        content = {"text": document.text, "page_starts": list(document.page_starts), "digest": _digest(document)}
-        origin = {"id": id, "version": version, "source": document.source, "preloaded": preloaded}
-        self._db.execute(documents.insert(), common | content | origin)
-        rows: list[dict[str, Any]] = []
-        for draft in drafts:
-            shard = min(range(self._shard_count), key=self._loads.__getitem__)
-            self._loads[shard] += draft.chunks
-            self._first_versions.setdefault(shard, version)
-            self._max_chunks = max(self._max_chunks, draft.chunks)
-            self._log(version, shard, self.next_number, removal=False, tokens=draft.tokens)
-            place = {"number": self.next_number, "shard": shard, "chunks": draft.chunks, "added": version}
-            rows.append(common | place | {"document": id, "text": draft.text, "start": draft.start, "page": draft.page})
-            self.next_number += 1
-        self._db.execute(passages.insert(), rows)
+    def flush(self) -> None:
+        self._rows.flush()
 
     def finish(self) -> int:
-        if self._changes:
-            self._db.execute(changes.insert(), self._changes)
-            counters = {"version": self._position, "next_number": self.next_number, "max_chunks": self._max_chunks}
-            self._db.execute(banks.update().where(banks.c.uuid == self._uuid).values(counters))
-            self._db.execute(shards.delete().where(shards.c.bank == self._uuid))
-            self._db.execute(
-                shards.insert(),
-                [
-                    {"bank": self._uuid, "shard": shard, "chunks": self._loads[shard], "first_version": version}
-                    for shard, version in self._first_versions.items()
-                ],
-            )
-        return self._position
+        """Returns the bank's new version."""
+        self.flush()
+        return self._log.finish(next_number=self._next_number, documents=self.documents, passages=self._passages)
+
+    def _document(self, id: str) -> ColumnElement[bool]:
+        return (documents.c.bank == self._bank.uuid) & (documents.c.id == id)
 
     def _live(self, id: str) -> ColumnElement[bool]:
-        return (passages.c.bank == self._uuid) & (passages.c.document == id) & passages.c.removed.is_(None)
-
-    def _log(self, version: int, shard: int, number: int, removal: bool, tokens: int) -> None:
-        self._position += 1
-        self._changes.append(
-            {
-                "bank": self._uuid,
-                "position": self._position,
-                "version": version,
-                "shard": shard,
-                "number": number,
-                "removal": removal,
-                "tokens": tokens,
-            }
-        )
+        return (passages.c.bank == self._bank.uuid) & (passages.c.document == id) & passages.c.removed.is_(None)

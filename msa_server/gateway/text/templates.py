@@ -1,7 +1,8 @@
 """How passages and questions are framed for the memory, and the adapted answer's prompt."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from msa_server.gateway.text.tokenizer import Control, Piece, Tokenizer, spelled
 
@@ -15,6 +16,7 @@ class Passage:
     # Where the text begins in its document, and on which page.
     start: int = 0
     page: int | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
 
     @property
     def titled(self) -> str:
@@ -28,7 +30,7 @@ def titled(title: str, text: str) -> str:
 
 class Templates:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         # A model without ChatML's tokens uses its own beginning and end.
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
@@ -37,7 +39,7 @@ class Templates:
 
     def passage(self, number: int, text: str) -> list[int]:
         """Stage 1's input."""
-        return self._tokenizer.encode([*self._start, f"[{number}]. {text}[{number}]", *self._end]).ids
+        return self.tokenizer.encode([*self._start, f"[{number}]. {text}[{number}]", *self._end]).ids
 
     def answer_prompt(self, question: str, passages: Sequence[Passage]) -> tuple[list[int], list[int]]:
         """An adapted model's chat prompt, as the template's own opening and the rest.
@@ -47,7 +49,7 @@ class Templates:
         before, after = self._chat
         context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
         turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
-        tokens = self._tokenizer.encode([*before, turn, *after])
+        tokens = self.tokenizer.encode([*before, turn, *after])
         opening = len(spelled(before))
         cut = sum(end <= opening for _, end in tokens.offsets)
         return tokens.ids[:cut], tokens.ids[cut:]

@@ -1,0 +1,113 @@
+"""This node's copy of one bank's shard: keeps the folder and the memory in step."""
+
+import asyncio
+import contextlib
+import shutil
+from collections.abc import AsyncIterator, Iterable
+from pathlib import Path
+
+from torch import Tensor
+
+from memory_node import compaction
+from memory_node.placement import Placement
+from memory_node.recovery import recover
+from memory_node.segment import Segment
+from memory_node.shard import Shard
+from memory_node.stored import Stored
+from msa_core.errors import Corrupt, Unavailable
+from msa_core.worker import Worker
+
+# How recent a check of a segment must be before its content goes to another node, and at all.
+_EXPORT_SECONDS = 60
+_SCRUB_SECONDS = 24 * 3600
+
+
+class Replica:
+    """Shield the calls that change it: one that stopped halfway would leave the disk and the memory at odds."""
+
+    def __init__(self, folder: Path, name: str, placement: Placement, worker: Worker) -> None:
+        self.shard = Shard(name, placement)
+        self.loaded = False
+        self.lock = asyncio.Lock()
+        self._folder = folder
+        self._name = name
+        self._placement = placement
+        self._worker = worker
+        # Sound segments beyond a damaged one, which wait for the gap to be filled.
+        self._stranded: list[Stored] = []
+
+    @property
+    def gap_end(self) -> int | None:
+        return self._stranded[0].segment.after if self._stranded else None
+
+    async def load(self) -> None:
+        async with self._changing():
+            if not self.loaded:
+                await self._reload()
+
+    async def append(self, segment: Segment) -> None:
+        async with self._changing():
+            if self.loaded and segment.after == self.shard.position:
+                self.shard.check(segment)
+                await self._worker.run(self.shard.apply, await asyncio.to_thread(Stored.create, self._folder, segment))
+                await self._adopt()
+
+    async def export(self, numbers: Iterable[int]) -> dict[int, list[Tensor]]:
+        async with self._changing():
+            stays = {number: found[0] for number in numbers if (found := self.shard.stays_of(number))}
+            for stored in {stay.part.stored for stay in stays.values()}:
+                await asyncio.to_thread(stored.verify, _EXPORT_SECONDS)
+            return {number: stay.tensors() for number, stay in stays.items()}
+
+    async def compact(self, horizon: int, thorough: bool) -> bool:
+        """Rewrites one run of segments, or else checks one. False if there was nothing to do."""
+        async with self._changing():
+            shard = self.shard
+            if span := compaction.choose(shard.parts, horizon, thorough):
+                inputs = [part.stored.path for part in shard.parts[span]]
+                segment = await asyncio.to_thread(compaction.merge, shard, span, horizon)
+                merged = await asyncio.to_thread(Stored.create, self._folder, segment)
+                await self._worker.run(shard.replace, span, merged, horizon)
+                await asyncio.to_thread(_delete, inputs)
+                return True
+            checks = (part.stored.verify(_SCRUB_SECONDS) for part in shard.parts)
+            return thorough and await asyncio.to_thread(any, checks)
+
+    async def drop(self) -> None:
+        async with self._changing():
+            await self._worker.run(self.shard.release)
+            self.shard, self.loaded, self._stranded = Shard(self._name, self._placement), False, []
+            if self._folder.exists():
+                await asyncio.to_thread(shutil.rmtree, self._folder)
+
+    @contextlib.asynccontextmanager
+    async def _changing(self) -> AsyncIterator[None]:
+        """On finding damage it falls back to before it, and the gateway sends what it then lacks."""
+        async with self.lock:
+            try:
+                yield
+            except Corrupt:
+                await self._reload()
+                raise
+            except OSError as error:
+                raise Unavailable(f"can't use {self._folder.parent}: {error.strerror}") from None
+
+    async def _reload(self) -> None:
+        self._stranded = await asyncio.to_thread(recover, self._folder)
+        await self._worker.run(self.shard.release)
+        self.shard, self.loaded = Shard(self._name, self._placement), False
+        await self._adopt()
+        self.loaded = True
+
+    async def _adopt(self) -> None:
+        while self._stranded and self._stranded[0].segment.after <= self.shard.position:
+            stored = self._stranded.pop(0)
+            if stored.segment.after == self.shard.position:
+                await self._worker.run(self.shard.apply, stored)
+            else:
+                await asyncio.to_thread(_delete, [stored.path])
+
+
+def _delete(paths: Iterable[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)

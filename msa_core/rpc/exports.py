@@ -1,0 +1,33 @@
+"""Reads encoded passages from whichever memory nodes have them."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+from msa_core.errors import Corrupt, Unavailable
+from msa_core.proto import node
+from msa_core.rpc.frames import RawTensor, open_parcel
+from msa_core.rpc.peers import Peers
+
+
+@dataclass
+class Exported:
+    layers: tuple[int, ...] = ()
+    # By number: routing keys and, if the bank keeps it, pooled K/V.
+    passages: dict[int, list[RawTensor]] = field(default_factory=dict)
+
+
+async def gather_exports(peers: Peers, bank: node.Bank, numbers: Iterable[int], sources: Sequence[str]) -> Exported:
+    """A UUID and a number name the same content on any node. What no source gives is left out."""
+    found, wanted, each = Exported(), set(numbers), 1 + bank.pooled_kv
+    for address in sources:
+        if not (missing := wanted - found.passages.keys()):
+            break
+        try:
+            async with aclosing(peers.memory(address).export(node.ExportRequest(bank=bank, numbers=missing))) as stream:
+                head, tensors = await open_parcel(stream)
+        except (Unavailable, Corrupt):
+            continue
+        found.layers = tuple(head.layers) or found.layers
+        found.passages.update((number, tensors[i * each : (i + 1) * each]) for i, number in enumerate(head.numbers))
+    return found

@@ -1,0 +1,95 @@
+"""What differs between SQLite and PostgreSQL: connecting, and how transactions begin."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+
+from msa_core.errors import InvalidArgument, Unsupported
+
+_WAIT_SECONDS = 60
+# "msa-cat": every gateway's writes queue on this advisory lock.
+_WRITERS_LOCK = 0x6D73612D636174
+
+
+class Dialect(Protocol):
+    # For messages: it holds no password.
+    name: str
+    engine: Engine
+
+    def begin(self, db: Connection, writing: bool) -> None:
+        """A reader sees one state throughout. A writer has the catalog to itself, and sees the latest."""
+        ...
+
+    def erase_deleted(self) -> None:
+        """Overwrites what deleted rows left in the files, where that is ours to do."""
+        ...
+
+
+def dialect_of(location: Path | str) -> Dialect:
+    """`location` is a SQLite file, or a URL."""
+    if isinstance(location, Path):
+        return _SQLite(location)
+    try:
+        url = make_url(location)
+    except (exc.ArgumentError, ValueError):
+        url = URL.create("")
+    if url.drivername in ("postgres", "postgresql", "postgresql+psycopg"):
+        return _PostgreSQL(url)
+    if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+        return _SQLite(Path(url.database))
+    raise InvalidArgument("a catalog's URL is postgresql://USER:PASSWORD@HOST:PORT/DATABASE, or sqlite:///FILE")
+
+
+class _SQLite:
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self.name = str(path)
+        self.engine = create_engine(
+            URL.create("sqlite", database=str(path)), connect_args={"timeout": _WAIT_SECONDS}, hide_parameters=True
+        )
+        event.listen(self.engine, "connect", self._configure)
+
+    def begin(self, db: Connection, writing: bool) -> None:
+        db.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+
+    def erase_deleted(self) -> None:
+        with self.engine.connect() as db:
+            # Behind a long reader this gives up, and the write-ahead log is overwritten in its own time.
+            db.exec_driver_sql("PRAGMA busy_timeout = 1000")
+            db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            db.exec_driver_sql(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
+
+    @staticmethod
+    def _configure(connection: Any, _record: object) -> None:
+        connection.isolation_level = None  # We issue BEGIN ourselves; the driver wouldn't for reads.
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
+            connection.execute(f"PRAGMA {pragma}")
+
+
+class _PostgreSQL:
+    def __init__(self, url: URL) -> None:
+        self.name = url.set(query={}).render_as_string(hide_password=True)
+        url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "3", **url.query})
+        try:
+            # A plan that is prepared while a table is empty would go on scanning it once it is large.
+            self.engine = create_engine(
+                url, pool_pre_ping=True, hide_parameters=True, connect_args={"prepare_threshold": None}
+            )
+        except ImportError:
+            raise Unsupported("a PostgreSQL catalog needs the `postgres` extra, or `pip install psycopg`") from None
+
+    def begin(self, db: Connection, writing: bool) -> None:
+        if not writing:
+            db.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            return
+        # The last setting frees the lock from a gateway that froze while holding it.
+        db.exec_driver_sql(
+            "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
+            f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{2 * _WAIT_SECONDS}s';"
+            f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
+        )
+
+    def erase_deleted(self) -> None:
+        pass  # That is autovacuum's work.

@@ -1,0 +1,1 @@
+"""One migration per format. Once released, a file here never changes."""

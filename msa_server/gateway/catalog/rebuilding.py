@@ -1,0 +1,97 @@
+"""Reindexing: builds a hidden bank from another's text, follows its writes, and takes its place.
+
+The two may switch once the new bank shows all that the old one does. So that steady writes can't put
+that off for ever, the old bank's visible version is held still for the last short stretch.
+"""
+
+import time
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from msa_core.fingerprint import Fingerprint
+from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog import banks, log, purging, reading
+from msa_server.gateway.catalog.banks import Bank, Stage
+from msa_server.gateway.catalog.schema import documents, rebuilds
+from msa_server.gateway.catalog.writing import Splitter, Writer
+
+_LAST_STRETCH_PASSAGES = 64
+_HOLD_SECONDS = 30.0
+
+
+def successor(db: Connection, source: Bank) -> Bank | None:
+    uuid = db.scalar(select(rebuilds.c.bank).where(rebuilds.c.source == source.uuid))
+    return next((bank for bank in banks.every(db) if bank.uuid == uuid), None) if uuid else None
+
+
+def begin(db: Connection, source: Bank, fingerprint: Fingerprint, settings: BankSettings) -> Bank:
+    """Joins a rebuild with the same aim, and abandons one with another."""
+    source = banks.current(db, source)
+    if (bank := successor(db, source)) and bank.settings == settings and not bank.fingerprint.differences(fingerprint):
+        return bank
+    abandon(db, source)
+    bank = banks.create(db, source.name, fingerprint, settings, Stage.COPYING, source.lineage)
+    db.execute(rebuilds.insert().values(bank=bank.uuid, source=source.uuid))
+    return bank
+
+
+def abandon(db: Connection, source: Bank) -> bool:
+    """False if nothing was being built from it."""
+    if bank := successor(db, source):
+        banks.discard(db, bank)
+    return bank is not None
+
+
+def advance(db: Connection, bank: Bank, split: Splitter) -> bool:
+    """One bounded step. True if it has more to do at once, and isn't waiting for the encoding."""
+    job = db.execute(select(rebuilds).where(rebuilds.c.bank == bank.uuid)).first()
+    if job is None:
+        return False
+    bank, source = banks.again(db, bank), banks.current(db, bank)
+    aimed = job.target is not None and source.visible_version <= job.source_target
+    if aimed and bank.visible_version >= job.target:
+        copied = job.copied
+        while copied < source.version:
+            copied = _copy(db, bank, source, copied, split)
+        db.execute(rebuilds.delete().where(rebuilds.c.bank == bank.uuid))
+        purging.retire(db, source)
+        banks.set_stage(db, bank, Stage.SERVING)
+        return True
+
+    if job.copied < source.version:
+        copied = _copy(db, bank, source, job.copied, split)
+        _note(db, job, copied=copied)
+        if copied < source.version:
+            return True
+    if bank.stage == Stage.COPYING:
+        banks.set_stage(db, bank, Stage.BUILDING)
+    bank = banks.again(db, bank)
+    if not aimed and log.pending(db, bank) <= _LAST_STRETCH_PASSAGES:
+        _note(db, job, target=bank.version, source_target=source.version, held_until=time.time() + _HOLD_SECONDS)
+        return True
+    return bool(job.copied < source.version)
+
+
+def _copy(db: Connection, bank: Bank, source: Bank, after: int, split: Splitter) -> int:
+    """Copies a page of the source's writes, and with the last its deletions. Returns the version reached."""
+    writer, rows = Writer(db, banks.again(db, bank), split), reading.page(db, source, after)
+    ours = (documents.c.bank == bank.uuid,)
+    held = set(db.scalars(select(documents.c.id).where(*ours, documents.c.id.in_([row.id for row in rows]))))
+    for row in rows:
+        writer.store(reading.document_of(row), row.preloaded, replacing=row.id in held)
+    if rows and reading.page(db, source, rows[-1].version, ids_only=True):
+        writer.finish()
+        return int(rows[-1].version)
+
+    if writer.documents > source.documents:
+        theirs = documents.alias()
+        kept = select(theirs.c.id).where(theirs.c.bank == source.uuid, theirs.c.id == documents.c.id).exists()
+        for id in db.scalars(select(documents.c.id).where(*ours, ~kept)).all():
+            writer.remove(id)
+    writer.finish()
+    return source.version
+
+
+def _note(db: Connection, job: Row[Any], **values: float) -> None:
+    db.execute(rebuilds.update().where(rebuilds.c.bank == job.bank).values(values))

@@ -1,0 +1,58 @@
+"""The rows that store a document, gathered so that many documents take few statements."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Table
+
+from msa_core.proto import api
+from msa_server.gateway.catalog.labels import label_rows
+from msa_server.gateway.catalog.schema import documents, labels, passages
+from msa_server.metadata import plain
+
+
+class Draft(NamedTuple):
+    """A passage that is about to be stored."""
+
+    text: str
+    start: int
+    page: int | None
+    tokens: int
+    chunks: int
+
+
+def digest(document: api.Document) -> str:
+    return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
+
+
+class Rows:
+    def __init__(self, db: Connection, uuid: str) -> None:
+        self._db = db
+        self._uuid = uuid
+        self._pending: dict[Table, list[dict[str, Any]]] = {documents: [], passages: [], labels: []}
+
+    def add(
+        self, document: api.Document, preloaded: bool, version: int, first: int, placed: Sequence[tuple[Draft, int]]
+    ) -> None:
+        """`placed` has each passage with its shard. They are numbered from `first`."""
+        metadata = plain(document.metadata)
+        common = {"bank": self._uuid, "title": document.title, "metadata": metadata}
+        content = {"text": document.text, "page_starts": list(document.page_starts), "digest": digest(document)}
+        origin = {"id": document.id, "version": version, "source": document.source, "preloaded": preloaded}
+        self._pending[documents].append(common | content | origin)
+        for number, (draft, shard) in enumerate(placed, first):
+            place = {"number": number, "shard": shard, "chunks": draft.chunks, "added": version}
+            piece = {"document": document.id, "text": draft.text, "start": draft.start, "page": draft.page}
+            self._pending[passages].append(common | place | piece)
+        self.label(metadata, first, len(placed))
+
+    def label(self, metadata: dict[str, Any], first: int, count: int) -> None:
+        self._pending[labels] += label_rows(self._uuid, first, count, metadata)
+
+    def flush(self) -> None:
+        for table, rows in self._pending.items():
+            if rows:
+                self._db.execute(table.insert(), rows)
+                rows.clear()

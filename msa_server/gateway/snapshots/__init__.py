@@ -1,0 +1,1 @@
+"""A bank as one file, and back. docs/storage.md describes the format."""

@@ -1,0 +1,67 @@
+"""The public snapshot calls."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from msa_core.errors import Corrupt, InvalidArgument, Mismatch, MsaError
+from msa_core.fingerprint import Fingerprint
+from msa_core.proto import api, snapshot
+from msa_core.rpc.services import Stream
+from msa_core.tasks import running
+from msa_server.gateway.bank_calls import BankCalls, bank_name
+from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog import banks, dumps
+from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.snapshots.framing import records_of
+from msa_server.gateway.snapshots.restoring import Restore
+from msa_server.gateway.snapshots.taking import take_snapshot
+from msa_server.services import DEFAULT_BANK
+
+
+class Snapshots(BankCalls):
+    async def snapshot_bank(self, request: api.SnapshotBankRequest) -> Stream[api.SnapshotBankResponse]:
+        bank = await self.context.catalog.read(banks.get, request.name or DEFAULT_BANK)
+        async with contextlib.aclosing(take_snapshot(self.context, bank)) as pieces:
+            async for piece in pieces:
+                yield api.SnapshotBankResponse(data=piece)
+
+    async def restore_bank(self, requests: AsyncIterator[api.RestoreBankRequest]) -> api.RestoreBankResponse:
+        first, catalog = await anext(requests, None), self.context.catalog
+        if first is None:
+            raise InvalidArgument("RestoreBank needs at least one message")
+
+        async def pieces() -> AsyncIterator[bytes]:
+            yield first.data
+            async for request in requests:
+                yield request.data
+
+        async with contextlib.aclosing(records_of(pieces())) as records:
+            bank = await self._begin((await anext(records)).header, first)
+            try:
+                async with running(self.context.presence.keep_claim(bank)):
+                    await Restore(self.context, self._indexer, bank).run(records)
+                bank, old = await catalog.write(dumps.publish, bank, first.replace)
+            except BaseException:
+                await asyncio.shield(self._abandon(bank))
+                raise
+        if old:
+            await self._keeper.see_off(old)
+        return api.RestoreBankResponse(bank=await self._status_of(bank))
+
+    async def _begin(self, header: snapshot.Header, request: api.RestoreBankRequest) -> Bank:
+        context, checkpoint = self.context, self.context.checkpoint
+        header.name = bank_name(request.name or header.name)
+        try:
+            Fingerprint(**header.fingerprint).require(await context.fingerprint(), "the snapshot", "this model")
+        except TypeError:
+            raise Corrupt("the snapshot's fingerprint is damaged") from None
+        except Mismatch as error:
+            raise Mismatch(f"{error}; restore it with its own model, and then run `msa reindex`") from None
+        settings = BankSettings.defaults(checkpoint).overridden_by(header.settings, checkpoint)
+        return await context.catalog.write(dumps.begin, header, settings, request.replace, context.presence.id)
+
+    async def _abandon(self, bank: Bank) -> None:
+        with contextlib.suppress(MsaError):  # Then the keeper does it, once our claim has lapsed.
+            await self.context.catalog.write(dumps.abandon, bank)
+            await self._keeper.erase_deleted()

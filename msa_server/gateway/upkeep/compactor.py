@@ -1,0 +1,63 @@
+"""Has the memory nodes merge and purge their segments, and erase what belongs to no bank."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from msa_core.errors import Unavailable
+from msa_core.proto import node
+from msa_core.tasks import all_of
+from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.context import Context
+
+# Rewriting a large segment for one deleted passage is costly, so such deletions are gathered for this long.
+THOROUGH_SECONDS = 600
+
+
+class Compactor:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        # By bank: the (visible version, horizon) at which its replicas last had nothing to do.
+        self._settled: dict[str, tuple[int, int]] = {}
+        self._thorough_at: dict[str, float] = {}
+        # The deleted banks that each memory node has been told of.
+        self._dropped: defaultdict[str, set[str]] = defaultdict(set)
+        self._dropped_at = time.monotonic()
+
+    async def tend(self, bank: Bank) -> bool:
+        """One step, if the bank has changed or is due a thorough turn. True if there may be more."""
+        now, state = time.monotonic(), (bank.visible_version, bank.horizon)
+        thorough = bank.uuid not in self._thorough_at or now - self._thorough_at[bank.uuid] > THOROUGH_SECONDS
+        if not thorough and self._settled.get(bank.uuid) == state:
+            return False
+        if not all(reply.done for reply in await self.step(bank, thorough)):
+            return True
+        self._settled[bank.uuid] = state
+        if thorough:
+            self._thorough_at[bank.uuid] = now
+        return False
+
+    async def step(self, bank: Bank, thorough: bool) -> list[node.CompactResponse]:
+        request = node.CompactRequest(bank=bank.to_proto(), thorough=thorough)
+        members = [member for shard in bank.shards for member in self._context.cluster.healthy("memory", shard)]
+        return await all_of(self._context.nodes.memory(member.address).compact(request) for member in members)
+
+    def tell_again(self) -> None:
+        """An append that was on its way, perhaps from another gateway, may land after its bank's drop."""
+        self._dropped, self._dropped_at = defaultdict(set), time.monotonic()
+
+    async def drop_deleted(self) -> None:
+        if time.monotonic() - self._dropped_at > THOROUGH_SECONDS:
+            self.tell_again()
+        deleted, dropped = set(await self._context.catalog.read(banks.deleted)), self._dropped
+        for member in self._context.cluster.healthy("memory"):
+            if (untold := deleted - dropped[member.address]) and await self.drop(member.address, untold):
+                dropped[member.address] |= untold
+
+    async def drop(self, address: str, uuids: Iterable[str]) -> bool:
+        with contextlib.suppress(Unavailable):
+            await self._context.nodes.memory(address).drop(node.DropRequest(uuids=uuids))
+            return True
+        return False

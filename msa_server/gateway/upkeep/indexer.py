@@ -1,0 +1,144 @@
+"""Brings every replica up to its bank's log, fitting the router first where one is needed.
+
+It keeps nothing that it can't find again by asking the replicas, so the same loop serves a first
+load, a load that was interrupted, a move, and a replica that lost its disk.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from msa_core.proto import api
+from msa_core.tasks import running
+from msa_server.gateway.catalog import banks, log
+from msa_server.gateway.catalog.banks import Bank, Stage
+from msa_server.gateway.context import Context
+from msa_server.gateway.upkeep.calibration import SAMPLE_TOKENS, fit_request
+from msa_server.gateway.upkeep.feeder import Feeder
+from msa_server.gateway.upkeep.rounds import Rounds
+from msa_server.gateway.upkeep.trouble import Trouble
+
+_STORED = "the change is stored, but not visible yet"
+
+
+@dataclass
+class BankState:
+    # The latest version that is visible and that some replica of every shard has.
+    reached: int = 0
+    progress: api.Progress | None = None
+    # The positions up to which `progress` counts what is done, and the total.
+    counted: tuple[int, int] = (0, 0)
+    lagging: int = 0
+    trouble: Trouble = field(default_factory=Trouble)
+    # A replica that can't catch up holds up nobody.
+    repair_trouble: Trouble = field(default_factory=Trouble)
+    # Loads still arriving. The router waits for them, to be fitted on a fair sample.
+    loads: int = 0
+
+
+class Indexer:
+    def __init__(self, context: Context) -> None:
+        self.states: defaultdict[str, BankState] = defaultdict(BankState)
+        self.rounds = Rounds(self._round)
+        # Called when a bank was deleted during a round, whose append may have landed after the drop.
+        self.on_vanished: Callable[[], None] = lambda: None
+        self._stepped: set[str] = set()
+        self._context = context
+        self._feeder = Feeder(context)
+
+    @contextlib.contextmanager
+    def loading(self, bank: Bank) -> Iterator[None]:
+        self.states[bank.uuid].loads += 1
+        try:
+            yield
+        finally:
+            self.states[bank.uuid].loads -= 1
+            self.rounds.wake()
+
+    async def wait(self, bank: Bank, version: int) -> None:
+        """Until `version` is visible: in this bank, or in the one that it is reindexed into meanwhile."""
+        began = time.monotonic()
+        self.rounds.wake()
+        while self.states[bank.uuid].reached < version:
+            await self.rounds.next()
+            if self.states[bank.uuid].reached >= version:
+                return
+            latest = await self._context.catalog.read(banks.current, bank)
+            if latest.uuid != bank.uuid:
+                bank, version = latest, latest.version
+            self.states[bank.uuid].trouble.raise_if_lasting(began, _STORED)
+
+    async def catch_up(self, bank: Bank) -> None:
+        """Does all the work of a bank that the loop leaves alone."""
+        while await self._step(await self._context.catalog.read(banks.again, bank)):
+            pass
+
+    async def _round(self) -> bool:
+        worked, every = False, await self._context.catalog.read(banks.every)
+        if self._stepped - {bank.uuid for bank in every}:
+            self.on_vanished()
+        self._stepped = {bank.uuid for bank in every if bank.stage in (Stage.SERVING, Stage.BUILDING)}
+        for bank in every:
+            if bank.uuid in self._stepped:
+                with self.states[bank.uuid].trouble.noting():
+                    worked |= await self._step(bank)
+        return worked
+
+    async def _step(self, bank: Bank) -> bool:
+        """Does one piece of the bank's pending work. False if there is none that we can do."""
+        context, state = self._context, self.states[bank.uuid]
+        if not bank.version:
+            return False
+        if not bank.router and bank.settings.router_heads:
+            return await self._adapt(bank, state)
+
+        replicas = await self._feeder.replicas(bank)
+        furthest = {r.shard: r.position for r in sorted(replicas, key=lambda replica: replica.position)}
+        after, visible = min(furthest.values(), default=bank.version), bank.visible_version
+        if after > visible:
+            visible = await context.catalog.write(log.mark_visible, bank, after)
+        state.reached = min(after, visible)
+        self.rounds.notify()
+        await self._count(bank, state, after)
+
+        laggards = [replica for replica in replicas if replica.position < furthest[replica.shard]]
+        state.lagging, repaired = len(laggards), False
+        with state.repair_trouble.noting():
+            repaired = await self._feeder.repair(bank, laggards, furthest)
+        if after >= bank.version:
+            return repaired
+        # Those that have caught up take the next stretch with the others.
+        replicas = await self._feeder.replicas(bank) if repaired else replicas
+        leaders = [replica for replica in replicas if replica.position == furthest[replica.shard]]
+        return len({r.shard for r in leaders}) < len(furthest) or await self._feeder.advance(bank, leaders) or repaired
+
+    async def _count(self, bank: Bank, state: BankState, after: int) -> None:
+        if after >= bank.version:
+            state.progress = None
+            return
+        if not state.progress or state.progress.stage != "encoding" or after < state.counted[0]:
+            state.progress, state.counted = api.Progress(stage="encoding"), (after, after)
+        catalog, progress, (done, total) = self._context.catalog, state.progress, state.counted
+        progress.total_tokens += await catalog.read(log.tokens, bank, total, bank.version)
+        progress.done_tokens += await catalog.read(log.tokens, bank, done, after)
+        state.counted = (after, bank.version)
+
+    async def _adapt(self, bank: Bank, state: BankState) -> bool:
+        context = self._context
+        # While a load arrives here, the claim keeps other gateways from fitting on its first part.
+        if not context.serves(bank) or not await context.presence.claim(bank) or state.loads:
+            return False
+        async with running(context.presence.keep_claim(bank)):
+            sample = await context.catalog.read(log.sample, bank, SAMPLE_TOKENS)
+            request = await asyncio.to_thread(fit_request, bank, sample, context.templates)
+            total = sum(len(passage.ids) for passage in request.passages)
+
+            def report(done: int) -> None:
+                state.progress = api.Progress(stage="adapting", done_tokens=done, total_tokens=total)
+
+            report(0)
+            await context.catalog.write(banks.set_router, bank, await context.nodes.fit_router(request, report))
+        return True

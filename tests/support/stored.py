@@ -1,0 +1,44 @@
+"""Banks as releases stored them. `python -m tests.support.stored NAME` adds one in today's formats."""
+
+import asyncio
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from msa_core.proto import api
+from tests.support import tiny
+from tests.support.cluster import put, search, start_cluster
+
+ROOT = tiny.ROOT.parent / "stored"
+QUESTION = "Who built the Tarn bridge?"
+
+
+def checkpoint(kind, scratch):
+    opened = tiny.checkpoint() if kind == "native" else tiny.ordinary(scratch / "model")
+    opened.name = f"tiny-{kind}"
+    return opened
+
+
+async def contents(client):
+    pages = [page async for page in client.list_documents(api.ListDocumentsRequest())]
+    return {
+        "documents": [[d.id, d.text] for page in pages for d in page.documents],
+        "hits": [[hit.id, hit.number, hit.score] for hit in await search(client, QUESTION, limit=100)],
+    }
+
+
+async def store(folder, model):
+    async with start_cluster(folder, model, shards=2, grpc=False) as cluster:
+        await put(cluster.api, dict(enumerate(tiny.CORPUS[22:28])), passage_tokens=32)
+        await put(cluster.api, {"1": "Replaced, with \0 and 雾."})
+        await cluster.api.delete_documents(api.DeleteDocumentsRequest(ids=["2"]))
+        (folder / "expected.json").write_text(json.dumps(await contents(cluster.api)) + "\n")
+    for lock in folder.rglob("lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    for kind in ("native", "adapted"):
+        with tempfile.TemporaryDirectory() as scratch:
+            asyncio.run(store(ROOT / f"{sys.argv[1]}-{kind}", checkpoint(kind, Path(scratch))))
