@@ -2,36 +2,19 @@
 
 import argparse
 import asyncio
-import contextlib
 import inspect
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from functools import partial
 
 import torch
 import transformers
 
+from benchmarks.serving import serving
 from benchmarks.timing import SMOL, report, side_by_side
 from msa_core.proto import api
 from msa_server.client import connect
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 96
-
-
-@contextlib.contextmanager
-def server(model: str, *flags: str) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as data:
-        options = [f"--model={model}", f"--data={data}", "--grpc-port=0", "--device=cpu", "--dtype=float32", *flags]
-        command = [sys.executable, "-m", "msa_server", "serve", *options]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-            try:
-                assert process.stderr
-                yield next(line.split()[-1] for line in process.stderr if line.startswith("Serving gRPC"))
-            finally:
-                process.terminate()
 
 
 async def served(address: str, prompts: list[list[int]]) -> float:
@@ -71,13 +54,13 @@ def main() -> None:
         return asyncio.run(served(address, prompts))
 
     torch.manual_seed(0)
-    with server(name) as embedded, server(name, "--prefill=1", "--decode=1") as cluster:
+    with serving(name) as embedded, serving(name, "--prefill=1", "--decode=1") as cluster:
         for streams in (1, 8):
             prompts = torch.randint(100, model.config.vocab_size, (streams, PROMPT_TOKENS)).tolist()
             contenders = {
                 "transformers": partial(baseline, model, prompts),
-                "embedded": partial(ours, embedded, prompts),
-                "cluster": partial(ours, cluster, prompts),
+                "embedded": partial(ours, embedded.address, prompts),
+                "cluster": partial(ours, cluster.address, prompts),
             }
             rates = side_by_side(contenders, 3)
             ratios = {f"{mode}_ratio": rates[mode] / rates["transformers"] for mode in ("embedded", "cluster")}

@@ -1,46 +1,54 @@
-"""SIGKILL during a bulk load, with every role in a process of its own."""
+"""Faults during a bulk load, with every role in a process of its own."""
 
 import asyncio
 import contextlib
 import os
 import random
-from itertools import count, cycle
+import resource
+from itertools import count, cycle, islice
 
 import pytest
-import torch
 
-from memory_node.segment import map_segment, verify_segment
 from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_server.client import connect
 from tests.support import tiny
-from tests.support.cluster import put, search
+from tests.support.cluster import bank_status, compact, eventually, listed, put, search
 from tests.support.command import daemon
+from tests.support.segments import DAMAGES, assert_agree, segments
 
-ROUNDS = int(os.environ.get("CRASH_ROUNDS", "3"))
-
-
-def stored(replica):
-    """Each passage's routing keys, and the removed numbers. Nothing may be there twice."""
-    keys, removed = {}, []
-    for path in sorted(replica.rglob("*.segment")):
-        verify_segment(path)
-        segment = map_segment(path)
-        rows = segment.keys.split([a.chunks for a in segment.additions], 1) if segment.additions else []
-        for addition, own in zip(segment.additions, rows, strict=True):
-            assert addition.number not in keys
-            keys[addition.number] = own
-        removed += [removal.number for removal in segment.removals]
-    return keys, sorted(removed)
+# The damages come with a kill. "a" and "b" are the replicas.
+FAULTS = [
+    ("gateway", "killed"),
+    ("a", "killed"),
+    ("prefill", "killed"),
+    ("b", "flipped"),
+    ("gateway", "full"),
+    ("a", "full"),
+    ("decode", "killed"),
+    ("a", "truncated"),
+]
+ROUNDS = int(os.environ.get("CRASH_ROUNDS", "0"))
 
 
-@pytest.mark.timeout(120 + 60 * ROUNDS)
-async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_path):
+@contextlib.contextmanager
+def full_disk(pid):
+    """From here on, the kernel fails the process's every write past a file's first kilobyte."""
+    limits = resource.prlimit(pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, (1024, limits[1]))
+    yield
+    resource.prlimit(pid, resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.timeout(300 + 60 * ROUNDS)
+async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_path, catalog):
     chance, serial, model = random.Random(0), count(), ("--model", tiny.MODEL)
     commands = {
         "a": ("node", "memory", "--data", tmp_path / "a", "--threads=1"),
         "b": ("node", "memory", "--data", tmp_path / "b", "--threads=1"),
         "prefill": ("node", "prefill", *model, "--threads=1"),
+        "decode": ("node", "decode", *model, "--threads=1"),
     }
     # What each document may hold: its last acknowledged text, or one sent later.
     allowed, acknowledged = {}, set()
@@ -72,32 +80,36 @@ async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_pat
 
         roles = {role: start(role) for role in commands}
         nodes = ",".join(role.address for role in roles.values())
-        commands["gateway"] = ("gateway", *model, "--data", tmp_path, "--nodes", nodes)
+        place = ("--catalog", catalog) if catalog else ("--data", tmp_path)
+        commands["gateway"] = ("gateway", *model, *place, "--nodes", nodes)
         roles["gateway"] = start("gateway")
 
         async with connect(roles["gateway"].address) as client:
-            for _, role in zip(range(ROUNDS), cycle(["a", "prefill", "gateway", "b"]), strict=False):
+            for role, fault in islice(cycle(FAULTS), ROUNDS or (2 if catalog else len(FAULTS))):
                 await settle(client)
                 writing = asyncio.create_task(write_until_failure(client))
                 await asyncio.sleep(chance.uniform(0.2, 1))
-                port = roles[role].address.rpartition(":")[2]
-                roles[role].process.kill()
-                await asyncio.sleep(0.3)
-                writing.cancel()
-                await asyncio.wait([writing])
-                roles[role].process.wait()
-                roles[role] = start(role, port)
-                roles[role].wait_for("Serving gRPC")
+                process, port = roles[role].process, roles[role].address.rpartition(":")[2]
+                with full_disk(process.pid) if fault == "full" else contextlib.nullcontext(process.kill()):
+                    await asyncio.sleep(1 if fault == "full" else 0.3)
+                    writing.cancel()
+                    await asyncio.wait([writing])
+                if fault != "full":
+                    process.wait()
+                    if fault in DAMAGES:
+                        DAMAGES[fault](chance.choice(segments(tmp_path / role)))
+                    roles[role] = start(role, port)
+                    roles[role].wait_for("Serving gRPC")
 
-            await settle(client)
-            documents = {
-                d.id: d.text async for page in client.list_documents(api.ListDocumentsRequest()) for d in page.documents
-            }
-            hits = await search(client, "anything", limit=1000)
+            async def level():
+                await settle(client)
+                return not (await bank_status(client)).lagging_replicas
+
+            await eventually(level, 60)
+            await compact(client)
+            documents, hits = await listed(client), await search(client, "anything", limit=1000)
 
     assert len(acknowledged) > 20 and acknowledged <= documents.keys()
     assert all(text in allowed[id] for id, text in documents.items() if id != "last")
     assert sorted((hit.id, hit.text) for hit in hits) == sorted(documents.items())
-    (keys, removed), (other_keys, other_removed) = stored(tmp_path / "a"), stored(tmp_path / "b")
-    torch.testing.assert_close(keys, other_keys, **tiny.TOLERANCE)
-    assert removed == other_removed and keys.keys() - set(removed) == {hit.number for hit in hits}
+    assert_agree([tmp_path / "a", tmp_path / "b"], {hit.number for hit in hits})

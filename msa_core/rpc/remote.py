@@ -11,7 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from msa_core import errors
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, Stream, python_name
-from msa_core.tasks import cancel
+from msa_core.tasks import cancel, running
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
@@ -49,21 +49,22 @@ class Remote:
         )
 
         async def single(request: Any) -> Any:
-            async with self._call(stub, request, method.client_streaming) as call:
+            async with self._call(stub, request, method) as call:
                 return await call
 
         async def streamed(request: Any) -> Stream[Any]:
-            async with self._call(stub, request, method.client_streaming) as call:
+            async with self._call(stub, request, method) as call:
                 while (response := await call.read()) is not grpc.aio.EOF:
                     yield response
 
         return streamed if method.server_streaming else single
 
     @contextlib.asynccontextmanager
-    async def _call(self, stub: Any, request: Any, streaming: bool) -> AsyncIterator[Any]:
+    async def _call(self, stub: Any, request: Any, method: MethodDescriptor) -> AsyncIterator[Any]:
         """A call that ends with the block."""
-        call = stub() if streaming else stub(request)
-        senders = [asyncio.create_task(_send(call, request))] if streaming else []
+        call = stub() if method.client_streaming else stub(request)
+        send = _send if method.server_streaming else _send_until_refused
+        senders = [asyncio.create_task(send(call, request))] if method.client_streaming else []
         try:
             yield call
         except grpc.aio.AioRpcError as error:
@@ -97,3 +98,16 @@ async def _send(call: Any, requests: AsyncIterator[Any]) -> None:
     except Exception:
         call.cancel()
         raise
+
+
+async def _send_until_refused(call: Any, requests: AsyncIterator[Any]) -> None:
+    """A server that has failed the call says so in its headers, and waits for us to stop."""
+
+    async def wanted(headers: "asyncio.Task[Any]") -> AsyncIterator[Any]:
+        async for request in requests:
+            yield request
+            if headers.done() and (headers.result() or {}).get(ERROR_KEY):
+                return
+
+    async with running(call.initial_metadata()) as headers:
+        await _send(call, wanted(headers))

@@ -1,5 +1,6 @@
 """Serves plain objects over gRPC, with standard health checking and reflection."""
 
+import asyncio
 import contextlib
 import logging
 import socket
@@ -31,6 +32,7 @@ _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
 }
 # A status message travels in metadata, where gRPC allows 8 KiB after percent-encoding.
 _DETAIL_CHARACTERS = 600
+_STOP_SECONDS = 2
 
 
 class Server:
@@ -111,4 +113,18 @@ async def _abort(context: Context, error: Exception, method: MethodDescriptor) -
     if not isinstance(error, MsaError):
         log.error("%s failed", method.name, exc_info=error)
         error = MsaError(describe(error))
+    if method.client_streaming and not method.server_streaming:
+        await _let_sender_stop(context)
     await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], ((ERROR_KEY, type(error).__name__),))
+
+
+async def _let_sender_stop(context: Context) -> None:
+    """A Python client whose write meets the call's end loses the status (grpc/grpc#36066).
+
+    Ours stops sending when these headers come, and another may be nearly done.
+    """
+    with contextlib.suppress(TimeoutError, grpc.aio.BaseError):
+        async with asyncio.timeout(_STOP_SECONDS):
+            await context.send_initial_metadata(((ERROR_KEY, "follows"),))
+            while await context.read() is not grpc.aio.EOF:
+                pass

@@ -1,5 +1,6 @@
 """What the command prints. Results go to standard output, and all else to standard error."""
 
+import contextlib
 import json
 import re
 import sys
@@ -33,7 +34,8 @@ def size(count: int) -> str:
 
 
 def say(message: str) -> None:
-    print(safe(message).replace("\n", " "), file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # A log on a full disk mustn't stop a server.
+        print(safe(message).replace("\n", " "), file=sys.stderr, flush=True)
 
 
 def print_json(value: object) -> None:

@@ -14,6 +14,7 @@ from msa_core.rpc.tensors import pack, unpack
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_core.worker import Worker
+from tests.support.segments import DAMAGES, segments
 
 BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights="w", dtype="float32"), pooled_kv=True)
 
@@ -69,22 +70,12 @@ async def test_every_version_stays_readable_across_a_restart(placement, device, 
                 await read
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda path, data: path.write_bytes(data[:-1] + bytes([data[-1] ^ 1])),
-        lambda path, data: path.write_bytes(data[: len(data) // 2]),
-        lambda path, data: path.write_bytes(b""),
-        lambda path, data: path.unlink(),
-    ],
-    ids=["flipped", "truncated", "emptied", "missing"],
-)
+@pytest.mark.parametrize("damage", DAMAGES)
 async def test_a_damaged_segment_is_all_that_a_replica_must_be_sent_again(damage, tmp_path):
     async with opened(tmp_path) as memory:
         for number in range(3):
             await append(memory, number)
-    path = sorted(tmp_path.rglob("*.segment"))[1]
-    damage(path, path.read_bytes())
+    DAMAGES[damage](segments(tmp_path)[1])
     async with opened(tmp_path) as memory:
         assert await memory.position(node.PositionRequest(bank=BANK)) == node.PositionResponse(position=1, gap_end=2)
         assert [await append(memory, 1), await numbers(memory, 3)] == [3, [2, 1, 0]]

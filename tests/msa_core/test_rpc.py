@@ -1,5 +1,6 @@
 import asyncio
 import socket
+from itertools import repeat
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ from msa_core import errors
 from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
+from msa_core.tasks import stream_of
 from msa_core.worker import Worker
 from tests.support.cluster import behind_port
 
@@ -35,6 +37,13 @@ async def test_an_error_keeps_its_kind_and_text_over_the_wire(raised, kind, text
             await peers.node(address).info(node.InfoRequest())
     await peers.aclose()
     assert type(caught.value) is kind and text in str(caught.value)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 10, 1 << 20])
+async def test_a_refusal_reaches_a_client_that_is_still_sending(loaded, size):
+    for _ in range(30):
+        with pytest.raises(errors.InvalidArgument, match="isn't a snapshot"):
+            await loaded.api.restore_bank(stream_of(repeat(api.RestoreBankRequest(data=bytes(size)), 100_000)))
 
 
 async def test_a_busy_port_is_refused_whoever_holds_it(loaded):

@@ -108,6 +108,53 @@ def test_banks_are_created_listed_and_deleted(server, tmp_path):
     assert "brief" not in msa("bank", "ls", *target).stdout
 
 
+def test_metadata_comes_from_files_and_flags_and_filters_questions(server, tmp_path):
+    target = ("--server", server.address, "--bank=labelled")
+    files = {
+        "a.csv": "id;Text;Year;other\nold;One;1999;x\nnew;Two;2024;y\n",
+        "b.jsonl": '{"id": "own", "text": "Three", "metadata": {"team": "dev", "tags": ["p", "q"]}}',
+    }
+    for name, content in files.items():
+        write(tmp_path / "in" / name, content)
+    msa("add", *target, tmp_path / "in", "--metadata-column=year", "--metadata", "team=ops")
+    [document] = msa_json("get", *target, "new")
+    assert (document["text"], document["metadata"], document["numbers"]) == ("Two", {"team": "ops", "year": 2024}, [1])
+    assert msa("get", *target, "old").stdout == "One\n"
+    [found] = msa_json("search", *target, "--filter", "team=ops", "--filter", "year>=2020", "q")
+    assert [(hit["id"], hit["metadata"]["year"]) for hit in found["hits"]] == [("new", 2024)]
+    [answer] = msa_json("ask", *target, "--filter", '{"tags": "q"}', "--max-tokens=1", "q")
+    assert [hit["number"] for hit in answer["rounds"][0]["routing"]["2"]] == [2]
+    result = msa("add", *target, tmp_path / "in" / "a.csv", "--metadata-column=yaer", "--dry-run", check=False)
+    assert result.returncode and 'has the metadata column "yaer"' in result.stderr
+
+
+def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(tmp_path):
+    with daemon(
+        tmp_path / "log", "serve", *MODEL, "--memory=1", "--data", tmp_path, "--corpus", tiny.CORPUS_FILE
+    ) as own:
+        own.wait_for("Ready")
+        target, file = ("--server", own.address), tmp_path / "bank.snapshot"
+        assert msa_json("snapshot", *target, file)[0]["bytes"] == file.stat().st_size
+        assert "--force overwrites" in msa("snapshot", *target, file, check=False).stderr
+        assert msa_json("shard", "add", *target)[0] | {"chunks": 0} == {
+            "shard": 1,
+            "state": "active",
+            "chunks": 0,
+            "healthy_replicas": 1,
+        }
+        assert "drained" in msa("shard", "drain", "0", *target).stdout
+        assert "'copy' is restored, with 40 documents" in msa("restore", *target, "--bank=copy", file).stdout
+        assert msa_json("ask", *target, "--bank=copy", QUESTION)[0]["answer"] == "Orla Venn"
+        assert msa_json("reindex", *target, "--passage-tokens=16")[0]["passages"] > 40
+        assert msa_json("compact", *target)[0]["segments"] > 0
+        children = own.children
+    assert len(children) == 4
+    assert_all_end(children)
+
+    other = ("--model", tiny.ordinary(tmp_path / "model").folder, "--data", tmp_path)
+    assert [bank["router"] != "" for bank in msa_json("reindex", *other, "--all")] == [True, True]
+
+
 def test_a_bad_file_is_reported_and_the_rest_load(server, tmp_path):
     target = ("--server", server.address, "--bank=mixed")
     write(tmp_path / "in" / "scan.pdf", pdf(""))
@@ -188,6 +235,10 @@ def test_eval_reads_the_references_question_files(server, tmp_path):
         (["add", "--server", "{server}", "nope"], "no file or folder nope"),
         (["ask", "--server", "127.0.0.1:{closed}", "q"], "can't reach 127.0.0.1:"),
         (["ask", "--model=./nope", "q"], "no model folder './nope'"),
+        (["ask", "--filter=team", "q"], "--filter takes a test"),
+        (["restore", "--server", "{server}", __file__], "isn't a snapshot"),
+        (["snapshot", "--server", "{server}", "{tmp}/no/such/folder"], "can't write"),
+        (["gateway", "--nodes=127.0.0.1:{closed}"], "needs a catalog"),
         (["ask", "--wrong"], "--wrong"),
         (["serve", *MODEL, "--grpc-port={busy}"], "already in use"),
         (["serve", *MODEL, "--grpc-port=0", "--http-port={busy}"], "already in use"),

@@ -1,5 +1,3 @@
-import asyncio
-
 import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
@@ -11,7 +9,7 @@ from msa_server.gateway.answering.ranking import rank
 from msa_server.gateway.answering.view import View
 from prefill_node import ingest
 from tests.support import tiny
-from tests.support.cluster import ask, bank_status, put, search, start_cluster
+from tests.support.cluster import ask, bank_status, hold, put, search, start_cluster
 
 CASE = tiny.CASES[12]
 
@@ -106,17 +104,12 @@ async def test_a_bad_write_names_its_fault(stocked, texts, fields, error, cause)
 
 async def test_questions_are_answered_from_what_is_in_while_the_rest_loads(tmp_path, catalog, monkeypatch):
     async with start_cluster(tmp_path, catalog=catalog, corpus=tiny.CORPUS, grpc=False) as cluster:
-        gate, encode = asyncio.Event(), cluster.prefill[0].encode
-
-        async def held(request):
-            await gate.wait()
-            return await encode(request)
-
-        monkeypatch.setattr(cluster.prefill[0], "encode", held)
+        began, gate = hold(monkeypatch, cluster.prefill[0], "encode")
         await put(cluster.api, {"x": "later", "y": "later still"}, background=True)
         answer = await ask(cluster.api, CASE["question"])
         assert answer.transcript == CASE["transcript"]
         assert answer.notices == ["the bank 'default' is still loading: 2 passages can't be found yet"]
+        await began.wait()
         status = await bank_status(cluster.api)
         assert (status.pending_passages, status.progress.stage) == (2, "encoding")
         gate.set()

@@ -136,6 +136,32 @@ async def compact(client, bank=""):
     return await client.compact_bank(api.CompactBankRequest(name=bank))
 
 
+async def snapshot(client, bank=""):
+    return b"".join([piece.data async for piece in client.snapshot_bank(api.SnapshotBankRequest(name=bank))])
+
+
+async def restore(client, data, **fields):
+    pieces = [api.RestoreBankRequest(data=data[start : start + 5000]) for start in range(0, len(data), 5000)]
+    return (await client.restore_bank(stream_of([api.RestoreBankRequest(**fields), *pieces]))).bank
+
+
+async def reindex(client, **fields):
+    return (await client.reindex_bank(api.ReindexBankRequest(**fields))).bank
+
+
+def hold(monkeypatch, service, name):
+    """Makes a node's unary call wait. Returns an event that is set when one arrives, and the gate."""
+    began, gate, call = asyncio.Event(), asyncio.Event(), getattr(service, name)
+
+    async def held(request):
+        began.set()
+        await gate.wait()
+        return await call(request)
+
+    monkeypatch.setattr(service, name, held)
+    return began, gate
+
+
 async def listed(client, bank=""):
     pages = client.list_documents(api.ListDocumentsRequest(bank=bank))
     return {document.id: document.text async for page in pages for document in page.documents}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msa_core.proto import api
 from tests.support import tiny
-from tests.support.cluster import put, search, start_cluster
+from tests.support.cluster import compact, delete, listed, put, search, snapshot, start_cluster
 
 ROOT = tiny.ROOT.parent / "stored"
 QUESTION = "Who built the Tarn bridge?"
@@ -21,18 +21,21 @@ def checkpoint(kind, scratch):
 
 
 async def contents(client):
-    pages = [page async for page in client.list_documents(api.ListDocumentsRequest())]
+    hits = await search(client, QUESTION, limit=100)
     return {
-        "documents": [[d.id, d.text] for page in pages for d in page.documents],
-        "hits": [[hit.id, hit.number, hit.score] for hit in await search(client, QUESTION, limit=100)],
+        "documents": [*map(list, (await listed(client)).items())],
+        "hits": [[h.id, h.number, h.score] for h in hits],
     }
 
 
 async def store(folder, model):
     async with start_cluster(folder, model, shards=2, grpc=False) as cluster:
-        await put(cluster.api, dict(enumerate(tiny.CORPUS[22:28])), passage_tokens=32)
+        await put(cluster.api, {i: (text, {"n": i}) for i, text in enumerate(tiny.CORPUS[22:28])}, passage_tokens=32)
         await put(cluster.api, {"1": "Replaced, with \0 and 雾."})
-        await cluster.api.delete_documents(api.DeleteDocumentsRequest(ids=["2"]))
+        await compact(cluster.api)
+        await cluster.api.add_shard(api.AddShardRequest())
+        await delete(cluster.api, "2")
+        (folder / "bank.snapshot").write_bytes(await snapshot(cluster.api))
         (folder / "expected.json").write_text(json.dumps(await contents(cluster.api)) + "\n")
     for lock in folder.rglob("lock"):
         lock.unlink()

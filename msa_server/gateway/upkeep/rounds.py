@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
 # While somebody waits, for work that another gateway or another loop is doing.
-_WATCHED_SECONDS = 0.1
+WATCHED_SECONDS = 0.1
 
 
 class Rounds:
@@ -54,6 +54,6 @@ class Rounds:
             async with asyncio.timeout(IDLE_SECONDS):
                 while True:
                     with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._wake.wait(), _WATCHED_SECONDS)
+                        await asyncio.wait_for(self._wake.wait(), WATCHED_SECONDS)
                     if self._wake.is_set() or self._watched.is_set():
                         return
