@@ -36,7 +36,7 @@ async def load(address: str, batch: list[api.Document]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
-    parser.add_argument("--documents", type=int, default=200)
+    parser.add_argument("--documents", type=int, default=100)
     arguments = parser.parse_args()
     checkpoint = Checkpoint.open(arguments.model)
     model = load_model(checkpoint, NodeSettings(device="cpu", dtype="float32"))
@@ -47,7 +47,8 @@ def main() -> None:
 
     def bare() -> None:
         for span in packs(passages, batch_tokens(model)):
-            list(projections(model, passages[span], layers))
+            for _ in projections(model, passages[span], layers):
+                pass
 
     def through(address: str) -> float:
         fresh = [api.Document(id=str(next(serial)), text=document.text) for document in batch]
@@ -59,7 +60,7 @@ def main() -> None:
             "embedded": lambda: through(embedded.address),
             "processes": lambda: through(processes.address),
         }
-        rates = side_by_side(contenders, 3)  # The turn that warms up also fits the routers.
+        rates = side_by_side(contenders, 7)  # The turn that warms up also fits the routers.
     report(**rates, **{f"{name}_ratio": rates[name] / rates["bare"] for name in ("embedded", "processes")})
 
 

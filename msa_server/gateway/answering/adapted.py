@@ -64,13 +64,13 @@ class AdaptedLoop:
     def _within_budget(self, ranked: list[Passage]) -> list[Passage]:
         """The best passages whose text fits both the request's cap and the model's context."""
         context, usage = self._view.context, self._run.usage
-        asked = len(context.tokenizer.encode([self._question.text]).ids)
+        asked = len(context.tokenizer.ids(self._question.text))
         # Each passage also takes a separator.
         free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 2 * len(ranked)
         budget = min(self._question.max_injected_tokens, free)
         passages = []
         for passage in ranked:
-            tokens = len(context.tokenizer.encode([passage.titled]).ids)
+            tokens = len(context.tokenizer.ids(passage.titled))
             if usage.injected_tokens + tokens <= budget:
                 usage.injected_tokens += tokens
                 passages.append(passage)

@@ -79,7 +79,7 @@ class NativeLoop:
     def _inject_passages(self) -> None:
         interleave, usage = self._interleave, self._run.usage
         injection = interleave.injection(self._cited[number] for number in interleave.wanted if number in self._cited)
-        tokens = len(self._view.context.tokenizer.encode([injection]).ids)
+        tokens = len(self._view.context.tokenizer.ids(injection))
         if interleave.rounds >= self._question.max_rounds:
             self._finish = api.FINISH_REASON_MAX_ROUNDS
         elif usage.injected_tokens + tokens > self._question.max_injected_tokens:

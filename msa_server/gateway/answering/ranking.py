@@ -19,7 +19,7 @@ async def rank(view: View, question: Question, count: int) -> tuple[list[Hit], a
         prompt = await view.prompt(*Interleave(context.tokenizer, question.text).begin_round())
     else:
         # An untrained model gains nothing from memory while it routes, so it reads the bare question.
-        token_ids = context.tokenizer.encode([question.text]).ids
+        token_ids = context.tokenizer.ids(question.text)
         prompt = await view.prompt(token_ids, range(len(token_ids)))
         prompt.memory.ClearField("layers")
     context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))

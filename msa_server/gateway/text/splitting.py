@@ -9,6 +9,8 @@ from msa_server.gateway.text.tokenizer import Tokenizer
 
 # Where a passage may end, best first: a paragraph, a line, a sentence, a word.
 _BREAKS = [re.compile(p) for p in (r"\n\s*\n", r"\n", r"[.!?](?=\s)|[\u3002\uff01\uff1f]", r"\S(?=\s)")]
+# Below this, a text is worth counting before its tokens' offsets are found.
+_LIKELY_CHARACTERS_PER_TOKEN = 4
 
 
 def split_pages(
@@ -24,7 +26,7 @@ def split_pages(
 
 def split(text: str, limit: int, tokenizer: Tokenizer) -> list[str]:
     """Passages of at most `limit` tokens, or one character, that join to give `text`. 0 is no limit."""
-    if not limit:
+    if not limit or (len(text) < _LIKELY_CHARACTERS_PER_TOKEN * limit and len(tokenizer.ids(text)) <= limit):
         return [text]
     starts = [start for start, _ in tokenizer.encode([text]).offsets]
     if len(starts) <= limit:
@@ -35,7 +37,7 @@ def split(text: str, limit: int, tokenizer: Tokenizer) -> list[str]:
         while True:
             end = len(text) if first + budget >= len(starts) else _cut(text, begin, starts[first + budget])
             # On its own a passage may take more tokens than it did within the document.
-            excess = len(tokenizer.encode([text[begin:end]]).ids) - limit
+            excess = len(tokenizer.ids(text[begin:end])) - limit
             if excess <= 0 or end == begin + 1:
                 break
             if (budget := budget - excess) <= 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msa_server.gateway.text.tokenizer import Control, Piece, Tokenizer, spelled
+from msa_server.gateway.text.tokenizer import Control, Tokenizer, spelled
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Templates:
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
         self._chat = tokenizer.chat_frame()
-        self.memory_prefix = tokenizer.encode([*self._start, "user\n"]).ids
+        self.memory_prefix = [*self._start, *tokenizer.ids("user\n")]
 
     def passage(self, number: int, text: str) -> list[int]:
         """Stage 1's input."""
-        return self.tokenizer.encode([*self._start, f"[{number}]. {text}[{number}]", *self._end]).ids
+        return [*self._start, *self.tokenizer.ids(f"[{number}]. {text}[{number}]"), *self._end]
 
     def answer_prompt(self, question: str, passages: Sequence[Passage]) -> tuple[list[int], list[int]]:
         """An adapted model's chat prompt, as the template's own opening and the rest.
@@ -55,5 +55,5 @@ class Templates:
         return tokens.ids[:cut], tokens.ids[cut:]
 
 
-def _present(control: Control | None) -> list[Piece]:
-    return [control] if control else []
+def _present(control: Control | None) -> list[int]:
+    return [control.id] if control else []

@@ -85,6 +85,10 @@ class Tokenizer:
             at += len(spelled(run))
         return tokens
 
+    def ids(self, text: str) -> list[int]:
+        """Of plain text. Quicker than `encode`, which also finds offsets."""
+        return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._plain.decode(token_ids, skip_special_tokens=False))
 
