@@ -1,6 +1,8 @@
 """The documents of a folder, a file or standard input, read as they are asked for."""
 
+import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -15,7 +17,11 @@ from msa_server.files.records import RECORD_READERS
 from msa_server.limits import require_document
 from msa_server.metadata import struct_of
 
+log = logging.getLogger(__name__)
+
 KINDS = (*DOCUMENT_READERS, *RECORD_READERS)
+# With separators, a currency or other digits than ASCII's. Not a code such as 007.
+_FORMATTED_NUMBER = re.compile(r"(?![0-9]+$)[-+]?[$€£¥]?\s?\d[\d\s.,\uff0e]*[%€]?")
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class Corpus:
         self._unread: set[str] = set()
         self._records_unread = False
         self._unseen_columns = list(self._reading.metadata_columns)
+        self._doubted: set[str] = set()
         self._folder = ""
         self._documents = self._read()
 
@@ -150,6 +157,7 @@ class Corpus:
                 document = api.Document(id=id, text=text, title=title, derived_id=not given)
                 metadata = record.metadata(names.metadata_columns)
                 self._admit(document, metadata, record.place)
+                self._doubt_numbers(record, metadata)
             except InvalidArgument as error:
                 if index == 0 and isinstance(error, MissingField):
                     raise MissingField(f"{error}; name another with --text-column or --id-column") from None
@@ -170,6 +178,19 @@ class Corpus:
         self._ids.add(document.id)
         document.source = self.source
         return document
+
+    def _doubt_numbers(self, record: Record, metadata: Mapping[str, object]) -> None:
+        """1,200 could be either of two numbers, so it stays text, which a range of numbers doesn't match."""
+        for name in self._reading.metadata_columns if record.cells else ():
+            value = metadata.get(name)
+            if isinstance(value, str) and name not in self._doubted and _FORMATTED_NUMBER.fullmatch(value):
+                self._doubted.add(name)
+                log.warning(
+                    '%s: "%s" holds %s, which is kept as text; write numbers as 1200.5',
+                    record.place,
+                    name,
+                    quoted(value),
+                )
 
     def _miss(self, id: str, records: bool) -> None:
         self._unread.add(id)

@@ -228,3 +228,16 @@ def test_questions_take_loose_types_and_ignore_other_keys(tmp_path):
     ]
     with pytest.raises(NotFound, match=r"nope\.json"):
         read_questions(tmp_path / "nope.json")
+
+
+@pytest.mark.parametrize(
+    ("cell", "value", "warned"),
+    [("12.5", 12.5, False), ("007", "007", False), ("2024-05-01", "2024-05-01", False)]
+    + [(cell, cell, True) for cell in ("12,5", "1,200.75", "1\xa0200", "$12.5", "１２", "5%")],
+)
+def test_a_cell_that_only_looks_like_a_number_stays_text_with_a_warning(cell, value, warned, tmp_path, caplog):
+    path = write(tmp_path / "a.csv", f"text;Price\none;{cell}\ntwo;{cell}\n")
+    assert [document.metadata["price"] for document in Corpus(path, Reading(metadata_columns=("price",)))] == [
+        value
+    ] * 2
+    assert ['line 2: "price"' in message for message in caplog.messages] == [True] * warned
