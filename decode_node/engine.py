@@ -1,13 +1,12 @@
-"""The decode loop: admit, write what has arrived, run one step for all, hand out the tokens.
+"""The decode loop: schedule, carry out the transfers, run one step for all, hand out the tokens.
 
-Everything but `_step` runs on the event loop, so the scheduler needs no lock. Only `_step` writes
-to the pool, one step at a time. That is why a request's blocks can be freed the moment it ends,
-even under a running step: their next owner's first write comes in a later one.
+Everything but `_step` runs on the event loop, so the scheduler needs no lock. Only `_step` touches
+the pool, one step at a time.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -17,11 +16,16 @@ from decode_node.runner import forward
 from msa_core.blocks import BlockManager
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
+from msa_core.policy import PREFILL_FIRST_SECONDS, Policy
 from msa_core.proto import api, node
+from msa_core.residency import Residency, Transfer
 from msa_core.rpc.tensors import frames_of
 from msa_core.sampler import sample
 from msa_core.sampling import Sampling, Stopping
-from msa_core.scheduler import Finish, Scheduler, Sequence, State, Work
+from msa_core.scheduler import Limits, Scheduler
+from msa_core.sequence import Finish, Sequence, State, Work
+from msa_core.settings import NodeSettings
+from msa_core.sizing import step_tokens
 from msa_core.worker import Worker
 
 _REASONS = {None: None, Finish.STOP: api.FINISH_REASON_STOP, Finish.LENGTH: api.FINISH_REASON_LENGTH}
@@ -34,82 +38,100 @@ class Request:
     # Of the first token after the prompt.
     first_position: int
     return_logits: bool = False
+    # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    supplied: asyncio.Event = field(default_factory=asyncio.Event)
     # Bounded by the sequence's room, so the loop never waits for a reader. None wakes the reader.
     outbox: asyncio.Queue[node.GenerateResponse | Exception | None] = field(default_factory=asyncio.Queue)
 
 
 class Engine:
-    def __init__(self, model: Model, pool: Pool, worker: Worker) -> None:
-        self.scheduler = Scheduler(BlockManager(pool.total, pool.block_size))
+    def __init__(self, model: Model, settings: NodeSettings, worker: Worker) -> None:
+        self.pool = pool = Pool(model, settings)
+        self.policy = Policy.named(settings.scheduling)
+        self.stats = api.EngineStats()
+        watermark, prefill_first = int(settings.kv_watermark * pool.total), self.policy is Policy.PREFILL_FIRST
+        self.scheduler = Scheduler(
+            Residency(BlockManager(pool.total, pool.block_size), pool.swap_total, settings.prefix_cache),
+            Limits(step_tokens(model, settings), watermark=watermark, prefill_first=prefill_first),
+        )
         self._model = model
-        self._pool = pool
         self._worker = worker
         self._requests: dict[Sequence, Request] = {}
-        self._arrivals: list[tuple[Sequence, int, Tensor]] = []
         self._wake = asyncio.Event()
 
     @contextlib.contextmanager
     def holding(self, request: Request) -> Iterator[None]:
         """The request is queued, and then holds its blocks, for exactly as long as the block runs."""
-        self.scheduler.add(request.sequence)
-        self._requests[request.sequence] = request
+        sequence = request.sequence
         try:
-            self._admit()
+            self.scheduler.add(sequence)
+        except InvalidArgument:
+            self.stats.requests_refused += 1
+            raise
+        self._requests[sequence] = request
+        try:
+            self._admit(self.scheduler.admit())
+            self.stats.requests_delayed += sequence.state is State.ABSENT
             yield
         finally:
-            del self._requests[request.sequence]
-            self.scheduler.remove(request.sequence)
-            self._admit()
+            del self._requests[sequence]
+            self.scheduler.remove(sequence)
+            self._admit(self.scheduler.admit())
 
     def receive(self, request: Request, layer: int, kv: Tensor) -> None:
-        """Takes one layer of the prompt's KV."""
-        config = self._model.decoder.config
-        if layer >= config.depth or kv.shape[1:] != config.slot_shape or kv.dtype != self._model.decoder.dtype:
+        """Takes what it lacked of one layer of the prompt's KV."""
+        if layer >= self._model.checkpoint.depth or not self.pool.holds(kv):
             raise InvalidArgument(f"KV of shape {list(kv.shape)} and {kv.dtype} doesn't fit layer {layer}")
-        self.scheduler.received(request.sequence, layer, len(kv))
-        self._arrivals.append((request.sequence, layer, kv))
-        self._admit()
+        self.scheduler.received(request.sequence, layer, len(kv), kv)
+        self.stats.handoff_bytes += kv.nbytes
+        self._admit(self.scheduler.admit())
+
+    def arrived(self, request: Request) -> None:
+        self.scheduler.arrived(request.sequence)
+        request.supplied.set()
         self._wake.set()
 
     def emit(self, request: Request, token: node.Token) -> None:
         """Records a sampled token and sends it. The prefill node's first one starts the decoding."""
-        if reason := _REASONS[self.scheduler.advance(request.sequence, token.id)]:
+        if reason := _REASONS[request.sequence.append(token.id)]:
             token.finish_reason = reason
         request.outbox.put_nowait(node.GenerateResponse(token=token))
-        self._wake.set()
 
-    def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
+    async def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         self._model.checkpoint.require_tokens(token_ids)
+        while not request.supplied.is_set():  # The KV that is on its way is that of the tokens as they are.
+            await request.supplied.wait()
         goes_on = self.scheduler.rewind(request.sequence, keep, token_ids, stopping)
         request.outbox.put_nowait(node.GenerateResponse(rewound=node.Rewound(full=not goes_on)))
         self._wake.set()
 
     async def run(self) -> None:
+        scheduler = self.scheduler
         while True:
             await self._wake.wait()
+            await self._worker.give_way(PREFILL_FIRST_SECONDS)
+            self._admit(scheduler.make_way())
+            batch = [(work, self._requests[work.sequence]) for work in scheduler.schedule()]
+            transfers, scheduler.residency.transfers = scheduler.residency.transfers, []
             self._wake.clear()
-            # KV of a request that has ended is dropped: its blocks may be another's by now.
-            arrivals = [arrival for arrival in self._arrivals if arrival[0].state is not State.REMOVED]
-            self._arrivals = []
-            batch = [(work, self._requests[work.sequence]) for work in self.scheduler.schedule()]
-            if not arrivals and not batch:
+            if not transfers and not batch:
                 continue
             try:
-                tokens = await self._worker.run(self._step, [(s.tables[i], kv) for s, i, kv in arrivals], batch)
+                self._conclude(batch, await self._worker.run(self._step, transfers, batch))
             except Exception as error:
-                self._fail({work.sequence for work, _ in batch} | {arrival[0] for arrival in arrivals}, error)
-                continue
-            for (work, request), token in zip(batch, tokens, strict=True):
-                if not work.stale:
-                    self.emit(request, token)
+                # If a transfer failed, nothing in the pool can be trusted.
+                self._fail(list(self._requests) if transfers else [work.sequence for work, _ in batch], error)
+            self._wake.set()
 
-    def _step(self, arrivals: list[tuple[list[int], Tensor]], batch: list[tuple[Work, Request]]) -> list[node.Token]:
-        for table, kv in arrivals:
-            self._pool.fill(table, kv)
+    def _step(self, transfers: list[Transfer], batch: list[tuple[Work, Request]]) -> list[node.Token]:
+        """Empties `transfers` once they are done."""
+        for transfer in transfers:
+            self.pool.carry_out(transfer)
+        transfers.clear()
         if not batch:
             return []
-        logits = forward(self._model, self._pool, [w for w, _ in batch], [r.first_position for _, r in batch])
+        logits = forward(self._model, self.pool, [w for w, _ in batch], [r.first_position for _, r in batch])
         positions = [request.first_position + work.start + len(work.token_ids) for work, request in batch]
         tokens = sample(logits, [request.sampling for _, request in batch], positions)
         return [
@@ -117,11 +139,24 @@ class Engine:
             for row, (token, (_, request)) in enumerate(zip(tokens, batch, strict=True))
         ]
 
-    def _admit(self) -> None:
-        for sequence in self.scheduler.admit():
-            self._requests[sequence].admitted.set()
+    def _conclude(self, batch: list[tuple[Work, Request]], tokens: list[node.Token]) -> None:
+        self.stats.steps += bool(batch)
+        self.stats.chunked_steps += not all(work.samples for work, _ in batch)
+        for (work, request), token in zip(batch, tokens, strict=True):
+            if not work.stale:
+                self.scheduler.computed(work)
+                if work.samples:
+                    self.emit(request, token)
 
-    def _fail(self, sequences: set[Sequence], error: Exception) -> None:
-        for sequence in sequences & self._requests.keys():
-            self.scheduler.halt(sequence)
-            self._requests[sequence].outbox.put_nowait(error)
+    def _admit(self, sequences: Iterable[Sequence]) -> None:
+        for request in (self._requests[sequence] for sequence in sequences if sequence.state is State.RECEIVING):
+            request.supplied.clear()
+            request.admitted.set()
+        self._wake.set()
+
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+        for sequence in sequences:
+            if request := self._requests.get(sequence):
+                self.scheduler.remove(sequence)
+                request.outbox.put_nowait(error)
+        self.scheduler.blocks.reset()

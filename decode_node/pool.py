@@ -1,4 +1,4 @@
-"""The KV pool: one tensor of blocks that all layers share."""
+"""The KV pool: one tensor of blocks that all layers share, and the blocks that are swapped out of it."""
 
 import math
 from collections.abc import Sequence
@@ -6,45 +6,66 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_core.device import memory_budget
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, quoted
 from msa_core.model.loader import Model
+from msa_core.quantization import SCALE_BYTES, dequantize, quantize
+from msa_core.residency import Copy, Fill, SwapIn, SwapOut, Transfer
 from msa_core.settings import NodeSettings
+from msa_core.sizing import cache_tokens, free_host_memory
 
-# On a CPU, pages that no request has touched cost nothing.
-_HOST_BYTES = 4 << 30
-# Of what a GPU's budget leaves after the weights; the rest is for activations.
-_POOL_SHARE = 0.8
+# Of the host's free memory, unless set. It is taken only as sequences are swapped out.
+_SWAP_SHARE = 0.1
 
 
 class Pool:
     def __init__(self, model: Model, settings: NodeSettings) -> None:
+        if settings.kv_dtype not in ("auto", "int8"):
+            raise InvalidArgument(f"the KV dtype must be auto or int8, not {quoted(settings.kv_dtype)}")
         decoder, self.block_size = model.decoder, model.attention.block_size
-        tokens = settings.kv_tokens or _affordable_tokens(model, settings.memory_fraction)
-        self.total = math.ceil(tokens / self.block_size) * decoder.config.depth
-        shape = (self.total, self.block_size, *decoder.config.slot_shape)
+        self._model, self.quantized, depth = model, settings.kv_dtype == "int8", decoder.config.depth
+        *heads, head_dim = decoder.config.slot_shape
+        slot = (*heads, head_dim + SCALE_BYTES * self.quantized)
+        dtype = torch.int8 if self.quantized else decoder.dtype
+        token_bytes = depth * math.prod(slot) * dtype.itemsize
+
+        tokens = cache_tokens(model, settings, token_bytes)
+        swap_tokens = settings.swap_tokens
+        if swap_tokens is None:
+            swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // token_bytes)
+        self.total, self.swap_total = (math.ceil(count / self.block_size) * depth for count in (tokens, swap_tokens))
         # flash-attn may read a page's unused slots, so on a GPU they must not hold NaN.
         allocate = torch.empty if decoder.device.type == "cpu" else torch.zeros
-        self.blocks = allocate(shape, dtype=decoder.dtype, device=decoder.device)
+        self.blocks = allocate((self.total, self.block_size, *slot), dtype=dtype, device=decoder.device)
         self._slots = self.blocks.flatten(0, 1)
+        self._swapped: dict[object, Tensor] = {}
+
+    def holds(self, kv: Tensor) -> bool:
+        """True if these are slots as the pool keeps them."""
+        return kv.shape[1:] == self.blocks.shape[2:] and kv.dtype == self.blocks.dtype
 
     def write(self, slots: Tensor, kv: Tensor) -> None:
-        self._slots.index_copy_(0, slots, kv)
+        self._slots.index_copy_(0, slots, quantize(kv) if self.quantized else kv)
 
-    def fill(self, table: Sequence[int], kv: Tensor) -> None:
-        """Writes `kv` from the first slot of the table on."""
+    def attend(self, q: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Tensor:
+        blocks = self.blocks
+        if self.quantized:  # The backends take the model's precision, so they get a copy of the blocks they read.
+            used, places = tables.unique(return_inverse=True)
+            blocks, tables = dequantize(blocks[used], q.dtype), places.to(tables.dtype)
+        return self._model.attention.paged(q, blocks, tables, query_lengths, key_lengths)
+
+    def carry_out(self, transfer: Transfer) -> None:
         device = self.blocks.device
-        starts = torch.tensor(table, device=device)[:, None] * self.block_size
-        self.write((starts + torch.arange(self.block_size, device=device)).flatten()[: len(kv)], kv.to(device))
-
-
-def _affordable_tokens(model: Model, fraction: float) -> int:
-    decoder = model.decoder
-    token_bytes = decoder.config.depth * math.prod(decoder.config.slot_shape) * decoder.dtype.itemsize
-    budget = memory_budget(decoder.device, fraction)
-    if budget is None:
-        return min(_HOST_BYTES // token_bytes, 1 << 18)
-    spare = min(budget - torch.cuda.memory_allocated(decoder.device), torch.cuda.mem_get_info(decoder.device)[0])
-    if spare * _POOL_SHARE < token_bytes:
-        raise InvalidArgument(f"the weights leave no room for KV in {budget / 2**30:.1f} GiB of {decoder.device}")
-    return int(spare * _POOL_SHARE) // token_bytes
+        match transfer:
+            case Fill(blocks, kv):
+                starts = torch.tensor(blocks, device=device)[:, None] * self.block_size
+                slots = (starts + torch.arange(self.block_size, device=device)).flatten()[: len(kv)]
+                self._slots.index_copy_(0, slots, kv.to(device))
+            case Copy(source, target):
+                self.blocks[target] = self.blocks[source]
+            case SwapOut(sequence, blocks):
+                self._swapped[sequence] = self.blocks[blocks].cpu()
+            case SwapIn(sequence, places, blocks):
+                saved = self._swapped.pop(sequence, None)
+                if blocks:
+                    assert saved is not None
+                    self.blocks[blocks] = saved[places].to(device)

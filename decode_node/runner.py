@@ -10,7 +10,7 @@ from torch import Tensor
 
 from decode_node.pool import Pool
 from msa_core.model.loader import Model
-from msa_core.scheduler import Work
+from msa_core.sequence import Work
 
 
 def forward(model: Model, pool: Pool, batch: Sequence[Work], first_positions: Sequence[int]) -> Tensor:
@@ -37,7 +37,7 @@ def forward(model: Model, pool: Pool, batch: Sequence[Work], first_positions: Se
     for layer, layer_slots, layer_tables, lengths in zip(decoder.layers, *per_layer, key_lengths.tolist(), strict=True):
         projection = layer.project(hidden, rotation)
         pool.write(layer_slots, projection.kv)
-        attended = model.attention.paged(projection.q, pool.blocks, layer_tables, query_lengths, lengths)
+        attended = pool.attend(projection.q, layer_tables, query_lengths, lengths)
         hidden = layer.finish(hidden, attended)
     return decoder.logits(hidden[[end - 1 for end in accumulate(query_lengths)]])
 

@@ -52,6 +52,8 @@ class Segment:
         if any(addition.chunks < 1 for addition in self.additions) or (self.additions and self.keys is None):
             raise InvalidArgument("every passage of a segment needs routing keys")
         expected = (len(self.layers), sum(addition.chunks for addition in self.additions))
+        if not all(tensor is None or tensor.is_floating_point() for tensor in (self.keys, self.kv)):
+            raise InvalidArgument("a segment's tensors must be floating point")
         for tensor, rank in ((self.keys, 4), (self.kv, 5)):
             if tensor is not None and (tensor.dim() != rank or tensor.shape[:2] != expected):
                 raise InvalidArgument(f"a tensor of shape {list(tensor.shape)} isn't (layers, chunks) {expected}")

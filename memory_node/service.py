@@ -60,6 +60,9 @@ class MemoryNode:
             )
         )
 
+    async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
+        return node.EvictResponse()  # It caches nothing.
+
     async def position(self, request: node.PositionRequest) -> node.PositionResponse:
         replica = await self._open(request.bank)
         return node.PositionResponse(position=replica.shard.position, gap_end=replica.gap_end)

@@ -1,149 +1,166 @@
 """Decides which sequences hold blocks and which tokens run next. No tensors and no I/O.
 
-A sequence waits until blocks for its whole life are free, receives its prompt's KV, and runs until
-it finishes. It keeps its blocks until it is removed, because a rewind can start it again.
+A sequence is admitted once its prompt fits, receives that prompt's KV, and then takes blocks as it
+grows. When there are none, the sequence that ranks last gives up its own and waits again. The one
+that ranks first can always go on, because no sequence may outgrow the whole pool.
 """
 
-from bisect import bisect_right
-from collections import deque
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from bisect import bisect_right, insort
+from dataclasses import dataclass, replace
+from operator import attrgetter
 
-from msa_core.blocks import BlockManager
 from msa_core.errors import InvalidArgument
+from msa_core.residency import Residency
 from msa_core.sampling import Stopping
+from msa_core.sequence import Sequence, State, Work
 
-
-class State(Enum):
-    WAITING = auto()
-    RECEIVING = auto()
-    RUNNING = auto()
-    FINISHED = auto()
-    REMOVED = auto()
-
-
-class Finish(Enum):
-    STOP = auto()
-    LENGTH = auto()
-
-
-@dataclass(eq=False)
-class Sequence:
-    # Slots that the prompt takes at each layer: an upper bound until its KV has arrived, since a
-    # router layer's selection isn't known before it has routed.
-    context: list[int]
-    # Slots for the tokens after the prompt.
-    room: int
-    stopping: Stopping
-    state: State = State.WAITING
-    tables: list[list[int]] = field(default_factory=list)
-    # Generated and appended; the first `computed` have KV.
-    tokens: list[int] = field(default_factory=list)
-    computed: int = 0
-    # Since the start or the last rewind.
-    generated: int = 0
-    rewinds: int = 0
+_BY_RANK = attrgetter("rank")
 
 
 @dataclass(frozen=True)
-class Work:
-    """One sequence's part of a step. A copy, because the sequence may change while the step runs."""
-
-    sequence: Sequence
-    rewinds: int
-    start: int
-    token_ids: list[int]
-    context: list[int]
-    tables: list[list[int]]
-
-    @property
-    def stale(self) -> bool:
-        return self.sequence.state is not State.RUNNING or self.sequence.rewinds != self.rewinds
+class Limits:
+    step_tokens: int = 512
+    sequences: int = 256
+    # Blocks that admission leaves free, for the running sequences to grow into.
+    watermark: int = 0
+    # Appended tokens go before single ones in a step's budget.
+    prefill_first: bool = False
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, max_sequences: int = 256) -> None:
-        self.blocks = blocks
-        self.waiting: deque[Sequence] = deque()
+    def __init__(self, residency: Residency, limits: Limits) -> None:
+        self.residency = residency
+        self.blocks = residency.blocks
+        # Both in order of rank. A finished sequence that was preempted is in neither.
+        self.waiting: list[Sequence] = []
         self.admitted: list[Sequence] = []
-        self._max_sequences = max_sequences
+        self._limits = limits
+        # A running sequence lacks blocks, so none may go to a new one.
+        self._stalled = False
 
     def add(self, sequence: Sequence) -> None:
-        """Queues it, with its room cut to what an empty pool holds. Refuses what could never run."""
-        room = bisect_right(
-            range(1, sequence.room + 1), self.blocks.total, key=lambda room: self._needed(sequence, room)
-        )
-        if not room:
+        """Queues it for now or later, or refuses what could never run."""
+        if self.residency.needed(sequence, 1) > self.blocks.total:
             pool = self.blocks.total // len(sequence.context) * self.blocks.block_size
             raise InvalidArgument(
                 f"the prompt and its memory need up to {max(sequence.context) + 1} tokens of KV cache, "
                 f"and the decode pool holds {pool}; raise --kv-tokens"
             )
-        sequence.room = room
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=_BY_RANK)
 
     def admit(self) -> list[Sequence]:
         """Gives blocks to waiting sequences, strictly in order, so that a large one isn't starved."""
         admitted = []
-        while self.waiting and len(self.admitted) < self._max_sequences:
-            sequence = self.waiting[0]
-            if self._needed(sequence, sequence.room) > self.blocks.free:
-                break
-            sequence.tables = [self.blocks.allocate(slots + sequence.room) for slots in sequence.context]
-            sequence.state = State.RECEIVING
-            self.admitted.append(self.waiting.popleft())
-            admitted.append(sequence)
+        while self.waiting and not self._stalled and self._admit_first():
+            admitted.append(self.waiting.pop(0))
+            insort(self.admitted, admitted[-1], key=_BY_RANK)
         return admitted
 
-    def received(self, sequence: Sequence, layer: int, slots: int) -> None:
-        """Records a layer's true context, and gives back what was reserved beyond it."""
-        if slots > sequence.context[layer]:
-            raise InvalidArgument(f"layer {layer} sent {slots} slots of KV; {sequence.context[layer]} are reserved")
-        sequence.context[layer] = slots
-        self.blocks.shrink(sequence.tables[layer], slots + sequence.room)
+    def make_way(self) -> list[Sequence]:
+        """As `admit`, and between steps: preempts those that have finished or matter less than the first in line."""
+        admitted = self.admit()
+        while self.waiting and not self._stalled:
+            first = self.waiting[0]
+            victims = [s for s in self._victims(first) if s.finished or s.priority > first.priority]
+            if not victims:
+                break
+            self._preempt(victims[-1])
+            admitted += self.admit()
+        return admitted
+
+    def received(self, sequence: Sequence, layer: int, slots: int, kv: object) -> None:
+        """Takes one layer of the KV that the cache didn't have."""
+        total = sequence.published[layer] * self.blocks.block_size + slots - sequence.computed
+        if not sequence.keys.prompt_tokens <= total <= sequence.context[layer]:
+            raise InvalidArgument(f"layer {layer} sent {total} slots of KV; {sequence.context[layer]} are reserved")
+        self.residency.receive(sequence, layer, slots, kv)
+
+    def arrived(self, sequence: Sequence) -> None:
+        """All its KV is here, and its keys know its selections. Its room is cut to what an empty pool holds."""
+        rooms = range(1, sequence.room + 1)
+        sequence.room = bisect_right(rooms, self.blocks.total, key=lambda room: self.residency.needed(sequence, room))
+        sequence.state = State.RESIDENT
+        self.residency.publish(sequence)
 
     def schedule(self) -> list[Work]:
-        return [
-            Work(s, s.rewinds, s.computed, s.tokens[s.computed :], s.context, s.tables)
-            for s in self.admitted
-            if s.state is State.RUNNING
-        ]
+        """The next step: within the budget, each sequence's computed tokens catch up with its tokens."""
+        batch, budget, self._stalled = list[Work](), self._limits.step_tokens, False
+        running = [s for s in self.admitted if s.state is State.RESIDENT and not s.finished]
+        if self._limits.prefill_first:
+            running.sort(key=lambda s: len(s.tokens) - s.computed == 1)
+        for s in running:
+            count = min(len(s.tokens) - s.computed, budget)
+            if count and s.state is State.RESIDENT and self._grow(s, count):
+                tokens, last = s.tokens[s.computed : s.computed + count], s.computed + count == len(s.tokens)
+                batch.append(Work(s, s.rewinds, s.computed, tokens, s.context, s.tables, last))
+                budget -= count
+        return [work for work in batch if not work.stale]  # With `prefill_first`, a later one may preempt it.
 
-    def advance(self, sequence: Sequence, token: int) -> Finish | None:
-        """Records the token sampled after all earlier ones, the first of them by the prefill node."""
-        sequence.computed = len(sequence.tokens)
-        sequence.tokens.append(token)
-        sequence.generated += 1
-        finish = None
-        if token in sequence.stopping.stop_token_ids:
-            finish = Finish.STOP
-        elif sequence.generated >= sequence.stopping.max_tokens or len(sequence.tokens) >= sequence.room:
-            finish = Finish.LENGTH
-        sequence.state = State.FINISHED if finish else State.RUNNING
-        return finish
+    def computed(self, work: Work) -> None:
+        work.sequence.computed = work.start + len(work.token_ids)
+        self.residency.publish(work.sequence)
 
     def rewind(self, sequence: Sequence, keep: int, token_ids: list[int], stopping: Stopping) -> bool:
         """Keeps the first `keep` tokens and appends others. False if there is no room to go on."""
-        if sequence.state not in (State.RUNNING, State.FINISHED) or not 0 <= keep <= len(sequence.tokens):
-            raise InvalidArgument(f"can't keep {keep} of {len(sequence.tokens)} tokens")
+        if sequence.state in (State.RECEIVING, State.REMOVED) or not 0 <= keep <= len(sequence.tokens) or not token_ids:
+            raise InvalidArgument(f"can't keep {keep} of {len(sequence.tokens)} tokens and append {len(token_ids)}")
         sequence.tokens[keep:] = token_ids
+        sequence.keys.rewrite(keep, token_ids)
         sequence.computed = min(sequence.computed, keep)
-        sequence.stopping, sequence.generated = stopping, 0
-        sequence.rewinds += 1
-        sequence.state = State.RUNNING if len(sequence.tokens) < sequence.room else State.FINISHED
-        return sequence.state is State.RUNNING
+        whole = (slots // self.blocks.block_size for slots in sequence.slots(sequence.computed))
+        sequence.published = list(map(min, sequence.published, whole))
+        sequence.stopping, sequence.generated, sequence.rewinds = stopping, 0, sequence.rewinds + 1
+        sequence.finished = len(sequence.tokens) >= sequence.room
+        if sequence.state is not State.RESIDENT:
+            self._requeue(sequence)
+        return not sequence.finished
 
-    def halt(self, sequence: Sequence) -> None:
-        """Schedules it no more."""
-        sequence.state = State.FINISHED
+    def fork(self, parent: Sequence) -> Sequence:
+        """Another sequence with the same tokens. They share their blocks until one of them writes."""
+        if parent.state is not State.RESIDENT:
+            raise InvalidArgument("only a sequence whose KV is in the pool can be forked")
+        own = {"context": list(parent.context), "published": list(parent.published), "tokens": list(parent.tokens)}
+        lengths = map(self.blocks.blocks_for, parent.slots(parent.computed))
+        tables = [self.blocks.share(table[:length]) for table, length in zip(parent.tables, lengths, strict=True)]
+        child = replace(parent, keys=parent.keys.fork(), tables=tables, **own)  # type: ignore[arg-type]
+        insort(self.admitted, child, key=_BY_RANK)
+        return child
 
     def remove(self, sequence: Sequence) -> None:
         """Frees its blocks at once, whatever its state."""
-        if sequence.state is not State.REMOVED:
-            (self.waiting if sequence.state is State.WAITING else self.admitted).remove(sequence)
-        for table in sequence.tables:
-            self.blocks.shrink(list(table), 0)  # A step in flight still reads the table itself.
-        sequence.tables, sequence.state = [], State.REMOVED
+        for queue in (self.waiting, self.admitted):
+            if sequence in queue:
+                queue.remove(sequence)
+        self.residency.remove(sequence)
+        self._stalled &= bool(self.admitted)
 
-    def _needed(self, sequence: Sequence, room: int) -> int:
-        return self.blocks.needed(slots + room for slots in sequence.context)
+    def _admit_first(self) -> bool:
+        spare = self._limits.watermark if self.admitted else 0
+        return len(self.admitted) < self._limits.sequences and self.residency.bring_in(self.waiting[0], spare)
+
+    def _grow(self, sequence: Sequence, count: int) -> bool:
+        while not self.residency.grow(sequence, count):
+            if not (victims := self._victims(sequence)):
+                # Those that rank before it will end or preempt it, and those that are arriving will become victims.
+                self._stalled = True
+                return False
+            self._preempt(victims[-1])
+        return True
+
+    def _victims(self, sequence: Sequence) -> list[Sequence]:
+        """Those that may be preempted for it, the readiest last."""
+        place = self.admitted.index(sequence) + 1 if sequence in self.admitted else None
+        behind = self.admitted[place:] if place else [s for s in self.admitted if s.rank > sequence.rank]
+        unfinished = [s for s in behind if s.state is State.RESIDENT and not s.finished]
+        return unfinished + [s for s in self.admitted if s.state is State.RESIDENT and s.finished]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.admitted.remove(sequence)
+        self.residency.preempt(sequence)
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        if not sequence.finished:
+            insort(self.waiting, sequence, key=_BY_RANK)

@@ -10,8 +10,21 @@ class NodeSettings:
     attention: str = "auto"
     # None: the attention backend's own.
     block_size: int | None = None
-    # None: sized from the memory budget.
+    # None: `kv_utilization` of the free memory, and for that None is the device's default.
     kv_tokens: int | None = None
+    kv_utilization: float | None = None
+    # The share of a decode pool that admission leaves free.
+    kv_watermark: float = 0.02
+    # auto or int8.
+    kv_dtype: str = "auto"
+    # Host memory for preempted sequences. None: from what is free.
+    swap_tokens: int | None = None
+    prefix_cache: bool = True
+    # The URL of a Valkey or Redis server.
+    shared_cache: str | None = None
+    # None: the device's default.
+    step_tokens: int | None = None
+    scheduling: str = "fcfs"
     # Where a memory node keeps pooled K/V: device, host or auto.
     kv_placement: str = "auto"
     # The share of a GPU's memory that this node may fill.

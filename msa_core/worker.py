@@ -1,18 +1,21 @@
 """The one thread of a process that touches tensors."""
 
 import asyncio
+import contextlib
+import queue
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar, TypeVarTuple
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar, TypeVarTuple
 
 import torch
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
+# A request's jobs come with short gaps between them, in which the background had better not start.
 _QUIET_SECONDS = 0.02
-_PATIENCE_SECONDS = 2.0
+_PATIENCE_SECONDS = 0.5
 
 
 class Worker:
@@ -25,33 +28,69 @@ class Worker:
     def __init__(self, threads: int | None = None) -> None:
         if threads:
             torch.set_num_threads(threads)
+        # How often background work has given way.
+        self.yields = 0
         self._executor = ThreadPoolExecutor(1, "msa-worker")
-        self._running = 0
+        self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._last_active = 0.0
+        self._urgent = 0
+        self._calm = asyncio.Event()
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        self._running += 1
-        try:
-            return await self._submit(job, *arguments)
-        finally:
-            self._running -= 1
-            self._last_active = time.monotonic()
+        future: Future[Result] = Future()
+        self._jobs.put((future, lambda: job(*arguments)))
+        self._executor.submit(self._run_next, 0.0)
+        return await asyncio.wrap_future(future)
 
     async def run_in_background(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        """Waits for a lull in the foreground jobs first, but not for long, so that neither starves."""
-        give_up = time.monotonic() + _PATIENCE_SECONDS
-        while (now := time.monotonic()) < give_up:
-            if not self._running and now - self._last_active >= _QUIET_SECONDS:
-                break
-            await asyncio.sleep(_QUIET_SECONDS)
-        return await self._submit(job, *arguments)
+        """A long job, which should call `pause` as it goes."""
+
+        def call() -> Result:
+            self.pause()
+            with torch.inference_mode():
+                return job(*arguments)
+
+        return await asyncio.wrap_future(self._executor.submit(call))
+
+    def pause(self) -> None:
+        """Within a background job: runs the other jobs until there is a lull, or it has waited long enough."""
+        give_up, ran = time.monotonic() + _PATIENCE_SECONDS, False
+        while (now := time.monotonic()) < give_up and self._run_next(self._last_active + _QUIET_SECONDS - now):
+            ran = True
+        self.yields += ran
+
+    @contextlib.contextmanager
+    def urgent(self) -> Iterator[None]:
+        """While the block runs, those who call `give_way` wait."""
+        self._urgent += 1
+        self._calm.clear()
+        try:
+            yield
+        finally:
+            self._urgent -= 1
+            if not self._urgent:
+                self._calm.set()
+
+    async def give_way(self, seconds: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._urgent:
+                    await self._calm.wait()
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)
 
-    async def _submit(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
-        def call() -> Result:
-            with torch.inference_mode():
-                return job(*arguments)
-
-        return await asyncio.get_running_loop().run_in_executor(self._executor, call)
+    def _run_next(self, wait: float) -> bool:
+        """False if no job came within `wait` seconds."""
+        try:
+            future, job = self._jobs.get(timeout=wait) if wait > 0 else self._jobs.get_nowait()
+        except queue.Empty:
+            return False
+        if future.set_running_or_notify_cancel():
+            try:
+                with torch.inference_mode():
+                    future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+        self._last_active = time.monotonic()
+        return True

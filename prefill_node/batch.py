@@ -1,106 +1,166 @@
-"""Stage 2 for one batch: the forward pass, with a trip to the shards at each router layer."""
+"""Stage 2 for one batch, in steps of a bounded number of tokens.
+
+The layers below the first router layer run first, for the tokens that the cache lacks. Above it every
+token depends on all the routing tokens, so unless the selections are given, all tokens go from one
+router layer to the next, with a trip to the shards at each.
+"""
 
 import asyncio
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
+import torch
 from torch import Tensor
 
+from msa_core.caching.keys import PAGE_TOKENS
 from msa_core.errors import NotFound
+from msa_core.model.decoder import Projection
 from msa_core.model.loader import Model
-from msa_core.proto import node
-from msa_core.routing import Hit, round_of
+from msa_core.proto import api, node
+from msa_core.quantization import quantize
+from msa_core.routing import round_of
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.tensors import frames_of, pack
 from msa_core.sampler import sample
-from msa_core.sampling import Sampling
+from msa_core.tasks import all_of
 from msa_core.worker import Worker
-from prefill_node.forward import Forward, Prefixes
-from prefill_node.prompt import Prompt
-from prefill_node.router import Router
-from prefill_node.shards import Shards
+from prefill_node.forward import Lane, Slice, cut
+from prefill_node.job import Job
+from prefill_node.prefix_cache import Page, PrefixCache
+from prefill_node.shards import PooledCache, Shards
+
+Result = TypeVar("Result")
 
 
-@dataclass(eq=False)
-class Job:
-    prompt: Prompt
-    # Set if the prompt routes.
-    router: Router | None
-    # None if only the routing is wanted.
-    sampling: Sampling | None
-    # Hits to report per layer, if more than top-k.
-    depth: int = 0
-    return_logits: bool = False
-    selections: dict[int, list[Hit]] = field(default_factory=dict)
-    # The job's own send buffer, which holds at most its own KV: the batch never waits for a reader.
-    outbox: asyncio.Queue[node.PrefillResponse | Exception] = field(default_factory=asyncio.Queue)
-    abandoned: bool = False
+@dataclass(frozen=True)
+class Resources:
+    """What a node's batches share."""
 
-    @property
-    def kind(self) -> Hashable:
-        """Jobs of one kind can share a batch."""
-        memory = self.prompt.memory
-        shards = memory and (memory.bank.uuid, *(shard.index for shard in memory.shards))
-        return (self.sampling is None, shards)
+    model: Model
+    peers: Peers
+    worker: Worker
+    step_tokens: int
+    # None when caching is off.
+    prefixes: PrefixCache | None
+    pooled: PooledCache
+    stats: api.EngineStats
 
 
 class Batch:
-    def __init__(self, jobs: list[Job], model: Model, prefixes: Prefixes, peers: Peers, worker: Worker) -> None:
+    def __init__(self, jobs: list[Job], resources: Resources, turn: Callable[[], Awaitable[None]]) -> None:
+        """`turn` returns when the batch may take its next step."""
         self._jobs = jobs
-        self._model = model
-        self._prefixes = prefixes
-        self._worker = worker
+        self._node = resources
+        self._turn = turn
         self._loop = asyncio.get_running_loop()
+        self._lanes: list[Lane] = []
         self._memories = {i: job.prompt.memory for i, job in enumerate(jobs) if job.prompt.memory}
-        self._routers = {i: job.router for i, job in enumerate(jobs) if job.router}
-        self._generates = jobs[0].sampling is not None
         first = jobs[0].prompt.memory
-        self._shards = Shards(peers, first.bank, first.shards) if first else Shards(peers, node.Bank(), [])
+        self._shards = Shards(
+            resources.peers, resources.pooled, *((first.bank, first.shards) if first else (node.Bank(), []))
+        )
+        # By job: the names of its pages, and the slots that the cache saved it.
+        self._keys: list[list[bytes]] = [[] for _ in jobs]
+        self._saved = [0] * len(jobs)
+        # Those that run on with part of their memory missing, for the others' sake. Nothing of theirs is cached.
+        self._failed: set[int] = set()
 
     async def run(self) -> None:
-        prompts = [job.prompt for job in self._jobs]
-        forward = await self._worker.run(Forward, self._model, prompts, self._prefixes, self._send_layer)
-        for i, memory in self._memories.items():
-            self._jobs[i].selections.update(memory.given)
+        model, first = self._node.model, self._jobs[0]
+        lower, upper = range(first.split), range(first.split, model.checkpoint.depth)
+        self._lanes = await self._node.worker.run(
+            lambda: [Lane(model, job.prompt, partial(self._send_layer, job)) for job in self._jobs]
+        )
+        if lower:
+            await self._through_cache(lower, lambda slice: slice.hand_over(lower.stop))
 
-        stops = {layer for memory in self._memories.values() for layer in memory.layers}
-        stops.update(layer for router in self._routers.values() for layer in router.layers)
-        for layer in sorted(stops):
-            await self._route(layer, await self._worker.run(self._queries_at, forward, layer))
-            if self._generates or layer < max(stops):
-                forward.memory = await self._fetch(layer)
+        rows: list[dict[Lane, Tensor]] = []
+        if first.stops:
+            rows = await self._routed(upper)
+        elif not self._memories or self._memories[0].given:
+            for i, memory in self._memories.items():
+                self._jobs[i].selections.update(memory.given)
+            await all_of(map(self._fetch, {layer for memory in self._memories.values() for layer in memory.layers}))
+            rows = await self._through_cache(upper, Slice.last_rows)
 
-        tokens = await self._worker.run(self._first_tokens, forward) if self._generates else [None] * len(prompts)
-        for job, token in zip(self._jobs, tokens, strict=True):
-            job.outbox.put_nowait(node.PrefillResponse(round=round_of(job.selections), token=token))
+        tokens = await self._node.worker.run(self._first_tokens, rows) if first.handoff else {}
+        for job, lane, keys, saved in zip(self._jobs, self._lanes, self._keys, self._saved, strict=True):
+            if job.prompt.session and self._node.prefixes:
+                self._node.prefixes.pages.retention.keep(job.prompt.session, reversed(keys))
+            prefilled = node.Prefilled(round=round_of(job.selections), cached_slots=saved)
+            job.outbox.put_nowait(node.PrefillResponse(prefilled=prefilled, token=tokens.get(lane)))
 
-    def _queries_at(self, forward: Forward, layer: int) -> dict[int, Tensor]:
-        forward.run_to(layer)
-        queries = {}
-        for i, router in self._routers.items():
-            if layer in router.layers:
-                memory = self._memories[i]
-                rows = [forward.starts[i] + index for index in memory.routing_indices]
-                queries[i] = router.query(layer, forward.projection, rows, memory.reductions, memory.bank.cosine).cpu()
+    async def _through_cache(self, layers: range, run: Callable[[Slice], Result]) -> list[Result]:
+        """Runs layers that don't route, a slice at a time, from where each prompt's cached pages end."""
+        cache, worker = self._node.prefixes, self._node.worker
+        if cache is None:
+            return await self._each(self._slices([0] * len(self._jobs), layers), run)
+        keys = [job.prompt.page_keys(layers) for job in self._jobs]
+        # The last token is always run, which is what sends the layer and gives the logits.
+        usable = (own[: (len(lane) - 1) // PAGE_TOKENS] for own, lane in zip(keys, self._lanes, strict=True))
+        found: list[list[Page]] = await all_of(cache.find(own, layers) for own in usable)
+        pairs = list(zip(self._lanes, found, strict=True))
+        await all_of(worker.run(lane.load, pages, layers) for lane, pages in pairs if pages)
+        results = await self._each(self._slices([len(pages) * PAGE_TOKENS for pages in found], layers), run)
+
+        for i, new in enumerate(await worker.run(lambda: [lane.pages(len(pages), layers) for lane, pages in pairs])):
+            if i in self._failed:
+                continue
+            await cache.store(keys[i], found[i] + new, len(found[i]))
+            self._keys[i] += keys[i]
+            self._saved[i] += (saved := len(found[i]) * PAGE_TOKENS * len(layers))
+            self._node.stats.prefix_cache_hits += saved
+            self._node.stats.prefix_cache_queries += len(self._lanes[i]) * len(layers)
+        return results
+
+    async def _routed(self, layers: range) -> list[dict[Lane, Tensor]]:
+        first, slices = self._jobs[0], self._slices([0] * len(self._jobs), layers)
+        for layer in first.stops:
+            projections = await self._each(slices, partial(Slice.project_at, layer=layer))
+            await self._route(layer, await self._node.worker.run(self._queries_at, layer, projections))
+            if first.handoff or layer < first.stops[-1]:
+                await self._fetch(layer)
+        return await self._each(slices, Slice.last_rows) if first.handoff else []
+
+    def _slices(self, starts: list[int], layers: range) -> list[Slice]:
+        return [Slice(self._node.model, p, layers.start) for p in cut(self._lanes, starts, self._node.step_tokens)]
+
+    async def _each(self, slices: Iterable[Slice], run: Callable[[Slice], Result]) -> list[Result]:
+        results, stats = [], self._node.stats
+        for slice in slices:
+            await self._turn()
+            results.append(await self._node.worker.run(run, slice))
+            stats.steps += 1
+            stats.chunked_steps += any(piece.end < len(piece.lane) for piece in slice.pieces)
+        return results
+
+    def _queries_at(self, layer: int, slices: list[dict[Lane, Projection]]) -> list[Tensor]:
+        queries = []
+        for job, lane, memory in zip(self._jobs, self._lanes, self._memories.values(), strict=True):
+            parts = [by_lane[lane] for by_lane in slices if lane in by_lane]
+            whole = parts[0] if len(parts) == 1 else Projection(*map(torch.cat, zip(*parts, strict=True)))
+            rows = [lane.prefix + index for index in memory.routing_indices]
+            assert job.router
+            queries.append(job.router.query(layer, whole, rows, memory.reductions, memory.bank.cosine).cpu())
         return queries
 
-    async def _route(self, layer: int, vectors: dict[int, Tensor]) -> None:
-        if not vectors:
-            return
+    async def _route(self, layer: int, vectors: list[Tensor]) -> None:
         queries = [
             node.Query(
-                version=self._memories[i].version,
-                top_k=max(self._memories[i].top_k, self._jobs[i].depth),
-                reductions=self._memories[i].reductions.to_proto(),
-                allowed=self._memories[i].allowed,
+                version=memory.version,
+                top_k=max(memory.top_k, job.depth),
+                reductions=memory.reductions.to_proto(),
+                allowed=memory.allowed,
             )
-            for i in vectors
+            for job, memory in zip(self._jobs, self._memories.values(), strict=True)
         ]
-        for i, hits in zip(vectors, await self._shards.score(layer, queries, [*vectors.values()]), strict=True):
-            self._jobs[i].selections[layer] = hits
+        for job, hits in zip(self._jobs, await self._shards.score(layer, queries, vectors), strict=True):
+            job.selections[layer] = hits
 
-    async def _fetch(self, layer: int) -> dict[int, list[Tensor]]:
-        """Each prompt's memory at this layer, in order of number whatever the sharding."""
+    async def _fetch(self, layer: int) -> None:
+        """Gives each prompt its memory at this layer, in order of number whatever the sharding."""
         chosen = {
             i: sorted(hit.number for hit in memory.given.get(layer, self._jobs[i].selections[layer][: memory.top_k]))
             for i, memory in self._memories.items()
@@ -110,20 +170,22 @@ class Batch:
         for i, numbers in chosen.items():
             if missing := [number for number in numbers if number not in found]:
                 self._jobs[i].outbox.put_nowait(NotFound(f"no shard has pooled K/V for passage {missing[0]}"))
-        return {i: [found[n] for n in numbers if n in found] for i, numbers in chosen.items()}
+                self._failed.add(i)
+            self._lanes[i].memory[layer] = [found[number] for number in numbers if number in found]
 
-    def _send_layer(self, kv: Sequence[Tensor]) -> None:
+    def _send_layer(self, job: Job, layer: int, slots: Tensor) -> None:
         """On the worker's thread, so the event loop sends this layer while the next is computed."""
-        for job, slots in zip(self._jobs, kv, strict=True):
-            if self._generates and not job.abandoned:
-                for message in pack(node.PrefillResponse(), [slots]):
-                    self._loop.call_soon_threadsafe(job.outbox.put_nowait, message)
+        if job.handoff and not job.abandoned:
+            lacked = slots[min(job.handoff.held_slots[layer], len(slots) - 1) :]
+            for message in pack(node.PrefillResponse(), [quantize(lacked) if job.handoff.int8 else lacked]):
+                self._loop.call_soon_threadsafe(job.outbox.put_nowait, message)
 
-    def _first_tokens(self, forward: Forward) -> Sequence[node.Token | None]:
-        logits = forward.logits()
-        positions = [job.prompt.first_position + len(job.prompt.token_ids) for job in self._jobs]
-        tokens = sample(logits, [job.sampling or Sampling() for job in self._jobs], positions)
-        return [
-            node.Token(id=token, logits=frames_of(row) if job.return_logits else None)
-            for job, token, row in zip(self._jobs, tokens, logits, strict=True)
-        ]
+    def _first_tokens(self, rows: list[dict[Lane, Tensor]]) -> dict[Lane, node.Token]:
+        last = {lane: row for by_lane in rows for lane, row in by_lane.items()}
+        logits = self._node.model.decoder.logits(torch.stack([last[lane] for lane in self._lanes]))
+        handoffs = [job.handoff for job in self._jobs if job.handoff]
+        tokens = sample(logits, [h.sampling for h in handoffs], [lane.positions[-1] + 1 for lane in self._lanes])
+        return {
+            lane: node.Token(id=token, logits=frames_of(row) if handoff.return_logits else None)
+            for lane, handoff, token, row in zip(self._lanes, handoffs, tokens, logits, strict=True)
+        }

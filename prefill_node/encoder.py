@@ -1,6 +1,6 @@
 """Stage 1: passages in, pooled routing keys and K/V out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,9 +21,13 @@ class Encoded(NamedTuple):
     kv: Tensor  # [layers, chunks, 2, KV heads, head size]
 
 
+def _go_on() -> None:
+    pass
+
+
 def batch_tokens(model: Model) -> int:
-    """Tokens per forward pass: enough to fill the device, and no more, since others wait for it."""
-    return 1024 if model.decoder.device.type == "cpu" else 16384
+    """Tokens per forward pass: enough to fill the device, and no more, since questions wait for a layer."""
+    return 512 if model.decoder.device.type == "cpu" else 16384
 
 
 def packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[slice]:
@@ -39,9 +43,12 @@ def packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[slice]:
 
 
 def projections(
-    model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int]
+    model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int], pause: Callable[[], None] = _go_on
 ) -> Iterator[tuple[int, Projection]]:
-    """Runs packed sequences, each alone from position 0, no further than the last of `layers`."""
+    """Runs packed sequences, each alone from position 0, no further than the last of `layers`.
+
+    `pause` is called twice in each layer, to let more urgent work in.
+    """
     lengths = [len(sequence) for sequence in sequences]
     hidden, rotation = model.decoder.embed([*chain(*sequences)], [*chain(*map(range, lengths))])
     for index, layer in enumerate(model.decoder.layers):
@@ -50,10 +57,15 @@ def projections(
             yield index, projection
         if index == max(layers):
             return
-        hidden = layer.finish(hidden, model.attention.packed(projection.q, projection.kv, lengths, lengths))
+        attended = model.attention.packed(projection.q, projection.kv, lengths, lengths)
+        pause()
+        hidden = layer.finish(hidden, attended)
+        pause()
 
 
-def encode(model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool) -> list[Encoded]:
+def encode(
+    model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = _go_on
+) -> list[Encoded]:
     size = model.checkpoint.chunk_tokens
     chunk_lengths = [[min(size, len(p) - start) for start in range(0, len(p), size)] for p in passages]
     lengths = torch.tensor([*chain(*chunk_lengths)], device=model.decoder.device)
@@ -65,7 +77,7 @@ def encode(model: Model, router: Router, passages: Sequence[Sequence[int]], cosi
         return (sums / lengths[:, None]).to(x.dtype).view(-1, *x.shape[1:])
 
     keys, kv = [], []
-    for layer, projection in projections(model, passages, router.layers):
+    for layer, projection in projections(model, passages, router.layers, pause):
         layer_keys = router.keys(layer, pool(router.source(projection))).float()
         keys.append((functional.normalize(layer_keys, dim=-1) if cosine else layer_keys).to(model.decoder.dtype))
         kv.append(pool(projection.kv))

@@ -1,6 +1,7 @@
 """Encodes a stretch of a bank's log and sends each shard its part."""
 
 import asyncio
+from collections.abc import Callable
 
 import torch
 
@@ -23,8 +24,12 @@ async def ingest(
     """Returns the passages that couldn't be encoded, with the reasons. The shards go on without them."""
     passages = sorted((number, list(tokens.ids)) for number, tokens in request.passages.items())
     results: dict[int, Encoded | str] = {}
+
+    def run(sequences: list[list[int]]) -> list[Encoded]:
+        return encode(model, router, sequences, request.bank.cosine, worker.pause)
+
     for span in packs([token_ids for _, token_ids in passages], batch_tokens(model)):
-        results |= await worker.run_in_background(_try_encode, model, router, passages[span], request.bank.cosine)
+        results |= await worker.run_in_background(_try_encode, model, run, passages[span])
     encoded = {number: result for number, result in results.items() if isinstance(result, Encoded)}
 
     async def deliver(delivery: node.Delivery) -> None:
@@ -36,17 +41,19 @@ async def ingest(
     return {number: result for number, result in results.items() if isinstance(result, str)}
 
 
-def _try_encode(model: Model, router: Router, passages: Passages, cosine: bool) -> dict[int, Encoded | str]:
+def _try_encode(
+    model: Model, run: Callable[[list[list[int]]], list[Encoded]], passages: Passages
+) -> dict[int, Encoded | str]:
     """If the pack fails, tries its passages one by one, so that only the culprit is lost."""
     try:
         for _, token_ids in passages:
             model.checkpoint.require_tokens(token_ids)
-        encoded = encode(model, router, [token_ids for _, token_ids in passages], cosine)
+        encoded = run([token_ids for _, token_ids in passages])
         return {number: result for (number, _), result in zip(passages, encoded, strict=True)}
     except (InvalidArgument, MemoryError, torch.OutOfMemoryError) as error:
         if len(passages) == 1:
             return {passages[0][0]: describe(error)}
-    return {n: result for passage in passages for n, result in _try_encode(model, router, [passage], cosine).items()}
+    return {n: result for passage in passages for n, result in _try_encode(model, run, [passage]).items()}
 
 
 def _append(

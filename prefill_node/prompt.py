@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from msa_core.caching.keys import PAGE_TOKENS, Chain, digest, selections_digest
+from msa_core.caching.retention import Session
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
 from msa_core.proto import node
@@ -29,7 +31,19 @@ class Prompt:
     prefix_ids: tuple[int, ...]
     token_ids: list[int]
     first_position: int
-    memory: Memory | None = None
+    memory: Memory | None
+    chain: Chain
+    session: Session | None
+
+    def page_keys(self, layers: range) -> list[bytes]:
+        """The names of its whole pages at these layers. Any of them that attend to memory must have it given."""
+        given = self.memory.given if self.memory else {}
+        selections = {layer: [hit.number for hit in hits] for layer, hits in given.items() if layer < layers.stop}
+        where, selected = repr(layers).encode(), selections_digest(selections, len(self.prefix_ids))
+        return [
+            digest(self.chain.name(end), where, selected if end > len(self.prefix_ids) else b"")
+            for end in range(PAGE_TOKENS, len(self.chain) + 1, PAGE_TOKENS)
+        ]
 
 
 def read_prompt(message: node.Prompt, model: Model) -> Prompt:
@@ -40,7 +54,8 @@ def read_prompt(message: node.Prompt, model: Model) -> Prompt:
         raise InvalidArgument(f"the first position {message.first_position} lies inside the prefix")
     model.checkpoint.require_positions(message.first_position + len(message.token_ids))
     memory = _read_memory(message.memory, len(message.token_ids), model) if message.HasField("memory") else None
-    return Prompt(tuple(message.prefix_ids), list(message.token_ids), message.first_position, memory)
+    caching = (Chain.of(message), Session.from_proto(message.session))
+    return Prompt(tuple(message.prefix_ids), list(message.token_ids), message.first_position, memory, *caching)
 
 
 def _read_memory(message: node.Memory, length: int, model: Model) -> Memory:

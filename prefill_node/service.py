@@ -1,32 +1,56 @@
 """The prefill node's RPCs."""
 
 import os
+import secrets
+import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import replace
 
 from msa_core.errors import InvalidArgument, RouterMissing
 from msa_core.fingerprint import Fingerprint, require_block_size, router_hash
 from msa_core.model.loader import Model
 from msa_core.model.weights import Weights
+from msa_core.policy import PRIORITY_SECONDS, Policy
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import FRAME_BYTES, Stream
 from msa_core.sampling import Sampling
+from msa_core.settings import NodeSettings
+from msa_core.sizing import cache_tokens, step_tokens, token_bytes
+from msa_core.tasks import all_of
 from msa_core.worker import Worker
-from prefill_node.batch import Job
+from prefill_node.batch import Resources
 from prefill_node.encoder import batch_tokens, packs
 from prefill_node.engine import Engine
 from prefill_node.ingest import ingest
-from prefill_node.prompt import Prompt, read_prompt
+from prefill_node.job import Handoff, Job
+from prefill_node.prefix_cache import PrefixCache
+from prefill_node.prompt import read_prompt
 from prefill_node.router import AdaptedRouter, NativeRouter, Router
+from prefill_node.shards import PooledCache
+from prefill_node.shared_cache import SharedCache
 from prefill_node.whitening import Whitening
 
 _ROUTERS_KEPT = 32
+# Of the cache, the part for pooled K/V.
+_POOLED_SHARE = 0.125
 
 
 class PrefillNode:
-    def __init__(self, model: Model, peers: Peers, worker: Worker) -> None:
-        self.engine = Engine(model, peers, worker)
+    def __init__(self, model: Model, settings: NodeSettings, peers: Peers, worker: Worker, share: float = 1.0) -> None:
+        """Its caches take `share` of the memory that the settings give for KV."""
+        self._policy = Policy.named(settings.scheduling)
+        self._cache_epoch = secrets.randbits(64)
+        self._stats = stats = api.EngineStats()
+        capacity = cache_tokens(model, settings, token_bytes(model), share) * token_bytes(model) * settings.prefix_cache
+        shared = SharedCache(settings.shared_cache, model.fingerprint) if settings.shared_cache else None
+        self._pooled = PooledCache(int(capacity * _POOLED_SHARE), stats)
+        self._prefixes = PrefixCache(model, capacity - self._pooled.entries.capacity, shared, stats)
+        prefixes = self._prefixes if settings.prefix_cache else None
+        self.engine = Engine(
+            Resources(model, peers, worker, step_tokens(model, settings), prefixes, self._pooled, stats)
+        )
         self._model = model
         self._peers = peers
         self._worker = worker
@@ -36,17 +60,42 @@ class PrefillNode:
             weights = Weights(model.checkpoint, model.decoder.device, model.decoder.dtype)
             self._routers[""] = NativeRouter(model.checkpoint.native, model.decoder, weights)
 
+    async def run(self) -> None:
+        await all_of([self.engine.run(), *([self._prefixes.shared.run()] if self._prefixes.shared else [])])
+
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
+        pages, pooled, shared = self._prefixes.pages, self._pooled.entries, self._prefixes.shared
+        stats = api.EngineStats(
+            cache_bytes=pages.size + pooled.size,
+            cache_capacity_bytes=pages.capacity + pooled.capacity,
+            cache_evictions=pages.evictions,
+            sessions=pages.retention.sessions,
+            shared_cache_errors=shared.errors if shared else 0,
+            encoding_yields=self._worker.yields,
+        )
+        stats.MergeFrom(self._stats)
         status = api.NodeStatus(
             role="prefill",
             pid=os.getpid(),
             device=str(self._model.decoder.device),
             requests_running=len(self.engine.running),
             requests_waiting=len(self.engine.waiting),
+            stats=stats,
         )
         return node.InfoResponse(
-            status=status, fingerprint=self._model.fingerprint.to_proto(), block_size=self._model.attention.block_size
+            status=status,
+            fingerprint=self._model.fingerprint.to_proto(),
+            block_size=self._model.attention.block_size,
+            cache_epoch=self._cache_epoch,
         )
+
+    async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
+        if request.HasField("session"):
+            return node.EvictResponse(found=await self._prefixes.evict(request.session))
+        self._cache_epoch = secrets.randbits(64)
+        self._pooled.entries.reset()
+        await self._prefixes.evict(None)
+        return node.EvictResponse()
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         self._require_bank(request.bank)
@@ -54,18 +103,29 @@ class PrefillNode:
         return node.EncodeResponse(failed=failed)
 
     async def route(self, request: node.RouteRequest) -> node.RouteResponse:
-        prompt, router = self._read(request.prompt)
-        if router is None:
+        job = replace(self._job(request.prompt, request.urgency), depth=request.depth)
+        if job.router is None:
             raise InvalidArgument("routing needs a bank, and no given selections")
-        async with aclosing(self.engine.submit(Job(prompt, router, None, request.depth))) as messages:
-            return node.RouteResponse(round=(await anext(messages)).round)
+        async with aclosing(self.engine.submit(job)) as messages:
+            return node.RouteResponse(round=(await anext(messages)).prefilled.round)
+
+    async def warm(self, request: node.WarmRequest) -> node.WarmResponse:
+        prompt = read_prompt(request.prompt, self._model)
+        if prompt.memory:
+            self._require_bank(prompt.memory.bank)
+        async with aclosing(self.engine.submit(Job(prompt, time.monotonic() + PRIORITY_SECONDS))) as messages:
+            await anext(messages)
+        return node.WarmResponse()
 
     async def prefill(self, request: node.PrefillRequest) -> Stream[node.PrefillResponse]:
         parties = ("the prefill node", "the decode node")
         self._model.fingerprint.require(Fingerprint.from_proto(request.fingerprint), *parties)
         require_block_size(self._model.attention.block_size, request.block_size, *parties)
-        prompt, router = self._read(request.prompt)
-        job = Job(prompt, router, Sampling.from_proto(request.sampling), return_logits=request.return_logits)
+        held = list(request.held_slots) or [0] * self._model.checkpoint.depth
+        if len(held) != self._model.checkpoint.depth or min(held) < 0:
+            raise InvalidArgument("held_slots needs a count for each layer")
+        handoff = Handoff(Sampling.from_proto(request.sampling), held, request.int8, request.return_logits)
+        job = replace(self._job(request.prompt, request.urgency), handoff=handoff)
         async with aclosing(self.engine.submit(job)) as messages:
             async for message in messages:
                 yield message
@@ -90,17 +150,16 @@ class PrefillNode:
             del self._routers[next(key for key in self._routers if key)]
         return node.LoadRouterResponse()
 
-    def _read(self, message: node.Prompt) -> tuple[Prompt, Router | None]:
-        prompt = read_prompt(message, self._model)
-        if prompt.memory is None:
-            return prompt, None
-        self._require_bank(prompt.memory.bank)
-        if prompt.memory.given:
-            return prompt, None
-        router = self._router(prompt.memory.bank)
-        if not set(prompt.memory.layers) <= set(router.layers):
-            raise InvalidArgument(f"only the router layers {list(router.layers)} can attend to memory")
-        return prompt, router
+    def _job(self, message: node.Prompt, urgency: node.Urgency) -> Job:
+        prompt, urgent = read_prompt(message, self._model), self._policy is Policy.PREFILL_FIRST and not urgency.begun
+        job = Job(prompt, self._policy.rank(urgency), urgent=urgent)
+        if prompt.memory:
+            self._require_bank(prompt.memory.bank)
+        if prompt.memory and not prompt.memory.given:
+            job.router = self._router(prompt.memory.bank)
+            if not set(prompt.memory.layers) <= set(job.router.layers):
+                raise InvalidArgument(f"only the router layers {list(job.router.layers)} can attend to memory")
+        return job
 
     def _require_bank(self, bank: node.Bank) -> None:
         self._model.fingerprint.require(Fingerprint.from_proto(bank.fingerprint), "the prefill node", "the bank")

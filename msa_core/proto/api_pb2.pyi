@@ -8,6 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_USER: _ClassVar[Role]
+    ROLE_ASSISTANT: _ClassVar[Role]
+
 class Reduce(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     REDUCE_UNSPECIFIED: _ClassVar[Reduce]
@@ -31,6 +37,9 @@ class ShardState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SHARD_STATE_ACTIVE: _ClassVar[ShardState]
     SHARD_STATE_DRAINING: _ClassVar[ShardState]
     SHARD_STATE_DRAINED: _ClassVar[ShardState]
+ROLE_UNSPECIFIED: Role
+ROLE_USER: Role
+ROLE_ASSISTANT: Role
 REDUCE_UNSPECIFIED: Reduce
 REDUCE_MAX: Reduce
 REDUCE_MEAN: Reduce
@@ -46,6 +55,22 @@ SHARD_STATE_JOINING: ShardState
 SHARD_STATE_ACTIVE: ShardState
 SHARD_STATE_DRAINING: ShardState
 SHARD_STATE_DRAINED: ShardState
+
+class Session(_message.Message):
+    __slots__ = ("id", "ttl_seconds")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    ttl_seconds: float
+    def __init__(self, id: _Optional[str] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("role", "text")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    role: Role
+    text: str
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed")
@@ -153,14 +178,16 @@ class Citation(_message.Message):
     def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens")
+    __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens", "cached_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     completion_tokens: int
     injected_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds")
@@ -175,7 +202,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +211,10 @@ class AskRequest(_message.Message):
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     MAX_INJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FILTER_FIELD_NUMBER: _ClassVar[int]
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -192,7 +223,11 @@ class AskRequest(_message.Message):
     max_rounds: int
     max_injected_tokens: int
     filter: _struct_pb2.Struct
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    system: str
+    history: _containers.RepeatedCompositeFieldContainer[Turn]
+    session: Session
+    priority: int
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices")
@@ -325,20 +360,24 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "parse_control_tokens", "memory", "sampling", "stopping")
+    __slots__ = ("text", "token_ids", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PARSE_CONTROL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
     parse_control_tokens: bool
     memory: Memory
     sampling: Sampling
     stopping: Stopping
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., parse_control_tokens: bool = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ...) -> None: ...
+    session: Session
+    priority: int
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., parse_control_tokens: bool = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("token_ids", "text")
@@ -624,12 +663,92 @@ class DrainShardResponse(_message.Message):
     shard: ShardStatus
     def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
 
+class EngineStats(_message.Message):
+    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes")
+    PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    SHARED_CACHE_ERRORS_FIELD_NUMBER: _ClassVar[int]
+    POOLED_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    OVERTAKES_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_YIELDS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_DELAYED_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_REFUSED_FIELD_NUMBER: _ClassVar[int]
+    SWAPS_FIELD_NUMBER: _ClassVar[int]
+    RECOMPUTES_FIELD_NUMBER: _ClassVar[int]
+    COPIED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
+    prefix_cache_queries: int
+    prefix_cache_hits: int
+    prefix_cache_hit_rate: float
+    cache_bytes: int
+    cache_capacity_bytes: int
+    cache_evictions: int
+    sessions: int
+    steps: int
+    chunked_steps: int
+    shared_cache_hits: int
+    shared_cache_errors: int
+    pooled_cache_queries: int
+    pooled_cache_hits: int
+    overtakes: int
+    encoding_yields: int
+    requests_delayed: int
+    requests_refused: int
+    swaps: int
+    recomputes: int
+    copied_blocks: int
+    handoff_bytes: int
+    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ...) -> None: ...
+
+class GetCacheStatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetCacheStatsResponse(_message.Message):
+    __slots__ = ("prefill", "decode", "affinity_hits")
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    AFFINITY_HITS_FIELD_NUMBER: _ClassVar[int]
+    prefill: EngineStats
+    decode: EngineStats
+    affinity_hits: int
+    def __init__(self, prefill: _Optional[_Union[EngineStats, _Mapping]] = ..., decode: _Optional[_Union[EngineStats, _Mapping]] = ..., affinity_hits: _Optional[int] = ...) -> None: ...
+
+class ResetCacheRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResetCacheResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class EvictSessionRequest(_message.Message):
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    def __init__(self, id: _Optional[str] = ...) -> None: ...
+
+class EvictSessionResponse(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    def __init__(self, found: bool = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks")
+    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -642,6 +761,7 @@ class NodeStatus(_message.Message):
     REQUESTS_WAITING_FIELD_NUMBER: _ClassVar[int]
     SHARD_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -654,7 +774,8 @@ class NodeStatus(_message.Message):
     requests_waiting: int
     shard: int
     chunks: int
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ...) -> None: ...
+    stats: EngineStats
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "done_tokens", "total_tokens")

@@ -945,3 +945,167 @@ class ClusterService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class CacheServiceStub(object):
+    """The KV that prefill and decode nodes keep for reuse. Dropping it changes no answer.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetCacheStats = channel.unary_unary(
+                '/msa.v1.CacheService/GetCacheStats',
+                request_serializer=msa_dot_v1_dot_api__pb2.GetCacheStatsRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.GetCacheStatsResponse.FromString,
+                _registered_method=True)
+        self.ResetCache = channel.unary_unary(
+                '/msa.v1.CacheService/ResetCache',
+                request_serializer=msa_dot_v1_dot_api__pb2.ResetCacheRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ResetCacheResponse.FromString,
+                _registered_method=True)
+        self.EvictSession = channel.unary_unary(
+                '/msa.v1.CacheService/EvictSession',
+                request_serializer=msa_dot_v1_dot_api__pb2.EvictSessionRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.EvictSessionResponse.FromString,
+                _registered_method=True)
+
+
+class CacheServiceServicer(object):
+    """The KV that prefill and decode nodes keep for reuse. Dropping it changes no answer.
+    """
+
+    def GetCacheStats(self, request, context):
+        """Hit rates and sizes, summed over the healthy nodes of each role. Status has them by node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetCache(self, request, context):
+        """Empties every healthy node's cache and the shared tier, and ends all sessions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EvictSession(self, request, context):
+        """Drops what a session keeps, unless another session keeps it too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_CacheServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetCacheStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCacheStats,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.GetCacheStatsRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.GetCacheStatsResponse.SerializeToString,
+            ),
+            'ResetCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetCache,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ResetCacheRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ResetCacheResponse.SerializeToString,
+            ),
+            'EvictSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.EvictSession,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.EvictSessionRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.EvictSessionResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'msa.v1.CacheService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('msa.v1.CacheService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class CacheService(object):
+    """The KV that prefill and decode nodes keep for reuse. Dropping it changes no answer.
+    """
+
+    @staticmethod
+    def GetCacheStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.CacheService/GetCacheStats',
+            msa_dot_v1_dot_api__pb2.GetCacheStatsRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.GetCacheStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.CacheService/ResetCache',
+            msa_dot_v1_dot_api__pb2.ResetCacheRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ResetCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EvictSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.CacheService/EvictSession',
+            msa_dot_v1_dot_api__pb2.EvictSessionRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.EvictSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

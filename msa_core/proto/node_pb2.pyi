@@ -14,10 +14,12 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DATA_TYPE_FLOAT32: _ClassVar[DataType]
     DATA_TYPE_FLOAT16: _ClassVar[DataType]
     DATA_TYPE_BFLOAT16: _ClassVar[DataType]
+    DATA_TYPE_INT8: _ClassVar[DataType]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT16: DataType
 DATA_TYPE_BFLOAT16: DataType
+DATA_TYPE_INT8: DataType
 
 class TensorFrame(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -48,14 +50,28 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("status", "fingerprint", "block_size")
+    __slots__ = ("status", "fingerprint", "block_size", "cache_epoch")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
     status: _api_pb2.NodeStatus
     fingerprint: Fingerprint
     block_size: int
-    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ...) -> None: ...
+    cache_epoch: int
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., cache_epoch: _Optional[int] = ...) -> None: ...
+
+class EvictRequest(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
+
+class EvictResponse(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    def __init__(self, found: bool = ...) -> None: ...
 
 class Bank(_message.Message):
     __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon")
@@ -314,24 +330,40 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory")
+    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session")
     PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     prefix_ids: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     first_position: int
     memory: Memory
-    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ...) -> None: ...
+    scope: str
+    session: _api_pb2.Session
+    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ...) -> None: ...
+
+class Urgency(_message.Message):
+    __slots__ = ("priority", "age_seconds", "begun")
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BEGUN_FIELD_NUMBER: _ClassVar[int]
+    priority: int
+    age_seconds: float
+    begun: bool
+    def __init__(self, priority: _Optional[int] = ..., age_seconds: _Optional[float] = ..., begun: bool = ...) -> None: ...
 
 class RouteRequest(_message.Message):
-    __slots__ = ("prompt", "depth")
+    __slots__ = ("prompt", "depth", "urgency")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     DEPTH_FIELD_NUMBER: _ClassVar[int]
+    URGENCY_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     depth: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., depth: _Optional[int] = ...) -> None: ...
+    urgency: Urgency
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., depth: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ...) -> None: ...
 
 class RouteResponse(_message.Message):
     __slots__ = ("round",)
@@ -339,19 +371,43 @@ class RouteResponse(_message.Message):
     round: _api_pb2.Round
     def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ...) -> None: ...
 
+class WarmRequest(_message.Message):
+    __slots__ = ("prompt",)
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+
+class WarmResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class PrefillRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "return_logits")
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "return_logits", "urgency", "held_slots", "int8")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    URGENCY_FIELD_NUMBER: _ClassVar[int]
+    HELD_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    INT8_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     fingerprint: Fingerprint
     block_size: int
     return_logits: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: bool = ...) -> None: ...
+    urgency: Urgency
+    held_slots: _containers.RepeatedScalarFieldContainer[int]
+    int8: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: bool = ...) -> None: ...
+
+class Prefilled(_message.Message):
+    __slots__ = ("round", "cached_slots")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    CACHED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    round: _api_pb2.Round
+    cached_slots: int
+    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "finish_reason", "logits")
@@ -364,14 +420,14 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., logits: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("frames", "round", "token")
+    __slots__ = ("frames", "prefilled", "token")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
-    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
-    round: _api_pb2.Round
+    prefilled: Prefilled
     token: Token
-    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
 
 class FitRouterRequest(_message.Message):
     __slots__ = ("passages", "layers", "heads", "head_dim")
@@ -412,20 +468,22 @@ class Stopping(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits", "urgency")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     APPEND_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    URGENCY_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
     prefill_address: str
     append_tokens: int
     return_logits: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ...) -> None: ...
+    urgency: Urgency
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")
@@ -456,7 +514,7 @@ class GenerateResponse(_message.Message):
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
-    prefilled: _api_pb2.Round
+    prefilled: Prefilled
     token: Token
     rewound: Rewound
-    def __init__(self, prefilled: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ...) -> None: ...
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ...) -> None: ...

@@ -12,9 +12,9 @@ Parcel = TypeVar(
     "Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse, node.PrefillResponse
 )
 
-_CODES = {"float32": node.DATA_TYPE_FLOAT32, "float16": node.DATA_TYPE_FLOAT16, "bfloat16": node.DATA_TYPE_BFLOAT16}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+_CODES = {dtype: getattr(node, f"DATA_TYPE_{dtype.upper()}") for dtype in _ITEM_BYTES}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _MAX_RANK = 8
 _MAX_EXTENT = 1 << 31
 

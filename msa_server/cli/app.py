@@ -11,7 +11,20 @@ from typing import Annotated, Any
 import typer
 
 from msa_core.errors import MsaError, describe
-from msa_server.cli import adapt, ask, banks, documents, evaluate, node, serve, shards, snapshots, status, upkeep
+from msa_server.cli import (
+    adapt,
+    ask,
+    banks,
+    caches,
+    documents,
+    evaluate,
+    node,
+    serve,
+    shards,
+    snapshots,
+    status,
+    upkeep,
+)
 from msa_server.cli.commands import command
 from msa_server.cli.output import say
 
@@ -59,6 +72,7 @@ def build() -> Any:
     for name, help, members in (
         ("bank", "Create, list and delete banks.", (banks.create, banks.ls, banks.rm)),
         ("shard", "List, add and drain shards.", (shards.ls, shards.add, shards.drain)),
+        ("cache", "Inspect and empty the KV caches.", (caches.stats, caches.reset, caches.evict)),
         ("node", "Run one node of a cluster.", (node.memory, node.prefill, node.decode)),
     ):
         group = typer.Typer(help=help)

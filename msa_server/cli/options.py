@@ -4,6 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +23,7 @@ from msa_server.launcher.layout import catalog_file
 from msa_server.services import DEFAULT_BANK
 
 _INT32 = 2**31 - 1
+_ROLES = (api.ROLE_USER, api.ROLE_ASSISTANT)
 
 Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.", "--json")]
 Host = Annotated[str, flag("The address to listen on.")]
@@ -53,7 +55,19 @@ class NodeOptions:
     dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
     attention: Annotated[str, flag("auto, torch or flash.")] = NodeSettings.attention
     block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
-    kv_tokens: Annotated[int | None, count("Tokens in each decode node's KV pool. Default: from the memory.")] = None
+    kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool or cache. Default: from the memory.")] = None
+    kv_utilization: Annotated[
+        float | None, flag("The share of free memory for KV. Default: 0.8 on a GPU, 0.15 on a CPU.", min=0.001, max=1)
+    ] = None
+    kv_watermark: Annotated[float, flag("The share of a pool that new requests leave free.", min=0, max=1)] = (
+        NodeSettings.kv_watermark
+    )
+    kv_dtype: Annotated[str, flag("auto or int8: KV in decode pools and on the way there.")] = NodeSettings.kv_dtype
+    swap_tokens: Annotated[int | None, count("Host memory for preempted requests; 0 computes them again.", 0)] = None
+    prefix_cache: Annotated[bool, flag("Keep KV for prompts that open alike.")] = NodeSettings.prefix_cache
+    shared_cache: Annotated[str | None, flag("Valkey or Redis, for prefill nodes to share KV.", metavar="URL")] = None
+    step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
+    scheduling: Annotated[str, flag("fcfs, prefill-first or priority.")] = NodeSettings.scheduling
     kv_placement: Annotated[str, flag("Where pooled K/V sit: auto, device or host.")] = NodeSettings.kv_placement
     memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
         NodeSettings.memory_fraction
@@ -175,6 +189,13 @@ class AskOptions:
     top_p: Annotated[float | None, flag("Sample from the fewest tokens that hold this much probability.")] = None
     sample_top_k: Annotated[int | None, count("Sample from this many of the most likely tokens.")] = None
     seed: Annotated[int | None, flag("Make sampling repeatable.", min=0, max=2**64 - 1, metavar="N")] = None
+    system: Annotated[str, flag("Instructions for the model.")] = ""
+    turn: Annotated[
+        list[str] | None, flag("An earlier message: the user's, then the answer, and so on.", metavar="TEXT")
+    ] = None
+    session: Annotated[str, flag("Keep the request's cache under this name, to be evicted last.", metavar="ID")] = ""
+    session_seconds: Annotated[float | None, flag("How long a session lasts. Default: 600.")] = None
+    priority: Annotated[int, flag("Lower goes first, with --scheduling priority.", min=-100, max=100)] = 0
     concurrency: Annotated[int, count("Questions in flight at once.")] = 16
 
     def request(self, question: str, bank: str) -> api.AskRequest:
@@ -190,6 +211,10 @@ class AskOptions:
                 temperature=self.temperature, top_p=self.top_p, top_k=self.sample_top_k, seed=self.seed
             ),
             stopping=api.Stopping(max_tokens=self.max_tokens, stop=self.stop),
+            system=self.system,
+            history=[api.Turn(role=role, text=text) for role, text in zip(cycle(_ROLES), self.turn or ())],
+            session=api.Session(id=self.session, ttl_seconds=self.session_seconds),
+            priority=self.priority,
             max_rounds=self.max_rounds,
             max_injected_tokens=self.max_injected_tokens,
         )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,6 +19,8 @@ from msa_server.cli.commands import flag, serve_until_signal
 from msa_server.cli.options import BankOptions, Catalog, Host, LocalOptions, ModelOptions, Port, count
 from msa_server.cli.output import say
 from msa_server.files.corpus import Corpus
+from msa_server.files.extraction import read_plain
+from msa_server.files.opening import open_file
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.services import DEFAULT_PORT
@@ -29,6 +31,11 @@ if TYPE_CHECKING:
 _HEALTH_SECONDS = 0.2
 
 Reindex = Annotated[bool, flag("Encode again the banks of another model, instead of refusing to start.", "--reindex")]
+
+SystemPrompts = Annotated[
+    list[Path] | None,
+    flag("A file with a system message that requests will use, to keep cached. May be repeated.", metavar="FILE"),
+]
 
 
 @dataclass(frozen=True)
@@ -56,6 +63,7 @@ def serve(
     decode: Annotated[int | None, count("Decode nodes.")] = None,
     devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
     reindex: Reindex = False,
+    cache_system_prompt: SystemPrompts = None,
     local: LocalOptions,
 ) -> None:
     """Serve a whole cluster on this machine."""
@@ -66,11 +74,12 @@ def serve(
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
+    system_prompts = _read_prompts(cache_system_prompt)
     corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
     checkpoint = local.model.open(names[0] if names else local.node.device)
     data = local.data_folder(checkpoint)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
-    settings = local.gateway_settings(data, memory, reindex)
+    settings = replace(local.gateway_settings(data, memory, reindex), system_prompts=system_prompts)
     opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
     serve_until_signal(_serve(listening, opening, corpus, local.bank))
 
@@ -82,6 +91,7 @@ def gateway(
     catalog: Catalog = None,
     shards: Annotated[int | None, count("How many shards there are. Default: as in the catalog, or 1.")] = None,
     reindex: Reindex = False,
+    cache_system_prompt: SystemPrompts = None,
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None,
     listening: Listening,
     model: ModelOptions,
@@ -93,7 +103,7 @@ def gateway(
     location = catalog or (data and catalog_file(data.expanduser()))
     if not location:
         raise InvalidArgument("a gateway needs a catalog: give --data for SQLite, or --catalog for PostgreSQL")
-    settings = GatewaySettings(location, shards, reindex)
+    settings = GatewaySettings(location, shards, reindex, _read_prompts(cache_system_prompt))
     listening.require_free()
     documents = loading.open_corpora([corpus])[0] if corpus else None
     checkpoint, addresses = model.open(), nodes.replace(",", " ").split()
@@ -103,6 +113,17 @@ def gateway(
             await _serve(listening, lambda: open_gateway(checkpoint, settings, peers, addresses), documents, bank)
 
     serve_until_signal(run())
+
+
+def _read_prompts(paths: list[Path] | None) -> tuple[str, ...]:
+    """Without the line break at a file's end, as a shell's $(cat FILE) gives it."""
+    prompts = []
+    for path in paths or ():
+        with open_file(path.expanduser()) as file:
+            prompts.append(read_plain(file).text.rstrip("\r\n"))
+        if not prompts[-1].strip():
+            raise InvalidArgument(f"the system prompt in {path} is empty")
+    return tuple(prompts)
 
 
 async def _serve(
@@ -135,6 +156,7 @@ async def _serve(
                 say(upkeep.summary(await upkeep.rebuild(gateway, request)))
         if corpus:
             await loading.preload(gateway, corpus, bank)
+        await gateway.warmer.warm()
         gateway.starting = False
         say(f'Ready. Try: msa ask --server {server.address} "your question"')
         await asyncio.Event().wait()

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from msa_core.proto import api
-from msa_server.cli.output import fields, plural, safe
+from msa_server.cli.output import fields, plural, safe, size
 
 
 def print_nodes(nodes: Iterable[api.NodeStatus]) -> None:
@@ -27,6 +27,17 @@ def print_shards(shards: Iterable[api.ShardStatus]) -> None:
     _print_table(
         ("shard", "chunks", "healthy replicas", "state"),
         [(s.shard, f"{s.chunks:,}", s.healthy_replicas, fields(s)["state"]) for s in shards],
+    )
+
+
+def print_stats(stats: api.GetCacheStatsResponse) -> None:
+    def shown(name: str, value: float) -> str:
+        return f"{value:.1%}" if name.endswith("rate") else size(int(value)) if name.endswith("bytes") else f"{value:,}"
+
+    prefill, decode = fields(stats.prefill), fields(stats.decode)
+    _print_table(
+        ("", "prefill", "decode"),
+        [(name.replace("_", " "), shown(name, prefill[name]), shown(name, decode[name])) for name in prefill],
     )
 
 

@@ -1,4 +1,4 @@
-"""Which nodes there are, whether they are fit to serve, and which is least loaded."""
+"""Which nodes there are, whether they are fit to serve, and how loaded they are."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from msa_server.gateway.catalog.topology import ShardRecord, State
 
 _PROBE_SECONDS = 5
 _PROBE_INTERVAL_SECONDS = 1.0
-_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks")
+_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats")
 
 
 @dataclass
@@ -25,8 +25,16 @@ class Member:
     # The last that it reported, with our own verdict in `healthy` and `problem`.
     status: api.NodeStatus = field(default_factory=api.NodeStatus)
     mismatched: bool = False
+    cache_epoch: int = 0
     # This gateway's calls in flight.
     calls: int = 0
+    # Those that were, when it last reported.
+    calls_then: int = 0
+
+    @property
+    def load(self) -> int:
+        """Our own calls, which are exact, and other gateways' as of its last report."""
+        return self.calls + max(0, self.status.requests_running + self.status.requests_waiting - self.calls_then)
 
 
 class Cluster:
@@ -87,14 +95,18 @@ class Cluster:
         self.members = [member for member in self.members if member.address in self._given or member.address in added]
         self._enrol(added)
         members = list(self.members)
-        for member, reply in zip(members, await all_of(self._ask(m.address) for m in members), strict=True):
+        earlier, replies = [m.calls for m in members], await all_of(self._ask(m.address) for m in members)
+        for member, calls, reply in zip(members, earlier, replies, strict=True):
             problem, member.mismatched = "", False
             if isinstance(reply, str):
                 problem = reply
                 for gauge in _GAUGES:  # What it held when it last answered may be long gone.
                     member.status.ClearField(gauge)
             else:
-                member.status = reply.status
+                member.status, member.calls_then = reply.status, max(calls, member.calls)
+                member.cache_epoch = reply.cache_epoch
+                if (stats := member.status.stats).prefix_cache_queries:
+                    stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
                 try:
                     self._admit(reply, f"the {reply.status.role} node at {member.address}")
                 except Mismatch as error:
@@ -117,13 +129,6 @@ class Cluster:
         if members := self.healthy(role, shard):
             return members
         raise self._lack(role, shard)
-
-    async def least_loaded(self, role: str) -> Member:
-        """By our own calls, which are exact, then by what the nodes last reported, which covers other gateways'."""
-        return min(
-            await self.require(role),
-            key=lambda m: (m.calls, m.status.requests_running + m.status.requests_waiting, random.random()),
-        )
 
     async def replicas(self, shard: int) -> node.Shard:
         """In random order, to spread the reads."""

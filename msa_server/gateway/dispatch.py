@@ -1,4 +1,4 @@
-"""Sends each call to the least loaded node, and supplies a router when a node lacks it."""
+"""Sends each call to the node that suits it best, and supplies a router when a node lacks it."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,10 +9,11 @@ from msa_core.proto import api, node
 from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import FRAME_BYTES, MemoryService, PrefillService
-from msa_core.tasks import stream_of
+from msa_core.tasks import all_of, stream_of
+from msa_server.gateway.affinity import Affinity
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
-from msa_server.gateway.cluster import Cluster
+from msa_server.gateway.cluster import Cluster, Member
 from msa_server.gateway.generation import Generation
 
 Result = TypeVar("Result")
@@ -23,9 +24,20 @@ class Dispatcher:
         self._cluster = cluster
         self._peers = peers
         self._catalog = catalog
+        self.affinity = Affinity()
 
     def memory(self, address: str) -> MemoryService:
         return self._peers.memory(address)
+
+    async def evict(self, request: node.EvictRequest) -> bool:
+        """On every healthy node that caches. True if any had the session."""
+        await self._cluster.probe()
+        members = [*self._cluster.healthy("prefill"), *self._cluster.healthy("decode")]
+        replies = await all_of(self._peers.node(member.address).evict(request) for member in members)
+        return any(reply.found for reply in replies)
+
+    async def warm(self, member: Member, prompt: node.Prompt) -> None:
+        await self._peers.prefill(member.address).warm(node.WarmRequest(prompt=prompt))
 
     async def exports(self, bank: node.Bank, numbers: list[int]) -> Exported:
         return await gather_exports(self._peers, bank, numbers, [m.address for m in self._cluster.healthy("memory")])
@@ -33,9 +45,9 @@ class Dispatcher:
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         return await self._on_prefill(request.bank, lambda _, prefill: prefill.encode(request))
 
-    async def route(self, prompt: node.Prompt, depth: int) -> api.Round:
-        request = node.RouteRequest(prompt=prompt, depth=depth)
-        return (await self._on_prefill(prompt.memory.bank, lambda _, prefill: prefill.route(request))).round
+    async def route(self, prompt: node.Prompt, depth: int, urgency: node.Urgency | None = None) -> api.Round:
+        request = node.RouteRequest(prompt=prompt, depth=depth, urgency=urgency)
+        return (await self._on_prefill(prompt.memory.bank, lambda _, prefill: prefill.route(request), prompt)).round
 
     async def fit_router(self, request: node.FitRouterRequest, on_progress: Callable[[int], None]) -> bytes:
         async def fit(_: str, prefill: PrefillService) -> bytes:
@@ -51,7 +63,7 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start) -> AsyncIterator[Generation]:
         """A generation whose prompt is prefilled. Leaving the block ends it on every node."""
-        decode = await self._cluster.least_loaded("decode")
+        decode = self.affinity.choose(await self._cluster.require("decode"), start.prompt)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._cluster.calling(decode))
 
@@ -62,12 +74,17 @@ class Dispatcher:
                 await generation.prefill()
                 return generation
 
-            generation = await self._on_prefill(start.prompt.memory.bank, begin)
+            generation = await self._on_prefill(start.prompt.memory.bank, begin, start.prompt)
             yield generation
             await generation.drain()
 
-    async def _on_prefill(self, bank: node.Bank, call: Callable[[str, PrefillService], Awaitable[Result]]) -> Result:
-        member = await self._cluster.least_loaded("prefill")
+    async def _on_prefill(
+        self,
+        bank: node.Bank,
+        call: Callable[[str, PrefillService], Awaitable[Result]],
+        prompt: node.Prompt | None = None,
+    ) -> Result:
+        member = self.affinity.choose(await self._cluster.require("prefill"), prompt)
         prefill = self._peers.prefill(member.address)
         with self._cluster.calling(member):
             try:

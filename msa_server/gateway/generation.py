@@ -16,10 +16,12 @@ class Generation:
         self._events = decode.generate(self._send())
         self._finished = False
         self.round = api.Round()
+        self.cached_slots = 0
 
     async def prefill(self) -> None:
         """Waits until the decode node has the prompt's KV."""
-        self.round = (await self._next()).prefilled
+        prefilled = (await self._next()).prefilled
+        self.round, self.cached_slots = prefilled.round, prefilled.cached_slots
 
     async def tokens(self) -> AsyncIterator[node.Token]:
         """Up to the one with a finish reason. After a rewind it goes on with the new ones."""

@@ -32,7 +32,7 @@ class Inference:
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
         question = Question.from_proto(request)
-        run = Run(self.context, request.sampling, request.stopping)
+        run = Run(self.context, request)
         view = await View.open(self.context, request.bank, request.routing, request.filter)
         loop = NativeLoop(view, run, question) if self.context.checkpoint.native else AdaptedLoop(view, run, question)
 

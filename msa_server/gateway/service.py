@@ -13,6 +13,7 @@ from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
 from msa_server.gateway.answering.filtering import Filters
+from msa_server.gateway.cache_calls import CacheCalls
 from msa_server.gateway.catalog import banks, topology
 from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
@@ -30,10 +31,11 @@ from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep.indexer import Indexer
 from msa_server.gateway.upkeep.keeper import Keeper
 from msa_server.gateway.upkeep.presence import Presence
+from msa_server.gateway.upkeep.warmer import Warmer
 
 
-class Gateway(Inference, Documents, Snapshots, ShardCalls):
-    def __init__(self, context: Context) -> None:
+class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls):
+    def __init__(self, context: Context, system_prompts: Sequence[str]) -> None:
         self.address = "embedded"
         # Set while start-up work is left: a --corpus to load, or banks to reindex.
         self.starting = False
@@ -41,6 +43,7 @@ class Gateway(Inference, Documents, Snapshots, ShardCalls):
         self.context = context
         self._indexer = Indexer(context)
         self._keeper = Keeper(context, self._indexer)
+        self.warmer = Warmer(context, system_prompts)
         self._adding_shard = asyncio.Lock()
 
     @property
@@ -71,6 +74,7 @@ class Gateway(Inference, Documents, Snapshots, ShardCalls):
                 self.context.presence.run,
                 self._indexer.rounds.run,
                 self._keeper.rounds.run,
+                self.warmer.rounds.run,
             ):
                 await stack.enter_async_context(running(loop()))
             yield
@@ -99,6 +103,7 @@ async def open_gateway(
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         eos = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
         parts = (Dispatcher(cluster, peers, catalog), Presence(catalog), Filters(catalog))
-        gateway = Gateway(Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, *parts))
+        context = Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, *parts)
+        gateway = Gateway(context, settings.system_prompts)
         async with gateway.background():
             yield gateway

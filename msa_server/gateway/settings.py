@@ -12,3 +12,5 @@ class GatewaySettings:
     shards: int | None = None
     # Starts though another model encoded some banks, so that they can be reindexed.
     other_models: bool = False
+    # Kept cached on every prefill node.
+    system_prompts: tuple[str, ...] = ()

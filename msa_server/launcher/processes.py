@@ -33,11 +33,12 @@ class NodePlan:
     settings: NodeSettings
 
     def command(self) -> list[str]:
-        flags = [
-            f"--{name.replace('_', '-')}={value}" for name, value in vars(self.settings).items() if value is not None
-        ]
         # -P keeps the working folder, which may hold anything, off the import path.
-        return [sys.executable, "-P", "-m", "msa_server", "node", self.role, "--supervised", *self.arguments, *flags]
+        return [sys.executable, "-P", "-m", "msa_server", "node", self.role, "--supervised", *self.arguments]
+
+    def variables(self) -> dict[str, str]:
+        """Unlike flags, they keep a URL's password out of the process list."""
+        return {f"MSA_{name.upper()}": str(value) for name, value in vars(self.settings).items() if value is not None}
 
 
 def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, shards: list[int]) -> list[NodePlan]:
@@ -78,7 +79,7 @@ async def node_processes(
             *node.command(),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=_BRIEF_SPINNING | inherited,
+            env=_BRIEF_SPINNING | inherited | node.variables(),
             start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
         )
         processes.append(process)

@@ -14,6 +14,9 @@ from msa_core.tasks import running
 from msa_core.worker import Worker
 from prefill_node.service import PrefillNode
 
+# Of the memory that a decode node would take for its pool. Prompts need more room to work in.
+_PREFILL_CACHE_SHARE = 0.5
+
 
 class Host:
     """A process's nodes. They share one worker thread and one copy of the weights."""
@@ -32,9 +35,9 @@ class Host:
         self._stack.push_async_callback(memory.close)
         return memory
 
-    async def prefill(self, model: Model) -> PrefillNode:
-        prefill = await self._worker.run(PrefillNode, model, self._peers, self._worker)
-        await self._stack.enter_async_context(running(prefill.engine.run()))
+    async def prefill(self, model: Model, cache_share: float = _PREFILL_CACHE_SHARE) -> PrefillNode:
+        prefill = await self._worker.run(PrefillNode, model, self._settings, self._peers, self._worker, cache_share)
+        await self._stack.enter_async_context(running(prefill.run()))
         return prefill
 
     async def decode(self, model: Model) -> DecodeNode:

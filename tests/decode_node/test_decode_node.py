@@ -6,11 +6,9 @@ import pytest
 import torch
 
 from decode_node import engine as engine_module
-from decode_node.engine import Request
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
 from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.sampling import Sampling, Stopping
-from msa_core.scheduler import Sequence
 from prefill_node.batch import Batch
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, start_cluster
@@ -67,18 +65,40 @@ async def test_cancellation_and_deadlines_free_everything(loaded, stage, ending,
     assert all(member.calls == 0 for member in loaded.gateway.cluster.members)
 
 
-async def test_kv_that_arrives_for_an_ended_request_is_dropped(loaded):
-    engine = loaded.decode[0].engine
-    await eventually(lambda: loaded.blocks_in_use == 0)
-    gone, heir = (Request(Sequence([8] * 4, 1, Stopping(1)), Sampling(), 8) for _ in range(2))
-    with engine.holding(gone):
-        [block] = gone.sequence.tables[0]
-        engine.receive(gone, 0, torch.full((8, 2, 2, 32), 7.0))
-    with engine.holding(heir):
-        layer = heir.sequence.tables.index([block])
-        engine.receive(heir, layer, torch.full((2, 2, 2, 32), 1.0))
-        await eventually(lambda: (engine._pool.blocks[block, :2] == 1).all())
-        assert not (engine._pool.blocks[block] == 7).any()
+async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_next_owner(tmp_path):
+    async with start_cluster(tmp_path, grpc=False) as cluster:
+        decode, engine = cluster.decode[0], cluster.decode[0].engine
+        gone, heir = (decode._read(start_of(node.Prompt(token_ids=[token] * 8), 1)) for token in (5, 6))
+        with engine.holding(gone):
+            [block] = gone.sequence.tables[0]
+            engine.receive(gone, 0, torch.full((8, 2, 2, 32), 7.0))
+        with engine.holding(heir):
+            engine.receive(heir, heir.sequence.tables.index([block]), torch.full((8, 2, 2, 32), 1.0))
+            await eventually(lambda: (engine.pool.blocks[block, :8] == 1).all())
+            await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
+            assert (engine.pool.blocks[block, :8] == 1).all()
+
+
+async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
+    def request(token):
+        return {"token_ids": {"ids": [token] * 40}, "stopping": {"max_tokens": 8, "ignore_eos": True}}
+
+    async with start_cluster(tmp_path, grpc=False, kv_tokens=64) as cluster:
+        unread = cluster.api.generate(api.GenerateRequest(**request(5)))
+        await anext(unread)
+        assert len((await generate(cluster.api, **request(6))).token_ids) == 8
+        assert len([event async for event in unread][-1].completion.token_ids) == 8
+
+
+async def test_a_transfer_that_fails_in_the_pool_leaves_nothing_wrong_in_the_cache(tmp_path, monkeypatch):
+    async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS) as cluster:
+        with torch.inference_mode():
+            cluster.decode[0].engine.pool.blocks[:200] = torch.nan
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster.decode[0].engine.pool, "carry_out", lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                await ask(cluster.api, CASE["question"])
+        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
 
 
 @pytest.mark.parametrize("kept", [0, 2, 4])

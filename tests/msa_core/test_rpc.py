@@ -20,6 +20,8 @@ class Failing:
     async def info(self, request):
         raise self.error
 
+    evict = info
+
 
 @pytest.mark.parametrize(
     ("raised", "kind", "text"),

@@ -38,7 +38,7 @@ async def test_a_mismatched_node_is_refused_by_name(changes, difference, tmp_pat
         peers.add("d", await second.decode(await second.load(other)))
         cluster = Cluster(peers, ["p", "d"], Fingerprint.of(tiny.checkpoint()), lambda: asyncio.sleep(0, {}))
         with pytest.raises(Mismatch, match=f"no decode node is serving: the decode node at d .*{difference}"):
-            await cluster.least_loaded("decode")
+            await cluster.require("decode")
     assert [member.status.healthy for member in cluster.members] == [True, False]
 
 

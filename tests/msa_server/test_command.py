@@ -155,6 +155,24 @@ def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(tmp_path):
     assert [bank["router"] != "" for bank in msa_json("reindex", *other, "--all")] == [True, True]
 
 
+def test_conversations_sessions_and_caches_are_reached_from_the_command_line(tmp_path):
+    system = write(tmp_path / "system.txt", "\ufeff" + "Be brief, and never guess. " * 9 + "\r\n")
+    flags = ("--kv-dtype=int8", "--scheduling=priority", "--step-tokens=32", "--kv-tokens=1024", "--memory=1")
+    stored = ("--data", tmp_path, "--corpus", tiny.CORPUS_FILE, "--cache-system-prompt", system)
+    with daemon(tmp_path / "log", "serve", *MODEL, *stored, *flags) as own:
+        own.wait_for("Ready")
+        target, said = (
+            ("--server", own.address),
+            ("--system", "Be brief, and never guess. " * 9, "--turn=Hi", "--turn=Yes"),
+        )
+        [answer] = msa_json("ask", *target, *said, "--session=s", "--priority=-1", "--max-tokens=2", "Who?")
+        assert "User: Hi\nAssistant: Yes\nUser: Who?" in answer["transcript"] and answer["usage"]["cached_tokens"] > 40
+        [seen] = msa_json("cache", "stats", *target)
+        assert seen["prefill"]["chunked_steps"] and seen["decode"]["cache_capacity_bytes"] == 1024 * 4 * 2 * 2 * 36
+        assert msa_json("cache", "evict", "s", *target) == [{"found": True}]
+        assert "empty" in msa("cache", "reset", *target).stdout and "hit rate" in msa("cache", "stats", *target).stdout
+
+
 def test_a_bad_file_is_reported_and_the_rest_load(server, tmp_path):
     target = ("--server", server.address, "--bank=mixed")
     write(tmp_path / "in" / "scan.pdf", pdf(""))

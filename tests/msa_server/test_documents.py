@@ -120,10 +120,10 @@ async def test_questions_are_answered_from_what_is_in_while_the_rest_loads(tmp_p
 async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(stocked, monkeypatch):
     encode, texts = ingest.encode, ["fine", "bad " * 100, "fine too"]
 
-    def failing(model, router, passages, cosine):
+    def failing(model, router, passages, *rest):
         if max(map(len, passages)) > 100:
             raise MemoryError
-        return encode(model, router, passages, cosine)
+        return encode(model, router, passages, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(ingest, "encode", failing)

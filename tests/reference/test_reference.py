@@ -6,15 +6,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from memory_node.recovery import recover
+from memory_node.segment import map_segment
 from msa_core.proto import api
-from msa_core.sampling import Stopping
 from msa_core.settings import NodeSettings
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
 from tests.support import oracle, tiny
 from tests.support.cluster import ask, put, start_cluster
+from tests.support.reference import ROUNDS, assert_every_steps_logits, each
+from tests.support.segments import segments
 from tests.support.steps import greedy, memory_prompt, start_of, take
 
 LAYOUTS = [
@@ -23,7 +24,6 @@ LAYOUTS = [
     pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards"),
     pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
-ROUNDS = [(case["index"], r, golden) for case in tiny.CASES for r, golden in enumerate(case["rounds"])]
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -34,10 +34,6 @@ async def gateway(request, tmp_path_factory):
     async with local_cluster(tiny.checkpoint(), data, stored, settings, layout) as gateway:
         await put(gateway, tiny.CORPUS)
         yield gateway
-
-
-async def each(calls, at_once):
-    return await asyncio.gather(*calls) if at_once else [await call for call in calls]
 
 
 def assert_selects(routed, golden_routing):
@@ -91,27 +87,7 @@ async def test_every_passages_score_matches(gateway, at_once):
 
 @pytest.mark.parametrize("at_once", [False, True])
 async def test_logits_at_every_decode_step_match_a_pass_without_cache(gateway, at_once):
-    async def check(index, r, golden):
-        segments, prompt = golden["segments"], await memory_prompt(gateway, golden)
-        assert prompt.first_position == golden["first_position"]
-        # No stop tokens, so the node runs on past the marker, and the rewind has something to drop.
-        async with gateway.context.nodes.generate(start_of(prompt, 60, append_tokens=60)) as generation:
-            ids, logits = await take(generation, len(segments[0]["ids"]))
-            sampled = list(range(len(ids)))
-            if len(segments) == 3:
-                await take(generation, 3)
-                await generation.rewind(len(ids), segments[1]["ids"], Stopping(40))
-                more, more_logits = await take(generation, len(segments[2]["ids"]))
-                ids += segments[1]["ids"]
-                sampled += range(len(ids), len(ids) + len(more))
-                ids, logits = ids + more, torch.cat([logits, more_logits])
-        assert ids == [id for s in segments if s["kind"] != "injected_documents" for id in s["ids"]]
-        assert_close(logits[0], tiny.tensors("interleave")[f"q{index}.r{r}.logits"], **tiny.TOLERANCE)
-        selections = {int(layer): routing["doc_ids"] for layer, routing in golden["routing"].items()}
-        expected = oracle.logits(golden["input_ids"] + ids, golden["first_position"], selections)
-        assert_close(logits, expected[len(golden["input_ids"]) - 1 :][sampled], **tiny.TOLERANCE)
-
-    await each([check(*entry) for entry in ROUNDS], at_once)
+    await each([assert_every_steps_logits(gateway, *entry) for entry in ROUNDS], at_once)
 
 
 async def test_another_numbering_gives_the_references_other_transcripts(gateway):
@@ -183,7 +159,7 @@ async def test_the_pooled_states_on_the_shards_match(shards, tmp_path):
     async with start_cluster(tmp_path, shards=shards) as cluster:
         await put(cluster.api, tiny.CORPUS)
     expected, seen = tiny.tensors("memory"), []
-    for segment in (s for folder in tmp_path.glob("memory/*/shard-*/*/") for s in recover(folder) if s.additions):
+    for segment in (segment for segment in map(map_segment, segments(tmp_path)) if segment.additions):
         numbers = [addition.number for addition in segment.additions]
         rows = torch.cat([(expected["chunk_doc_id"] == number).nonzero().flatten() for number in numbers])
         for index, layer in enumerate(segment.layers):

@@ -57,10 +57,11 @@ async def start_cluster(
     corpus=None,
     catalog=None,
     other_models=False,
+    system_prompts=(),
     **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
-    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models)
+    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, system_prompts)
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
         host = await stack.enter_async_context(hosting(settings, peers))
@@ -160,6 +161,10 @@ def hold(monkeypatch, service, name):
 
     monkeypatch.setattr(service, name, held)
     return began, gate
+
+
+async def stats(client):
+    return await client.get_cache_stats(api.GetCacheStatsRequest())
 
 
 async def listed(client, bank=""):

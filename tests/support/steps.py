@@ -8,8 +8,8 @@ from msa_core.sampling import Sampling, Stopping
 from msa_server.gateway.answering.view import View
 
 
-async def memory_prompt(gateway, golden_round, **routing):
-    view = await View.open(gateway.context, "", api.Routing(**routing))
+async def memory_prompt(gateway, golden_round, bank="", **routing):
+    view = await View.open(gateway.context, bank, api.Routing(**routing))
     return await view.prompt(golden_round["input_ids"], golden_round["routing_query_indices"])
 
 

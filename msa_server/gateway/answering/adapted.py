@@ -12,6 +12,7 @@ from msa_server.gateway.text.templates import Passage
 
 # Positions that passages leave free: the template's, and a short answer's.
 _SPARE_POSITIONS = 192
+_TURN_POSITIONS = 6
 # A passage scoring less than this share of the best one's only distracts a small model.
 _RIVAL_SHARE = 0.5
 
@@ -35,7 +36,7 @@ class AdaptedLoop:
         for passage in passages:
             yield api.AskResponse(citation=citation_of(passage))
 
-        prompt = await self._prompt(passages)
+        prompt = await answer_prompt(self._view, self._question, passages)
         token_ids = [*prompt.prefix_ids, *prompt.token_ids]
         detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
         finish = api.FINISH_REASON_LENGTH
@@ -56,7 +57,7 @@ class AdaptedLoop:
         view = self._view
         if view.given is not None:
             return view.given_numbers, round_of({layer: [Hit(n, 0) for n in ns] for layer, ns in view.given.items()})
-        hits, routing = await rank(view, self._question, view.top_k)
+        hits, routing = await rank(view, self._question, view.top_k, self._run.urgency())
         if not view.top_k_is_callers:
             hits = hits[:1] + [hit for hit in hits[1:] if hit.score >= _RIVAL_SHARE * hits[0].score]
         return [hit.number for hit in hits], routing
@@ -64,7 +65,7 @@ class AdaptedLoop:
     def _within_budget(self, ranked: list[Passage]) -> list[Passage]:
         """The best passages whose text fits both the request's cap and the model's context."""
         context, usage = self._view.context, self._run.usage
-        asked = len(context.tokenizer.ids(self._question.text))
+        asked = len(context.tokenizer.ids(self._question.flattened)) + _TURN_POSITIONS * len(self._question.history)
         # Each passage also takes a separator.
         free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 2 * len(ranked)
         budget = min(self._question.max_injected_tokens, free)
@@ -76,14 +77,14 @@ class AdaptedLoop:
                 passages.append(passage)
         return passages
 
-    async def _prompt(self, passages: list[Passage]) -> node.Prompt:
-        """As a native round's, with the template's opening as the prefix and the passages as selections."""
-        view = self._view
-        prefix, token_ids = view.context.templates.answer_prompt(self._question.text, passages)
-        prompt = node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix))
-        if passages and view.bank.settings.pooled_kv:
-            numbers = [passage.number for passage in passages]
-            given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
-            kept = {layer: [number for number in chosen if number in numbers] for layer, chosen in given.items()}
-            prompt.memory.CopyFrom(await view.memory(kept))
-        return prompt
+
+async def answer_prompt(view: View, question: Question, passages: list[Passage]) -> node.Prompt:
+    """As a native round's, with all before the last turn as the prefix and the passages as selections."""
+    prefix, token_ids = view.context.templates.answer_prompt(question.text, passages, question.system, question.history)
+    prompt = node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix), scope=view.bank.uuid)
+    if view.bank.settings.pooled_kv:
+        numbers = [passage.number for passage in passages]
+        given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
+        kept = {layer: [number for number in chosen if number in numbers] for layer, chosen in given.items()}
+        prompt.memory.CopyFrom(await view.memory(kept))
+    return prompt

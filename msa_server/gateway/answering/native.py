@@ -17,7 +17,7 @@ class NativeLoop:
         self._view = view
         self._run = run
         self._question = question
-        self._interleave = Interleave(view.context.tokenizer, question.text)
+        self._interleave = Interleave(view.context.tokenizer, question.flattened)
         self._answer = AnswerText(run.stops)
         self._cited: dict[int, Passage] = {}
         self._finish = api.FINISH_REASON_UNSPECIFIED

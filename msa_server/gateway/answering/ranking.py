@@ -1,29 +1,46 @@
 """Routing alone: the first round's layers, combined into one ranking."""
 
-from msa_core.proto import api
+from itertools import chain
+
+from msa_core.proto import api, node
 from msa_core.routing import Hit, combine_layers, hits_of, round_of
+from msa_core.tasks import all_of
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.text.interleave import Interleave
 
 # Hits that each layer reports. Beyond them a passage's score is only bounded, so go well past top-k.
 _DEPTH = 128
+# Of each earlier turn that an adapted router reads. More of a long answer would drown the question.
+_TURN_TOKENS = 48
 
 
-async def rank(view: View, question: Question, count: int) -> tuple[list[Hit], api.Round]:
+async def rank(
+    view: View, question: Question, count: int, urgency: node.Urgency | None = None
+) -> tuple[list[Hit], api.Round]:
     """The best `count` passages, and each layer's top-k."""
     if not view.routable:
         return [], api.Round()
-    context = view.context
-    if context.checkpoint.native:
-        prompt = await view.prompt(*Interleave(context.tokenizer, question.text).begin_round())
-    else:
-        # An untrained model gains nothing from memory while it routes, so it reads the bare question.
-        token_ids = context.tokenizer.ids(question.text)
-        prompt = await view.prompt(token_ids, range(len(token_ids)))
+    context, prompts = view.context, await _prompts(view, question)
+    for prompt in prompts:
+        context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
+    rounds = await all_of(context.nodes.route(prompt, max(_DEPTH, count), urgency) for prompt in prompts)
+    rankings = [(selection.layer, hits_of(selection)) for routed in rounds for selection in routed.selections]
+    tops = {layer: combine_layers([hits for at, hits in rankings if at == layer], view.top_k) for layer, _ in rankings}
+    return combine_layers([hits for _, hits in rankings], count), round_of(tops)
+
+
+async def _prompts(view: View, question: Question) -> list[node.Prompt]:
+    tokenizer = view.context.tokenizer
+    if view.context.checkpoint.native:
+        return [await view.prompt(*Interleave(tokenizer, question.flattened).begin_round())]
+    # An untrained model gains nothing from memory while it routes, so it reads the bare question.
+    queries = [tokenizer.ids(question.text)]
+    if question.history:
+        # A follow-up needs the last exchange and a change of subject doesn't, so both readings count.
+        said = (tokenizer.ids(f"{text}\n")[:_TURN_TOKENS] for _, text in question.history[-2:])
+        queries.append([*chain(*said), *queries[0]])
+    prompts = [await view.prompt(token_ids, range(len(token_ids))) for token_ids in queries]
+    for prompt in prompts:
         prompt.memory.ClearField("layers")
-    context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
-    routed = await context.nodes.route(prompt, max(_DEPTH, count))
-    rankings = {selection.layer: hits_of(selection) for selection in routed.selections}
-    tops = {layer: hits[: view.top_k] for layer, hits in rankings.items()}
-    return combine_layers(list(rankings.values()), count), round_of(tops)
+    return prompts

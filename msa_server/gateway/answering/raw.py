@@ -15,7 +15,7 @@ from msa_server.gateway.text.tokenizer import Piece, Tokens
 
 
 async def generate(context: Context, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-    run = Run(context, request.sampling, request.stopping)
+    run = Run(context, request)
     tokens = await asyncio.to_thread(_tokenize, context, request)
     prompt = node.Prompt(token_ids=tokens.ids)
     with contextlib.ExitStack() as stack:
@@ -27,6 +27,7 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
             prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
             if not view.routable:
                 prompt.ClearField("memory")
+                prompt.scope = view.bank.uuid
             for notice in view.notices:
                 yield api.GenerateResponse(notice=notice)
         async with contextlib.aclosing(_complete(context, run, prompt, request.HasField("memory"))) as events:

@@ -12,17 +12,22 @@ from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
 
 _DEFAULT_MAX_TOKENS = 512
+_DEFAULT_SESSION_SECONDS = 600
 
 
 class Run:
-    def __init__(self, context: Context, sampling: api.Sampling, stopping: api.Stopping) -> None:
+    def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest) -> None:
+        stopping = request.stopping
         self.usage = api.Usage()
         self.stops = list(stopping.stop)
         self.stop_token_ids = frozenset(stopping.stop_token_ids).union(
             () if stopping.ignore_eos else context.eos_token_ids
         )
         self._context = context
-        self._sampling = Sampling.from_proto(sampling)
+        self._sampling = Sampling.from_proto(request.sampling)
+        self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
+        self._session = _session(request.session)
+        self._cached_slots = 0
         self._max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _DEFAULT_MAX_TOKENS
         self._timings = api.Timings()
         self._began = time.perf_counter()
@@ -37,6 +42,10 @@ class Run:
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - self.usage.completion_tokens
+
+    def urgency(self) -> node.Urgency:
+        age, begun = time.perf_counter() - self._began, bool(self._timings.first_token_seconds)
+        return node.Urgency(priority=self._priority, age_seconds=age, begun=begun)
 
     def stopping(self, *also: int) -> Stopping:
         return Stopping(self.tokens_left, self.stop_token_ids.union(also))
@@ -56,11 +65,15 @@ class Run:
             sampling=self._sampling.to_proto(),
             stopping=self.stopping(*also_stop).to_proto(),
             append_tokens=append_tokens,
+            urgency=self.urgency(),
         )
+        start.prompt.session.CopyFrom(self._session)
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling():
                 generation = await stack.enter_async_context(self._context.nodes.generate(start))
             self.usage.prompt_tokens += len(prompt.prefix_ids) + len(prompt.token_ids)
+            self._cached_slots += generation.cached_slots
+            self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
             self._timings.first_token_seconds = self._timings.first_token_seconds or time.perf_counter() - self._began
             yield generation
 
@@ -74,3 +87,22 @@ class Run:
         self._timings.total_seconds = time.perf_counter() - self._began
         self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
         return self._timings
+
+
+def session_name(id: str) -> str:
+    """On the nodes, where cached system prompts are sessions too."""
+    if not id:
+        raise InvalidArgument("a session needs an id")
+    limits.require_short("a session's id", id, limits.NAME_CHARACTERS)
+    return f"caller:{id}"
+
+
+def _session(given: api.Session) -> api.Session:
+    if not given.id and not given.HasField("ttl_seconds"):
+        return given
+    seconds = given.ttl_seconds if given.HasField("ttl_seconds") else _DEFAULT_SESSION_SECONDS
+    if not 0 < seconds <= limits.SESSION_SECONDS:
+        raise InvalidArgument(
+            f"a session's time limit must be above 0 and at most {limits.SESSION_SECONDS} s, not {seconds:g}"
+        )
+    return api.Session(id=session_name(given.id), ttl_seconds=seconds)

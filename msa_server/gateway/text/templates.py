@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msa_server.gateway.text.tokenizer import Control, Tokenizer, spelled
+from msa_server.gateway.text.tokenizer import Control, Tokenizer, Turn, spelled
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Templates:
         """Stage 1's input."""
         return [*self._start, *self.tokenizer.ids(f"[{number}]. {text}[{number}]"), *self._end]
 
-    def answer_prompt(self, question: str, passages: Sequence[Passage]) -> tuple[list[int], list[int]]:
-        """An adapted model's chat prompt, as the template's own opening and the rest.
+    def answer_prompt(
+        self, question: str, passages: Sequence[Passage], system: str = "", history: Sequence[Turn] = ()
+    ) -> tuple[list[int], list[int]]:
+        """An adapted model's chat prompt, as all that comes before the last turn and the rest.
 
         `passages` come best first, and are shown best last, next to the question.
         """
-        before, after = self._chat
+        before, after = self.tokenizer.chat_frame(system, history) if system or history else self._chat
         context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
         turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
         tokens = self.tokenizer.encode([*before, turn, *after])

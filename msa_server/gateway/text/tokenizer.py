@@ -7,18 +7,24 @@ from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple, TypeAlias
 
 import tokenizers
+from jinja2 import TemplateError
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument, describe
 
-# Stands for the user's turn while a chat template renders, so that the template never sees it.
-_PLACEHOLDER = "\ue000content\ue000"
+# Stands for a message while a chat template renders, so that the template never sees it.
+_PLACEHOLDER = re.compile("\ue000([0-9]+)\ue000")
 
 
 class Control(NamedTuple):
     """A control token. The only way to get one into a prompt: its spelling in a string is plain text."""
 
     id: int
+    text: str
+
+
+class Turn(NamedTuple):
+    role: str
     text: str
 
 
@@ -104,17 +110,27 @@ class Tokenizer:
         """Reads control tokens out of a string. For templates, never for users' text."""
         return [self.controls.get(part, part) for part in self._control_pattern.split(trusted) if part]
 
-    def chat_frame(self) -> tuple[list[Piece], list[Piece]]:
-        """What goes before and after a single user turn, up to where the assistant begins."""
+    def chat_frame(self, system: str = "", history: Sequence[Turn] = ()) -> tuple[list[Piece], list[Piece]]:
+        """What goes before and after the user's last turn, up to where the assistant begins."""
+        earlier = [*([Turn("system", system)] if system else []), *history]
         if not self._wrapper.chat_template:
-            return self.opening, ["\nAnswer:"]
-        rendered = self._wrapper.apply_chat_template(
-            [{"role": "user", "content": _PLACEHOLDER}],
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=False,
-        )
-        before, found, after = str(rendered).partition(_PLACEHOLDER)
-        if not found:
-            raise InvalidArgument("the checkpoint's chat template drops the user's message")
-        return self.parse(before), self.parse(after)
+            said = "".join(f"{role.title()}: {text}\n" for role, text in earlier)
+            return [*self.opening, *([f"{said}User: "] if said else [])], ["\nAnswer:"]
+        roles = [*(turn.role for turn in earlier), "user"]
+        try:
+            rendered = self._wrapper.apply_chat_template(
+                [{"role": role, "content": f"\ue000{index}\ue000"} for index, role in enumerate(roles)],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+            )
+        except TemplateError as error:
+            raise InvalidArgument(f"the checkpoint's chat template refuses this conversation: {error}") from None
+        parts = _PLACEHOLDER.split(str(rendered))
+        frames, order = parts[::2], list(map(int, parts[1::2]))
+        if sorted(order) != list(range(len(roles))) or order[-1] != len(earlier):
+            raise InvalidArgument("the checkpoint's chat template drops or repeats a message of this conversation")
+        before = [
+            p for frame, i in zip(frames, order[:-1], strict=False) for p in (*self.parse(frame), earlier[i].text)
+        ]
+        return before + self.parse(frames[-2]), self.parse(frames[-1])

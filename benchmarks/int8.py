@@ -1,0 +1,78 @@
+"""What int8 KV does to the logits, at every step of the same continuations of English prose."""
+
+import argparse
+import asyncio
+import json
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import SMOL
+from msa_core.checkpoint import Checkpoint
+from msa_core.proto import node
+from msa_core.rpc.tensors import TensorReader
+from msa_core.sampling import Sampling, Stopping
+from msa_core.settings import NodeSettings
+from msa_server.gateway.service import Gateway
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.layout import Layout, catalog_file
+from msa_server.launcher.local import local_cluster
+
+PROMPTS, PROMPT_TOKENS, STEPS = 8, 192, 64
+
+
+async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
+    """The decode node's logits after each token that follows the prompt."""
+    one, rows = Stopping(1), []
+    start = node.Start(
+        prompt=node.Prompt(token_ids=token_ids[:PROMPT_TOKENS]),
+        sampling=Sampling().to_proto(),
+        stopping=one.to_proto(),
+        append_tokens=STEPS + 1,
+        return_logits=True,
+    )
+    async with gateway.context.nodes.generate(start) as generation:
+        await anext(generation.tokens())
+        for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
+            await generation.rewind(keep, [token], one)
+            rows += TensorReader().feed((await anext(generation.tokens())).logits)
+    return torch.stack(rows)
+
+
+async def run(checkpoint: Checkpoint, kv_dtype: str) -> tuple[Tensor, Tensor]:
+    """The logits, and the tokens that truly came next."""
+    prose = files("msa_server.gateway.upkeep").joinpath("calibration.txt").read_text(encoding="utf-8")
+    settings = NodeSettings(device="cpu", dtype="float32", kv_dtype=kv_dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        data = Path(folder)
+        async with local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout()) as gateway:
+            texts = torch.tensor(gateway.context.tokenizer.ids(prose)).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
+                :PROMPTS
+            ]
+            logits = await asyncio.gather(*(forced(gateway, text) for text in texts.tolist()))
+    return torch.cat(logits), texts[:, PROMPT_TOKENS + 1 :].flatten()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOL)
+    checkpoint = Checkpoint.open(parser.parse_args().model)
+    (exact, truth), (rounded, _) = (asyncio.run(run(checkpoint, dtype)) for dtype in ("auto", "int8"))
+    p, q, error = exact.log_softmax(-1), rounded.log_softmax(-1), (exact - rounded).abs()
+    figures = {
+        "steps": len(exact),
+        "mean_logit_error": error.mean(),
+        "max_logit_error": error.max(),
+        "mean_kl": (p.exp() * (p - q)).sum(-1).mean(),
+        "same_top_token": (exact.argmax(-1) == rounded.argmax(-1)).float().mean(),
+        "perplexity": torch.nn.functional.nll_loss(p, truth).exp(),
+        "perplexity_int8": torch.nn.functional.nll_loss(q, truth).exp(),
+    }
+    print(json.dumps({name: round(float(value), 5) for name, value in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()

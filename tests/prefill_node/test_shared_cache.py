@@ -1,0 +1,101 @@
+"""The cache tier in a real Valkey or Redis."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+from msa_core.proto import api, node
+from prefill_node import shared_cache
+from tests.support import tiny
+from tests.support.cluster import ask, eventually, start_cluster, stats
+from tests.support.redis_server import PROGRAM, RedisServer
+from tests.support.reference import ROUNDS, assert_every_steps_logits
+from tests.support.steps import greedy
+
+PROMPT = node.Prompt(token_ids=range(5, 105))
+CASE = tiny.CASES[13]
+
+
+@pytest.fixture
+def server(tmp_path):
+    if not PROGRAM:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("neither Valkey nor Redis is installed")
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.kill()
+
+
+def starting(folder, server, checkpoint=None, **settings):
+    return start_cluster(folder, checkpoint, grpc=False, shared_cache=server.url, **settings)
+
+
+async def written(cluster):
+    await eventually(lambda: not cluster.prefill[0]._prefixes.shared._queued_bytes)
+
+
+async def test_another_node_gets_a_prefix_from_it_and_another_model_does_not(server, tmp_path):
+    async with starting(tmp_path, server, corpus=tiny.CORPUS) as cluster:
+        expected = await greedy(cluster.gateway, PROMPT, 5)
+        await ask(cluster.api, CASE["question"])
+        await written(cluster)
+    assert all(0 < server.client.ttl(key) <= shared_cache.EXPIRY_SECONDS for key in server.client.scan_iter())
+
+    async with starting(tmp_path, server) as cluster:
+        torch.testing.assert_close(await greedy(cluster.gateway, PROMPT, 5), expected, **tiny.TOLERANCE)
+        assert (await stats(cluster.api)).prefill.shared_cache_hits == 96 * 4
+        for entry in (entry for entry in ROUNDS if entry[0] == CASE["index"]):
+            await assert_every_steps_logits(cluster.gateway, *entry)
+        assert (await stats(cluster.api)).prefill.shared_cache_hits > 96 * 4
+    async with starting(tmp_path / "other", server, tiny.variant(tmp_path / "model", rope_theta=1e4)) as cluster:
+        await greedy(cluster.gateway, PROMPT, 1)
+        assert not (await stats(cluster.api)).prefill.shared_cache_hits
+
+
+@pytest.mark.parametrize("loss", ["killed", "frozen", "flushed", "garbled", "swapped", "wrong type"])
+async def test_losing_it_costs_only_time_and_it_is_used_again_when_back(loss, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_cache, "RETRY_SECONDS", 0.0)
+    async with starting(tmp_path, server) as cluster:
+        expected = await greedy(cluster.gateway, PROMPT, 5)
+        await written(cluster)
+        keys = server.client.keys()
+        values = server.client.mget(keys)
+        if loss == "killed":
+            server.kill()
+        elif loss == "frozen":
+            server.process.send_signal(signal.SIGSTOP)
+        else:
+            server.client.flushall()
+            for key, value, other in zip(keys, values, values[1:] + values[:1], strict=True):
+                if loss == "wrong type":
+                    server.client.lpush(key, value)
+                elif loss != "flushed":
+                    server.client.set(key, other if loss == "swapped" else value[:-1] + bytes([value[-1] ^ 0x40]))
+
+        pages = cluster.prefill[0]._prefixes.pages
+        pages.reset()
+        torch.testing.assert_close(await greedy(cluster.gateway, PROMPT, 5), expected, **tiny.TOLERANCE)
+        seen = (await stats(cluster.api)).prefill
+        assert not seen.shared_cache_hits and bool(seen.shared_cache_errors) == (loss not in ("flushed", "wrong type"))
+
+        server.start() if loss == "killed" else server.process.send_signal(signal.SIGCONT)
+        for _ in range(2):
+            pages.reset()
+            await greedy(cluster.gateway, PROMPT, 1)
+            await written(cluster)
+        assert (await stats(cluster.api)).prefill.shared_cache_hits
+
+
+async def test_evicting_a_session_or_resetting_clears_it_and_leaves_strangers_keys(server, tmp_path):
+    server.client.set("somebody-else", "x")
+    async with starting(tmp_path, server, corpus=tiny.CORPUS) as cluster:
+        await greedy(cluster.gateway, PROMPT, 1)
+        await ask(cluster.api, CASE["question"], session={"id": "s"})
+        await written(cluster)
+        assert server.client.dbsize() > 7
+        await cluster.api.evict_session(api.EvictSessionRequest(id="s"))
+        assert server.client.dbsize() == 7
+        await cluster.api.reset_cache(api.ResetCacheRequest())
+        assert server.client.keys() == [b"somebody-else"]
