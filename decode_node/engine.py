@@ -110,7 +110,7 @@ class Engine:
         scheduler = self.scheduler
         while True:
             await self._wake.wait()
-            await self._worker.give_way(PREFILL_FIRST_SECONDS)
+            await self._worker.prompts.give_way(PREFILL_FIRST_SECONDS)
             self._admit(scheduler.make_way())
             batch = [(work, self._requests[work.sequence]) for work in scheduler.schedule()]
             transfers, scheduler.residency.transfers = scheduler.residency.transfers, []

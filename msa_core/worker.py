@@ -1,14 +1,15 @@
 """The one thread of a process that touches tensors."""
 
 import asyncio
-import contextlib
 import queue
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar, TypeVarTuple
 
 import torch
+
+from msa_core.precedence import Precedence
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -30,11 +31,11 @@ class Worker:
             torch.set_num_threads(threads)
         # How often background work has given way.
         self.yields = 0
+        # Of prompts over decode steps, where a policy asks for it.
+        self.prompts = Precedence()
         self._executor = ThreadPoolExecutor(1, "msa-worker")
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._last_active = 0.0
-        self._urgent = 0
-        self._calm = asyncio.Event()
 
     async def run(self, job: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
         future: Future[Result] = Future()
@@ -58,24 +59,6 @@ class Worker:
         while (now := time.monotonic()) < give_up and self._run_next(self._last_active + _QUIET_SECONDS - now):
             ran = True
         self.yields += ran
-
-    @contextlib.contextmanager
-    def urgent(self) -> Iterator[None]:
-        """While the block runs, those who call `give_way` wait."""
-        self._urgent += 1
-        self._calm.clear()
-        try:
-            yield
-        finally:
-            self._urgent -= 1
-            if not self._urgent:
-                self._calm.set()
-
-    async def give_way(self, seconds: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while self._urgent:
-                    await self._calm.wait()
 
     def close(self) -> None:
         self._executor.shutdown(wait=False, cancel_futures=True)

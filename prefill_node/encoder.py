@@ -21,8 +21,8 @@ class Encoded(NamedTuple):
     kv: Tensor  # [layers, chunks, 2, KV heads, head size]
 
 
-def _go_on() -> None:
-    pass
+def go_on() -> None:
+    """The `pause` of work that has nothing to give way to."""
 
 
 def batch_tokens(model: Model) -> int:
@@ -43,7 +43,7 @@ def packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[slice]:
 
 
 def projections(
-    model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int], pause: Callable[[], None] = _go_on
+    model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int], pause: Callable[[], None] = go_on
 ) -> Iterator[tuple[int, Projection]]:
     """Runs packed sequences, each alone from position 0, no further than the last of `layers`.
 
@@ -64,7 +64,7 @@ def projections(
 
 
 def encode(
-    model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = _go_on
+    model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = go_on
 ) -> list[Encoded]:
     size = model.checkpoint.chunk_tokens
     chunk_lengths = [[min(size, len(p) - start) for start in range(0, len(p), size)] for p in passages]

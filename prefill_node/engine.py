@@ -42,7 +42,7 @@ class Engine:
         insort(self.waiting, job, key=attrgetter("rank"))
         self._changed.set()
         try:
-            with self._resources.worker.urgent() if job.urgent else contextlib.nullcontext():
+            with self._resources.worker.prompts.urgent() if job.urgent else contextlib.nullcontext():
                 while not isinstance(message := await job.outbox.get(), Exception):
                     yield message
                     if message.HasField("prefilled"):

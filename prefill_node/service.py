@@ -136,10 +136,10 @@ class PrefillNode:
         for passage in passages:
             self._model.checkpoint.require_tokens(passage)
         for span in packs(passages, batch_tokens(self._model)):
-            await self._worker.run_in_background(whitening.observe, passages[span])
+            await self._worker.run_in_background(whitening.observe, passages[span], self._worker.pause)
             done += sum(map(len, passages[span]))
             yield node.FitRouterResponse(done_tokens=done)
-        data = await self._worker.run_in_background(lambda: whitening.router().to_bytes())
+        data = await self._worker.run_in_background(lambda: whitening.router(self._worker.pause).to_bytes())
         for start in range(0, len(data), FRAME_BYTES):
             yield node.FitRouterResponse(done_tokens=done, data=data[start : start + FRAME_BYTES])
 

@@ -4,7 +4,7 @@ Hidden states are dominated by a few directions that all text shares. Whitening 
 what is left of a chunk's mean is mostly its rare words, which is what a question has in common with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
-from prefill_node.encoder import projections
+from prefill_node.encoder import go_on, projections
 from prefill_node.router import AdaptedRouter
 
 # Added to each variance, as a share of their mean, so that directions the sample barely uses don't blow up.
@@ -34,22 +34,23 @@ class Whitening:
         self._sums = {layer: torch.zeros(hidden, dtype=torch.float64) for layer in layers}
         self._products = {layer: torch.zeros(hidden, hidden, dtype=torch.float64) for layer in layers}
 
-    def observe(self, passages: Sequence[Sequence[int]]) -> None:
+    def observe(self, passages: Sequence[Sequence[int]], pause: Callable[[], None] = go_on) -> None:
         # A sequence's first token is an attention sink, unlike any other.
         *firsts, total = accumulate(map(len, passages), initial=0)
         rows = sorted(set(range(total)).difference(firsts))
-        for layer, projection in projections(self._model, passages, list(self._sums)):
+        for layer, projection in projections(self._model, passages, list(self._sums), pause):
             states = projection.unit[rows].float()
             self._sums[layer] += states.sum(0).cpu()
             self._products[layer] += (states.T @ states).cpu()
         self._count += len(rows)
 
-    def router(self) -> AdaptedRouter:
+    def router(self, pause: Callable[[], None] = go_on) -> AdaptedRouter:
         if self._count < 2:
             raise InvalidArgument("there is no text to fit a router on")
-        return AdaptedRouter({layer: self._matrix(layer) for layer in self._sums})
+        return AdaptedRouter({layer: self._matrix(layer, pause) for layer in self._sums})
 
-    def _matrix(self, layer: int) -> Tensor:
+    def _matrix(self, layer: int, pause: Callable[[], None]) -> Tensor:
+        pause()
         heads, head_dim = self._shape
         mean = self._sums[layer] / self._count
         variances, directions = torch.linalg.eigh(self._products[layer] / self._count - torch.outer(mean, mean))

@@ -1,19 +1,18 @@
 """The parts of a gateway that its calls share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.fingerprint import Fingerprint
-from msa_core.proto import api
+from msa_core.precedence import Precedence
 from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
-from msa_server.gateway.catalog.rows import Draft
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.dispatch import Dispatcher
-from msa_server.gateway.drafting import draft
+from msa_server.gateway.drafting import Drafter
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep.presence import Presence
@@ -31,6 +30,8 @@ class Context:
     nodes: Dispatcher
     presence: Presence
     filters: Filters
+    # Of requests that wait for a token, over documents that wait to be split.
+    questions: Precedence = field(default_factory=Precedence)
 
     async def bank(self, name: str) -> Bank:
         """The default bank always exists: until its first document, it reads as empty."""
@@ -52,6 +53,5 @@ class Context:
             await self.cluster.require("prefill")
         return self.cluster.fingerprint
 
-    def split(self, bank: Bank, document: api.Document, first_number: int) -> list[Draft]:
-        banks.require_model(bank, self.cluster.fingerprint)
-        return draft(document, first_number, bank.settings.passage_tokens, self.checkpoint, self.templates)
+    def drafter(self) -> Drafter:
+        return Drafter(self.checkpoint, self.templates)

@@ -63,12 +63,11 @@ class Documents(BankCalls):
             while request is not None:
                 for document in request.documents:
                     limits.require_document(document)
-                if first.dry_run:
-                    part = await catalog.read(writing.preview, bank, request.documents)
-                else:
-                    bank, part = await catalog.write(
-                        writing.put, bank, request.documents, self.context.split, preloaded
-                    )
+                part, texts = await catalog.read(writing.preview, bank, request.documents, preloaded)
+                if not first.dry_run:
+                    drafter = self.context.drafter()
+                    await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self.context.questions)
+                    bank, part = await catalog.write(writing.put, bank, request.documents, drafter.split, preloaded)
                     self._indexer.rounds.wake()
                 outcome.added += part.added
                 outcome.replaced += part.replaced

@@ -85,7 +85,7 @@ class Inference:
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
         view = await View.open(self.context, request.bank, request.routing, request.filter)
-        with view.pinned():
+        with view.pinned(), self.context.questions.urgent():
             hits, _ = await rank(view, question, count)
             passages = await view.passages([hit.number for hit in hits])
         found = [search_hit_of(passages[number], score) for number, score in hits if number in passages]

@@ -80,7 +80,8 @@ class Run:
     @contextlib.contextmanager
     def prefilling(self) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        with self._context.questions.urgent():
+            yield
         self._timings.prefill_seconds += time.perf_counter() - began
 
     def timings(self) -> api.Timings:

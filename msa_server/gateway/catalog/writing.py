@@ -24,7 +24,8 @@ def put(
     db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, preloaded: bool
 ) -> tuple[Bank, api.PutDocumentsResponse]:
     """Also returns the bank that took the write, which is another once this one has been reindexed."""
-    bank, outcome = banks.current(db, bank), api.PutDocumentsResponse()
+    fingerprint, bank, outcome = bank.fingerprint, banks.current(db, bank), api.PutDocumentsResponse()
+    banks.require_model(bank, fingerprint)
     writer = Writer(db, bank, split)
     for run in _distinct_runs(batch):
         writer.flush()
@@ -37,12 +38,13 @@ def put(
     return bank, outcome
 
 
-def preview(db: Connection, bank: Bank, batch: Sequence[api.Document]) -> api.PutDocumentsResponse:
-    """What `put` would report."""
+def preview(
+    db: Connection, bank: Bank, batch: Sequence[api.Document], preloaded: bool
+) -> tuple[api.PutDocumentsResponse, list[api.Document]]:
+    """What `put` would report, and the documents that it would split."""
     outcome = api.PutDocumentsResponse(version=bank.version)
-    for run in _distinct_runs(batch):
-        _changed(db, bank, run, False, outcome)
-    return outcome
+    changed = [entry for run in _distinct_runs(batch) for entry in _changed(db, bank, run, preloaded, outcome)]
+    return outcome, [document for document, _, same_text in changed if not same_text]
 
 
 def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> tuple[Bank, int]:

@@ -90,7 +90,7 @@ class Keeper:
                 await catalog.write(banks.discard, bank)
             return False
         if bank.stage != Stage.SERVING and context.serves(bank):
-            busy = await catalog.write(rebuilding.advance, bank, context.split)
+            busy = await catalog.write(rebuilding.advance, bank, context.drafter().split)
             self._indexer.rounds.wake()
 
         readers = self._readers(bank)
