@@ -3,18 +3,16 @@
 import argparse
 import asyncio
 import time
-from pathlib import Path
 
 import psutil
 
-from benchmarks.serving import Served, serving
+from benchmarks.serving import TINY, Served, serving
 from benchmarks.synthetic import documents
 from benchmarks.timing import report
 from msa_core.proto import api
 from msa_core.tasks import stream_of
 from msa_server.client import connect, put_requests
 
-TINY = Path(__file__).parent.parent / "tests" / "data" / "tiny-msa" / "model"
 STEP, STEPS, WORDS = 10_000, 10, 12
 
 

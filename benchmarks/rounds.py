@@ -3,8 +3,7 @@
 import asyncio
 import json
 
-from benchmarks.growth import TINY
-from benchmarks.serving import serving
+from benchmarks.serving import TINY, serving
 from benchmarks.timing import report
 from msa_core.proto import api
 from msa_core.tasks import stream_of

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
+
+TINY = Path(__file__).parent.parent / "tests" / "data" / "tiny-msa" / "model"
 
 
 class Served(NamedTuple):

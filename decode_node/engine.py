@@ -14,7 +14,7 @@ from torch import Tensor
 from decode_node.pool import Pool
 from decode_node.runner import forward
 from msa_core.blocks import BlockManager
-from msa_core.errors import InvalidArgument
+from msa_core.errors import Exhausted, InvalidArgument
 from msa_core.model.loader import Model
 from msa_core.policy import PREFILL_FIRST_SECONDS, Policy
 from msa_core.proto import api, node
@@ -56,6 +56,7 @@ class Engine:
             Limits(step_tokens(model, settings), watermark=watermark, prefill_first=prefill_first),
         )
         self._model = model
+        self._max_waiting = settings.max_waiting
         self._worker = worker
         self._requests: dict[Sequence, Request] = {}
         self._wake = asyncio.Event()
@@ -65,8 +66,10 @@ class Engine:
         """The request is queued, and then holds its blocks, for exactly as long as the block runs."""
         sequence = request.sequence
         try:
+            if len(self.scheduler.waiting) >= self._max_waiting:
+                raise Exhausted(f"a decode node has {self._max_waiting} requests waiting, which is its limit", 1.0)
             self.scheduler.add(sequence)
-        except InvalidArgument:
+        except (InvalidArgument, Exhausted):
             self.stats.requests_refused += 1
             raise
         self._requests[sequence] = request

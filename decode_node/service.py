@@ -24,6 +24,7 @@ class DecodeNode:
     def __init__(self, model: Model, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
         self.engine = Engine(model, settings, worker)
         self._model = model
+        self._worker = worker
         self._handoff = Handoff(model, self.engine, peers)
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
@@ -40,6 +41,7 @@ class DecodeNode:
         status = api.NodeStatus(
             role="decode",
             pid=os.getpid(),
+            problem=self._worker.problem,
             device=str(self._model.decoder.device),
             kv_blocks_in_use=blocks.in_use,
             kv_blocks_total=blocks.total,

@@ -123,6 +123,11 @@ def map_segment(path: Path) -> Segment:
         if header["format"] > FORMAT_VERSION:
             raise Mismatch(f"{path} has format {header['format']}; this release reads up to {FORMAT_VERSION}")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        counts = [header["after"], header["through"], header.get("oldest", 0), *header["layers"]]
+        if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
+            raise ValueError("a position or a layer isn't a whole number")
+        if any(tensors[name].dtype != torch.int64 for name in ("additions", "removals")):
+            raise ValueError("its changes aren't whole numbers")
         return Segment(
             header["after"],
             header["through"],
@@ -134,7 +139,7 @@ def map_segment(path: Path) -> Segment:
             tensors.get("kv"),
             header.get("oldest", 0),
         )
-    except (SafetensorError, InvalidArgument, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, InvalidArgument, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Corrupt(f"{path} isn't a segment: {error}") from None
 
 

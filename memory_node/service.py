@@ -54,6 +54,7 @@ class MemoryNode:
             status=api.NodeStatus(
                 role="memory",
                 pid=os.getpid(),
+                problem=self._worker.problem,
                 device=str(self._placement.device),
                 shard=self._index,
                 chunks=sum(replica.shard.chunks for replica in self.replicas.values()),

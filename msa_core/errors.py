@@ -1,5 +1,7 @@
 """Errors that users see. Each names its cause in one line and maps to a gRPC status."""
 
+import traceback
+
 from grpc import StatusCode
 
 
@@ -38,7 +40,21 @@ class Unavailable(MsaError):
 
 
 class Exhausted(MsaError):
+    """Refused before anything was done, so it may be sent again."""
+
     code = StatusCode.RESOURCE_EXHAUSTED
+
+    def __init__(self, message: str, retry_seconds: float = 0.0) -> None:
+        super().__init__(f"{message}; try again in {retry_seconds:.1f} s" if retry_seconds else message)
+        self.retry_seconds = retry_seconds
+
+
+class Unauthenticated(MsaError):
+    code = StatusCode.UNAUTHENTICATED
+
+
+class PermissionDenied(MsaError):
+    code = StatusCode.PERMISSION_DENIED
 
 
 class DeadlineExceeded(MsaError):
@@ -58,3 +74,8 @@ def describe(error: BaseException) -> str:
     """Any exception as one line."""
     text = " ".join(str(error).splitlines())
     return text if isinstance(error, MsaError) else f"{type(error).__name__}: {text}"
+
+
+def trace(error: BaseException) -> str:
+    """For logs: where it was raised, without its message, which may quote a question or a document."""
+    return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"

@@ -31,3 +31,7 @@ class NodeSettings:
     memory_fraction: float = 0.9
     # None: torch's default, one per core.
     threads: int | None = None
+    # Requests that may wait on a prefill or decode node.
+    max_waiting: int = 1024
+    # A node whose step takes longer reports itself unhealthy.
+    stall_seconds: float = 120.0

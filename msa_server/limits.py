@@ -18,6 +18,15 @@ METADATA_VALUES = 1024
 FILTER_TESTS = 128
 FILTER_VALUES = 10_000
 REPLICAS = 64
+BATCH = 100_000
+GRANTS = 1024
+STOP_TOKENS = 1024
+SOURCE_CHARACTERS = 8192
+# Of a bank or a key.
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
+# A compressed file may hold this much, or this many times its own size.
+UNPACKED_BYTES = 256 << 20
+UNPACKED_RATIO = 200
 TURNS = 1024
 PRIORITY = 100
 SESSION_SECONDS = 86_400
@@ -50,6 +59,7 @@ def require_document(document: api.Document) -> None:
         raise InvalidArgument(f"the id {name} has {size} bytes; the limit is {ID_BYTES}")
     if document.metadata.fields:
         _require_metadata(document.metadata, name)
+    require_short(f"the source of {name}", document.source, SOURCE_CHARACTERS)
     require_short(f"the title of {name}", document.title, NAME_CHARACTERS)
     if (size := document.ByteSize()) > DOCUMENT_BYTES:
         raise InvalidArgument(f"the document {name} has {size} bytes; the limit is {DOCUMENT_BYTES}")
@@ -64,3 +74,10 @@ def _require_metadata(metadata: Struct, name: str) -> None:
     require_between(f"the number of values in the metadata of {name}", len(keys), 0, METADATA_VALUES)
     for key in keys:
         require_short(f"the metadata key {quoted(key)} of {name}", key, KEY_CHARACTERS)
+
+
+def require_unpacked(name: str, size: int, packed: int) -> None:
+    if size > (limit := max(UNPACKED_BYTES, UNPACKED_RATIO * packed)):
+        raise InvalidArgument(
+            f"{name} unpacks to more than {limit} bytes, from {packed}; if it is genuine, unpack it first"
+        )

@@ -21,7 +21,6 @@ from msa_core.model.loader import Model
 from msa_core.proto import api, node
 from msa_core.quantization import quantize
 from msa_core.routing import round_of
-from msa_core.rpc.peers import Peers
 from msa_core.rpc.tensors import frames_of, pack
 from msa_core.sampler import sample
 from msa_core.tasks import all_of
@@ -29,7 +28,7 @@ from msa_core.worker import Worker
 from prefill_node.forward import Lane, Slice, cut
 from prefill_node.job import Job
 from prefill_node.prefix_cache import Page, PrefixCache
-from prefill_node.shards import PooledCache, Shards
+from prefill_node.shards import Reader, Shards
 
 Result = TypeVar("Result")
 
@@ -39,12 +38,11 @@ class Resources:
     """What a node's batches share."""
 
     model: Model
-    peers: Peers
     worker: Worker
     step_tokens: int
     # None when caching is off.
     prefixes: PrefixCache | None
-    pooled: PooledCache
+    reader: Reader
     stats: api.EngineStats
 
 
@@ -58,9 +56,7 @@ class Batch:
         self._lanes: list[Lane] = []
         self._memories = {i: job.prompt.memory for i, job in enumerate(jobs) if job.prompt.memory}
         first = jobs[0].prompt.memory
-        self._shards = Shards(
-            resources.peers, resources.pooled, *((first.bank, first.shards) if first else (node.Bank(), []))
-        )
+        self._shards = Shards(resources.reader, first.bank if first else node.Bank(), first.shards if first else [])
         # By job: the names of its pages, and the slots that the cache saved it.
         self._keys: list[list[bytes]] = [[] for _ in jobs]
         self._saved = [0] * len(jobs)

@@ -6,6 +6,7 @@ from bisect import insort
 from dataclasses import dataclass
 from operator import attrgetter
 
+from msa_core.errors import Exhausted
 from msa_core.proto import node
 from msa_core.rpc.services import Stream
 from msa_core.tasks import cancel
@@ -25,7 +26,8 @@ class _Running:
 
 
 class Engine:
-    def __init__(self, resources: Resources) -> None:
+    def __init__(self, resources: Resources, max_waiting: int) -> None:
+        self._max_waiting = max_waiting
         self.waiting: list[Job] = []
         self._resources = resources
         # Only the last takes steps. Each of the others was overtaken by the one after it.
@@ -39,6 +41,9 @@ class Engine:
 
     async def submit(self, job: Job) -> Stream[node.PrefillResponse]:
         """The job's messages, up to the one with its round. Closing the stream abandons the job."""
+        if len(self.waiting) >= self._max_waiting:
+            self._resources.stats.requests_refused += 1
+            raise Exhausted(f"a prefill node has {self._max_waiting} prompts waiting, which is its limit", 1.0)
         insort(self.waiting, job, key=attrgetter("rank"))
         self._changed.set()
         try:

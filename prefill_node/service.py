@@ -23,12 +23,13 @@ from msa_core.worker import Worker
 from prefill_node.batch import Resources
 from prefill_node.encoder import batch_tokens, packs
 from prefill_node.engine import Engine
+from prefill_node.hedging import Hedger
 from prefill_node.ingest import ingest
 from prefill_node.job import Handoff, Job
 from prefill_node.prefix_cache import PrefixCache
 from prefill_node.prompt import read_prompt
 from prefill_node.router import AdaptedRouter, NativeRouter, Router
-from prefill_node.shards import PooledCache
+from prefill_node.shards import PooledCache, Reader
 from prefill_node.shared_cache import SharedCache
 from prefill_node.whitening import Whitening
 
@@ -48,9 +49,9 @@ class PrefillNode:
         self._pooled = PooledCache(int(capacity * _POOLED_SHARE), stats)
         self._prefixes = PrefixCache(model, capacity - self._pooled.entries.capacity, shared, stats)
         prefixes = self._prefixes if settings.prefix_cache else None
-        self.engine = Engine(
-            Resources(model, peers, worker, step_tokens(model, settings), prefixes, self._pooled, stats)
-        )
+        reader = Reader(peers, self._pooled, Hedger(stats))
+        resources = Resources(model, worker, step_tokens(model, settings), prefixes, reader, stats)
+        self.engine = Engine(resources, settings.max_waiting)
         self._model = model
         self._peers = peers
         self._worker = worker
@@ -77,6 +78,7 @@ class PrefillNode:
         status = api.NodeStatus(
             role="prefill",
             pid=os.getpid(),
+            problem=self._worker.problem,
             device=str(self._model.decoder.device),
             requests_running=len(self.engine.running),
             requests_waiting=len(self.engine.waiting),

@@ -1,9 +1,8 @@
 """A bank's shards as one memory: scatters a batch's queries and gathers the answers."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -14,11 +13,10 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService
 from msa_core.rpc.tensors import pack, unpack
 from msa_core.tasks import all_of, stream_of
+from prefill_node.hedging import Hedger
 from prefill_node.lru import TensorCache
 
 Result = TypeVar("Result")
-
-_TIMEOUT_SECONDS = 60
 
 
 class PooledCache:
@@ -39,12 +37,19 @@ class PooledCache:
             self.entries.put((bank.uuid, layer, number), [kv])
 
 
+class Reader(NamedTuple):
+    """What a node reads any bank's shards with."""
+
+    peers: Peers
+    cache: PooledCache
+    hedger: Hedger
+
+
 class Shards:
     """Lives for one batch."""
 
-    def __init__(self, peers: Peers, cache: PooledCache, bank: node.Bank, shards: Sequence[node.Shard]) -> None:
-        self._cache = cache
-        self._peers = peers
+    def __init__(self, reader: Reader, bank: node.Bank, shards: Sequence[node.Shard]) -> None:
+        self._peers, self._cache, self._hedger = reader
         self._bank = bank
         self._shards = shards
         # Where scoring found each (number, version). Others, the given ones, are asked of every shard.
@@ -81,17 +86,13 @@ class Shards:
         self._cache.store(self._bank, layer, fetched)
         return cached | fetched
 
-    async def _any_replica(self, shard: node.Shard, call: Callable[[MemoryService], Awaitable[Result]]) -> Result:
-        cause = "it has no replica"
-        for address in shard.addresses:
-            try:
-                async with asyncio.timeout(_TIMEOUT_SECONDS):
-                    return await call(self._peers.memory(address))
-            except Unavailable as error:
-                cause = str(error)
-            except TimeoutError:
-                cause = f"{address} didn't answer in {_TIMEOUT_SECONDS} s"
-        raise Unavailable(f"shard {shard.index} is unavailable: {cause}")
+    async def _any_replica(
+        self, shard: node.Shard, call: Callable[[MemoryService], Coroutine[Any, Any, Result]]
+    ) -> Result:
+        try:
+            return await self._hedger.first(shard.addresses, lambda address: call(self._peers.memory(address)))
+        except Unavailable as error:
+            raise Unavailable(f"shard {shard.index} is unavailable: {error}") from None
 
 
 async def _fetch(memory: MemoryService, request: node.FetchRequest) -> dict[int, Tensor]:

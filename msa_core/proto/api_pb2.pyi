@@ -8,6 +8,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SCOPE_UNSPECIFIED: _ClassVar[Scope]
+    SCOPE_READ: _ClassVar[Scope]
+    SCOPE_WRITE: _ClassVar[Scope]
+    SCOPE_ADMIN: _ClassVar[Scope]
+
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ROLE_UNSPECIFIED: _ClassVar[Role]
@@ -37,6 +44,10 @@ class ShardState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SHARD_STATE_ACTIVE: _ClassVar[ShardState]
     SHARD_STATE_DRAINING: _ClassVar[ShardState]
     SHARD_STATE_DRAINED: _ClassVar[ShardState]
+SCOPE_UNSPECIFIED: Scope
+SCOPE_READ: Scope
+SCOPE_WRITE: Scope
+SCOPE_ADMIN: Scope
 ROLE_UNSPECIFIED: Role
 ROLE_USER: Role
 ROLE_ASSISTANT: Role
@@ -55,6 +66,56 @@ SHARD_STATE_JOINING: ShardState
 SHARD_STATE_ACTIVE: ShardState
 SHARD_STATE_DRAINING: ShardState
 SHARD_STATE_DRAINED: ShardState
+
+class Grant(_message.Message):
+    __slots__ = ("bank", "scope")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    bank: str
+    scope: Scope
+    def __init__(self, bank: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
+
+class Key(_message.Message):
+    __slots__ = ("name", "grants", "rate")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    GRANTS_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    grants: _containers.RepeatedCompositeFieldContainer[Grant]
+    rate: float
+    def __init__(self, name: _Optional[str] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., rate: _Optional[float] = ...) -> None: ...
+
+class CreateKeyRequest(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: Key
+    def __init__(self, key: _Optional[_Union[Key, _Mapping]] = ...) -> None: ...
+
+class CreateKeyResponse(_message.Message):
+    __slots__ = ("secret",)
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    def __init__(self, secret: _Optional[str] = ...) -> None: ...
+
+class ListKeysRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListKeysResponse(_message.Message):
+    __slots__ = ("keys",)
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    keys: _containers.RepeatedCompositeFieldContainer[Key]
+    def __init__(self, keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ...) -> None: ...
+
+class DeleteKeyRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DeleteKeyResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Session(_message.Message):
     __slots__ = ("id", "ttl_seconds")
@@ -128,14 +189,16 @@ class Selections(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Mapping[int, Numbers]] = ...) -> None: ...
 
 class Routing(_message.Message):
-    __slots__ = ("top_k", "reductions", "selections")
+    __slots__ = ("top_k", "reductions", "selections", "allow_partial")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     SELECTIONS_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     reductions: Reductions
     selections: Selections
-    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ...) -> None: ...
+    allow_partial: bool
+    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: bool = ...) -> None: ...
 
 class Hit(_message.Message):
     __slots__ = ("number", "score")
@@ -178,16 +241,18 @@ class Citation(_message.Message):
     def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Usage(_message.Message):
-    __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens", "cached_tokens")
+    __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens", "cached_tokens", "moves")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     prompt_tokens: int
     completion_tokens: int
     injected_tokens: int
     cached_tokens: int
-    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
+    moves: int
+    def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
     __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds")
@@ -230,7 +295,7 @@ class AskRequest(_message.Message):
     def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -240,6 +305,7 @@ class Answer(_message.Message):
     USAGE_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -249,7 +315,8 @@ class Answer(_message.Message):
     usage: Usage
     timings: Timings
     notices: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ...) -> None: ...
+    missing_shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AskResponse(_message.Message):
     __slots__ = ("notice", "round", "citation", "text", "answer")
@@ -326,12 +393,14 @@ class SearchHit(_message.Message):
     def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
-    __slots__ = ("hits", "notices")
+    __slots__ = ("hits", "notices", "missing_shards")
     HITS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
+    MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     hits: _containers.RepeatedCompositeFieldContainer[SearchHit]
     notices: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, hits: _Optional[_Iterable[_Union[SearchHit, _Mapping]]] = ..., notices: _Optional[_Iterable[str]] = ...) -> None: ...
+    missing_shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hits: _Optional[_Iterable[_Union[SearchHit, _Mapping]]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -388,18 +457,20 @@ class Delta(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Completion(_message.Message):
-    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings")
+    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings", "missing_shards")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ...) -> None: ...
+    missing_shards: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("notice", "round", "delta", "completion")
@@ -664,7 +735,7 @@ class DrainShardResponse(_message.Message):
     def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
 
 class EngineStats(_message.Message):
-    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes")
+    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes", "hedged_reads")
     PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
@@ -686,6 +757,7 @@ class EngineStats(_message.Message):
     RECOMPUTES_FIELD_NUMBER: _ClassVar[int]
     COPIED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HEDGED_READS_FIELD_NUMBER: _ClassVar[int]
     prefix_cache_queries: int
     prefix_cache_hits: int
     prefix_cache_hit_rate: float
@@ -707,7 +779,8 @@ class EngineStats(_message.Message):
     recomputes: int
     copied_blocks: int
     handoff_bytes: int
-    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ...) -> None: ...
+    hedged_reads: int
+    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., hedged_reads: _Optional[int] = ...) -> None: ...
 
 class GetCacheStatsRequest(_message.Message):
     __slots__ = ()

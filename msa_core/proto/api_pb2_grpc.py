@@ -1109,3 +1109,167 @@ class CacheService(object):
             timeout,
             metadata,
             _registered_method=True)
+
+
+class KeyServiceStub(object):
+    """Once a key exists, every call needs one, as the header `authorization: Bearer SECRET`.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.CreateKey = channel.unary_unary(
+                '/msa.v1.KeyService/CreateKey',
+                request_serializer=msa_dot_v1_dot_api__pb2.CreateKeyRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.CreateKeyResponse.FromString,
+                _registered_method=True)
+        self.ListKeys = channel.unary_unary(
+                '/msa.v1.KeyService/ListKeys',
+                request_serializer=msa_dot_v1_dot_api__pb2.ListKeysRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ListKeysResponse.FromString,
+                _registered_method=True)
+        self.DeleteKey = channel.unary_unary(
+                '/msa.v1.KeyService/DeleteKey',
+                request_serializer=msa_dot_v1_dot_api__pb2.DeleteKeyRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.DeleteKeyResponse.FromString,
+                _registered_method=True)
+
+
+class KeyServiceServicer(object):
+    """Once a key exists, every call needs one, as the header `authorization: Bearer SECRET`.
+    """
+
+    def CreateKey(self, request, context):
+        """Makes a key. The first must have admin on every bank.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListKeys(self, request, context):
+        """Reads every key, without its secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteKey(self, request, context):
+        """Revokes a key. Calls that are under way go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_KeyServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.CreateKeyRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.CreateKeyResponse.SerializeToString,
+            ),
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ListKeysRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ListKeysResponse.SerializeToString,
+            ),
+            'DeleteKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteKey,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.DeleteKeyRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.DeleteKeyResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'msa.v1.KeyService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('msa.v1.KeyService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class KeyService(object):
+    """Once a key exists, every call needs one, as the header `authorization: Bearer SECRET`.
+    """
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.KeyService/CreateKey',
+            msa_dot_v1_dot_api__pb2.CreateKeyRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.CreateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.KeyService/ListKeys',
+            msa_dot_v1_dot_api__pb2.ListKeysRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ListKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.KeyService/DeleteKey',
+            msa_dot_v1_dot_api__pb2.DeleteKeyRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.DeleteKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -5,12 +5,14 @@ from typing import cast
 from msa_core.proto import node
 from msa_core.rpc.remote import Remote
 from msa_core.rpc.services import DecodeService, MemoryService, NodeService, PrefillService
+from msa_core.rpc.tls import Tls
 
 
 class Peers:
     """Nodes in this process are called directly; any other address gets a gRPC channel."""
 
-    def __init__(self) -> None:
+    def __init__(self, tls: Tls | None = None) -> None:
+        self._tls = tls
         self._known: dict[str, object] = {}
 
     def add(self, address: str, service: object) -> None:
@@ -35,5 +37,5 @@ class Peers:
 
     def _find(self, address: str) -> object:
         if address not in self._known:
-            self._known[address] = Remote(address, node.DESCRIPTOR.services_by_name.values())
+            self._known[address] = Remote(address, node.DESCRIPTOR.services_by_name.values(), self._tls)
         return self._known[address]

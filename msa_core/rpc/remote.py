@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
@@ -10,7 +11,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message_factory import GetMessageClass
 
 from msa_core import errors
-from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, Stream, python_name
+from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, Stream, python_name
+from msa_core.rpc.tls import Tls
 from msa_core.tasks import cancel, running
 
 _OPTIONS = [
@@ -20,7 +22,17 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    # A frozen peer's calls fail within five seconds. gRPC answers pings outside Python, so a busy one's don't.
+    ("grpc.keepalive_time_ms", 1000),
+    ("grpc.keepalive_timeout_ms", 4000),
+    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # In spite of its name, how long a connection may take.
+    ("grpc.min_reconnect_backoff_ms", 3000),
+    # So that nobody keeps dialling a node that has left for good.
+    ("grpc.client_idle_timeout_ms", 60_000),
 ]
+_ROTATION_SECONDS = 1.0
 _BY_NAME = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.MsaError)
 }
@@ -30,39 +42,67 @@ _BY_CODE = {kind.code: kind for kind in reversed(_BY_NAME.values())}
 class Remote:
     """Has a method for each RPC of the given services. Failures are raised as MsaError."""
 
-    def __init__(self, address: str, services: Iterable[ServiceDescriptor]) -> None:
+    def __init__(
+        self, address: str, services: Iterable[ServiceDescriptor], tls: Tls | None = None, key: str = ""
+    ) -> None:
+        if not (key.isascii() and key.isprintable()):
+            raise errors.InvalidArgument("an API key has only printable ASCII characters")
         self._address = address
-        self._channel = grpc.aio.insecure_channel(address, options=_OPTIONS)
+        self._tls = tls
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else None
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._connect()
         for service in services:
             for method in service.methods:
                 setattr(self, python_name(method), self._bind(method))
 
     async def close(self) -> None:
+        await cancel(*self._retiring)
         await self._channel.close(None)
 
-    def _bind(self, method: MethodDescriptor) -> Callable[[Any], Any]:
-        kinds = ("stream" if s else "unary" for s in (method.client_streaming, method.server_streaming))
-        stub = getattr(self._channel, "_".join(kinds))(
-            f"/{method.containing_service.full_name}/{method.name}",
-            request_serializer=GetMessageClass(method.input_type).SerializeToString,
-            response_deserializer=GetMessageClass(method.output_type).FromString,
-        )
+    def _connect(self) -> None:
+        self._stubs: dict[str, Any] = {}
+        self._checked, self._pems = time.monotonic(), self._tls and self._tls.current()
+        if self._tls:
+            self._channel = grpc.aio.secure_channel(
+                self._address, self._tls.for_client(), [*_OPTIONS, *self._tls.options]
+            )
+        else:
+            self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
 
+    def _stub(self, method: MethodDescriptor) -> Any:
+        """A channel keeps its certificates, so a rotation takes a new one. The old one's calls run to their end."""
+        if self._tls and time.monotonic() - self._checked > _ROTATION_SECONDS:
+            self._checked = time.monotonic()
+            if self._tls.current() != self._pems:
+                self._retiring.add(task := asyncio.create_task(self._channel.close(grace=24 * 3600)))
+                task.add_done_callback(self._retiring.discard)
+                self._connect()
+        if method.full_name not in self._stubs:
+            kinds = ("stream" if s else "unary" for s in (method.client_streaming, method.server_streaming))
+            self._stubs[method.full_name] = getattr(self._channel, "_".join(kinds))(
+                f"/{method.containing_service.full_name}/{method.name}",
+                request_serializer=GetMessageClass(method.input_type).SerializeToString,
+                response_deserializer=GetMessageClass(method.output_type).FromString,
+            )
+        return self._stubs[method.full_name]
+
+    def _bind(self, method: MethodDescriptor) -> Callable[[Any], Any]:
         async def single(request: Any) -> Any:
-            async with self._call(stub, request, method) as call:
+            async with self._call(request, method) as call:
                 return await call
 
         async def streamed(request: Any) -> Stream[Any]:
-            async with self._call(stub, request, method) as call:
+            async with self._call(request, method) as call:
                 while (response := await call.read()) is not grpc.aio.EOF:
                     yield response
 
         return streamed if method.server_streaming else single
 
     @contextlib.asynccontextmanager
-    async def _call(self, stub: Any, request: Any, method: MethodDescriptor) -> AsyncIterator[Any]:
+    async def _call(self, request: Any, method: MethodDescriptor) -> AsyncIterator[Any]:
         """A call that ends with the block."""
-        call = stub() if method.client_streaming else stub(request)
+        call = self._stub(method)(*([] if method.client_streaming else [request]), metadata=self._metadata)
         send = _send if method.server_streaming else _send_until_refused
         senders = [asyncio.create_task(send(call, request))] if method.client_streaming else []
         try:
@@ -80,9 +120,14 @@ class Remote:
 
     def _translate(self, error: grpc.aio.AioRpcError) -> errors.MsaError:
         details = error.details() or error.code().name
-        if kind := _BY_NAME.get(str((error.trailing_metadata() or grpc.aio.Metadata()).get(ERROR_KEY))):
-            return kind(details)
-        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        metadata = error.trailing_metadata() or grpc.aio.Metadata()
+        if kind := _BY_NAME.get(str(metadata.get(ERROR_KEY))):
+            translated = kind(details)
+            if isinstance(translated, errors.Exhausted) and (hint := str(metadata.get(RETRY_KEY))).isdecimal():
+                translated.retry_seconds = int(hint) / 1000
+            return translated
+        # A write that meets a dying connection is reported as INTERNAL.
+        if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL):
             return errors.Unavailable(f"can't reach {self._address}: {details.rpartition(': ')[2]}")
         return _BY_CODE.get(error.code(), errors.MsaError)(f"{self._address}: {details}")
 

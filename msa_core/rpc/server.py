@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
@@ -13,17 +14,31 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from msa_core.errors import InvalidArgument, MsaError, Unavailable, describe
-from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, python_name
+from msa_core.errors import DeadlineExceeded, Exhausted, InvalidArgument, MsaError, Unavailable, describe, trace
+from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
+from msa_core.rpc.tls import Tls
 
 log = logging.getLogger(__name__)
+
+# The secret that the current call came with, if any.
+BEARER = ContextVar("bearer", default="")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Or a second server would share the port without a word.
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
+    # Clients ping, and so do we, so that a frozen caller's calls end and free what they hold.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.http2.max_ping_strikes", 0),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 40_000),
 ]
+# Beyond this gRPC itself answers RESOURCE_EXHAUSTED. The services' own limits are lower.
+_MAX_CALLS = 8192
+# A caller that takes nothing of a stream for so long is dropped.
+STALLED_READER_SECONDS = 300.0
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
     (False, True): grpc.unary_stream_rpc_method_handler,
@@ -38,13 +53,17 @@ _STOP_SECONDS = 2
 class Server:
     """Takes its port at once, so that a busy one fails before any model loads."""
 
-    def __init__(self, host: str, port: int) -> None:
-        self._server = grpc.aio.server(options=_OPTIONS)
+    def __init__(self, host: str, port: int, tls: Tls | None = None) -> None:
+        self.tls = tls
+        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
         listen(host, port).close()  # gRPC's own error wouldn't say why.
         host = f"[{host}]" if ":" in host else host
-        self.address = f"{host}:{self._server.add_insecure_port(f'{host}:{port}')}"
+        server, wanted = self._server, f"{host}:{port}"
+        self.address = (
+            f"{host}:{server.add_secure_port(wanted, tls.for_server()) if tls else server.add_insecure_port(wanted)}"
+        )
 
     @contextlib.asynccontextmanager
     async def serving(self, services: Mapping[ServiceDescriptor, object]) -> AsyncIterator[None]:
@@ -62,6 +81,11 @@ class Server:
             yield
         finally:
             await self._server.stop(grace=None)
+
+    async def drain(self, seconds: float) -> None:
+        """Takes no more calls. Those that haven't ended in time end with UNAVAILABLE."""
+        await self.set_healthy(False)
+        await self._server.stop(seconds)
 
     async def set_healthy(self, healthy: bool) -> None:
         states = health_pb2.HealthCheckResponse
@@ -81,6 +105,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
     async def handle(request: Any, context: Context) -> Any:
+        header = next(
+            (str(value) for name, value in context.invocation_metadata() or () if name == "authorization"), ""
+        )
+        BEARER.set(header[7:].strip() if header.lower().startswith("bearer ") else "")
         try:
             if not method.server_streaming:
                 return await function(request)
@@ -103,19 +131,23 @@ def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
 async def _write(context: Context, response: Any) -> bool:
     """False if the caller has gone."""
     try:
-        await context.write(response)
+        async with asyncio.timeout(STALLED_READER_SECONDS):
+            await context.write(response)
     except grpc.aio.BaseError:
         return False
+    except TimeoutError:
+        raise DeadlineExceeded(f"the caller read nothing for {STALLED_READER_SECONDS:g} s") from None
     return True
 
 
 async def _abort(context: Context, error: Exception, method: MethodDescriptor) -> None:
     if not isinstance(error, MsaError):
-        log.error("%s failed", method.name, exc_info=error)
+        log.error("%s failed: %s", method.name, trace(error))
         error = MsaError(describe(error))
     if method.client_streaming and not method.server_streaming:
         await _let_sender_stop(context)
-    await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], ((ERROR_KEY, type(error).__name__),))
+    hint = [(RETRY_KEY, str(round(1000 * error.retry_seconds)))] if isinstance(error, Exhausted) else []
+    await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], ((ERROR_KEY, type(error).__name__), *hint))
 
 
 async def _let_sender_stop(context: Context) -> None:

@@ -13,6 +13,8 @@ Stream: TypeAlias = AsyncGenerator[Item, None]
 
 # Trailing metadata that carries the name of an MsaError's class to the caller.
 ERROR_KEY = "msa-error"
+# And how long to wait before trying again, which gRPC's own retries heed too.
+RETRY_KEY = "grpc-retry-pushback-ms"
 # Tensors and routers travel in pieces of this size, well below gRPC's default limit of 4 MiB.
 FRAME_BYTES = 1 << 20
 # Our own ends accept more, so that one message can hold a long document.

@@ -18,6 +18,7 @@ from msa_server.cli import (
     caches,
     documents,
     evaluate,
+    keys,
     node,
     serve,
     shards,
@@ -73,6 +74,7 @@ def build() -> Any:
         ("bank", "Create, list and delete banks.", (banks.create, banks.ls, banks.rm)),
         ("shard", "List, add and drain shards.", (shards.ls, shards.add, shards.drain)),
         ("cache", "Inspect and empty the KV caches.", (caches.stats, caches.reset, caches.evict)),
+        ("key", "Create, list and delete API keys.", (keys.create, keys.ls, keys.rm)),
         ("node", "Run one node of a cluster.", (node.memory, node.prefill, node.decode)),
     ):
         group = typer.Typer(help=help)

@@ -10,7 +10,7 @@ from msa_core.errors import InvalidArgument, MsaError
 from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import AskOptions, Json, RoutingOptions, Target, count
-from msa_server.cli.output import answer_json, excerpt, finish_reason, hit_json, print_json, safe, say
+from msa_server.cli.output import answer_json, excerpt, fields, finish_reason, hit_json, print_json, safe, say
 from msa_server.cli.target import open_target
 from msa_server.files.questions import read_questions
 from msa_server.services import Api
@@ -59,7 +59,7 @@ async def search(
     for notice in response.notices:
         say(f"note: {notice}")
     if as_json:
-        print_json({"hits": [hit_json(hit) for hit in response.hits], "notices": list(response.notices)})
+        print_json(fields(response) | {"hits": [hit_json(hit) for hit in response.hits]})
         return
     for hit in response.hits:
         print(f"{hit.score:7.3f}  {_source(hit)}")

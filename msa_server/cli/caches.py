@@ -9,17 +9,17 @@ from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Json
 from msa_server.cli.output import fields, print_json
+from msa_server.cli.security import Credentials
 from msa_server.cli.tables import print_stats
-from msa_server.client import connect
 from msa_server.services import DEFAULT_PORT
 
 Server = Annotated[str, flag("A running gateway.", metavar="HOST:PORT")]
 _LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 
 
-async def stats(*, server: Server = _LOCAL, as_json: Json = False) -> None:
+async def stats(*, server: Server = _LOCAL, as_json: Json = False, credentials: Credentials) -> None:
     """Show what the caches and the schedulers have done, summed over each role's nodes."""
-    async with connect(server) as gateway:
+    async with credentials.connect(server) as gateway:
         response = await gateway.get_cache_stats(api.GetCacheStatsRequest())
     if as_json:
         print_json(fields(response))
@@ -27,18 +27,22 @@ async def stats(*, server: Server = _LOCAL, as_json: Json = False) -> None:
         print_stats(response)
 
 
-async def reset(*, server: Server = _LOCAL, as_json: Json = False) -> None:
+async def reset(*, server: Server = _LOCAL, as_json: Json = False, credentials: Credentials) -> None:
     """Empty every cache, and end all sessions."""
-    async with connect(server) as gateway:
+    async with credentials.connect(server) as gateway:
         await gateway.reset_cache(api.ResetCacheRequest())
     print("{}" if as_json else "The caches are empty")
 
 
 async def evict(
-    *, session: Annotated[str, typer.Argument(help="The session's id.")], server: Server = _LOCAL, as_json: Json = False
+    *,
+    session: Annotated[str, typer.Argument(help="The session's id.")],
+    server: Server = _LOCAL,
+    as_json: Json = False,
+    credentials: Credentials,
 ) -> None:
     """Drop what a session keeps."""
-    async with connect(server) as gateway:
+    async with credentials.connect(server) as gateway:
         response = await gateway.evict_session(api.EvictSessionRequest(id=session))
     if as_json:
         print_json(fields(response))

@@ -4,8 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import inspect
-import signal
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, get_type_hints
 
 import typer
@@ -30,20 +29,6 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
-
-
-def serve_until_signal(serving: Coroutine[Any, Any, None]) -> None:
-    """Runs a server. Ctrl-C and SIGTERM end it in good order."""
-
-    async def run() -> None:
-        task = asyncio.create_task(serving)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-        await asyncio.wait([task])
-        if not task.cancelled():
-            task.result()
-
-    asyncio.run(run())
 
 
 def flag(help: str, *names: str, **settings: Any) -> Any:

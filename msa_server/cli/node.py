@@ -1,24 +1,29 @@
 """`msa node memory`, `msa node prefill` and `msa node decode`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from msa_core.errors import MsaError, describe
+from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_core.rpc.server import Server
-from msa_server.cli.commands import flag, serve_until_signal
-from msa_server.cli.options import Host, ModelOptions, NodeOptions, Port, count
+from msa_server.cli.commands import flag
+from msa_server.cli.options import DrainSeconds, Host, ModelOptions, NodeOptions, Port, count
 from msa_server.cli.output import say
+from msa_server.cli.security import Insecure, NodeTls, is_loopback
 from msa_server.launcher import supervision
+from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 
 
 @dataclass(frozen=True)
 class Process:
+    tls: NodeTls
     host: Host = "127.0.0.1"
+    insecure: Insecure = False
+    drain_seconds: DrainSeconds = DRAIN_SECONDS
     grpc_port: Port = 0
     supervised: Annotated[bool, flag("A launcher started this node.", "--supervised", hidden=True)] = False
 
@@ -33,6 +38,20 @@ class Process:
         except (MsaError, OSError) as error:
             supervision.report(error=describe(error))
             raise typer.Exit(1) from None
+
+    def serve(self, serving: Callable[[Server, Shutdown], Coroutine[Any, Any, None]]) -> None:
+        shutdown, tls = Shutdown(self.drain_seconds), self.tls.open()
+
+        async def run() -> None:
+            await serving(Server(self.host, self.grpc_port, tls), shutdown)
+
+        shutdown.serve(run)
+
+    def __post_init__(self) -> None:
+        if not (self.tls.open() or is_loopback(self.host) or self.insecure):
+            raise InvalidArgument(
+                f"a node on {self.host} would let anybody in; give --node-cert, --node-key and --node-ca, or --insecure"
+            )
 
     def announce(self, address: str) -> None:
         if self.supervised:
@@ -50,14 +69,13 @@ def memory(
 ) -> None:
     """Hold one replica of one shard of every bank, and score routing queries."""
 
-    async def run() -> None:
-        server = Server(process.host, process.grpc_port)
-        from msa_server.launcher.node import serve_memory
+    async def run(server: Server, shutdown: Shutdown) -> None:
+        from msa_server.launcher.node import Endpoint, serve_memory
 
-        await serve_memory(server, data.expanduser(), shard, node.settings(), process.announce)
+        await serve_memory(Endpoint(server, shutdown, process.announce), data.expanduser(), shard, node.settings())
 
     with process.running():
-        serve_until_signal(run())
+        process.serve(run)
 
 
 def prefill(*, process: Process, model: ModelOptions, node: NodeOptions) -> None:
@@ -74,10 +92,9 @@ def _run_model(role: str, process: Process, model: ModelOptions, node: NodeOptio
     with process.running():
         checkpoint = model.open(node.device)
 
-        async def run() -> None:
-            server = Server(process.host, process.grpc_port)
-            from msa_server.launcher.node import serve_model
+        async def run(server: Server, shutdown: Shutdown) -> None:
+            from msa_server.launcher.node import Endpoint, serve_model
 
-            await serve_model(server, role, checkpoint, node.settings(), process.announce)
+            await serve_model(Endpoint(server, shutdown, process.announce), role, checkpoint, node.settings())
 
-        serve_until_signal(run())
+        process.serve(run)

@@ -17,7 +17,7 @@ from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
 from msa_server.cli.conditions import parse_conditions
 from msa_server.cli.progress import Bars
-from msa_server.gateway.settings import GatewaySettings
+from msa_server.cli.security import Credentials
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
 from msa_server.launcher.layout import catalog_file
 from msa_server.services import DEFAULT_BANK
@@ -29,6 +29,7 @@ Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.",
 Host = Annotated[str, flag("The address to listen on.")]
 Background = Annotated[bool, flag("With --server: return at once, and let it carry on.", "--background")]
 Catalog = Annotated[str | None, flag("A PostgreSQL catalog, in place of SQLite in the data folder.", metavar="URL")]
+DrainSeconds = Annotated[float, flag("How long running calls get after SIGTERM.", min=0)]
 Port = Annotated[int, flag("The gRPC port; 0 picks a free one.")]
 
 
@@ -72,6 +73,10 @@ class NodeOptions:
     memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
         NodeSettings.memory_fraction
     )
+    max_waiting: Annotated[int, count("Requests that may wait on a node.")] = NodeSettings.max_waiting
+    stall_seconds: Annotated[float, flag("A node whose step takes longer is unhealthy.", min=0.001)] = (
+        NodeSettings.stall_seconds
+    )
     threads: Annotated[int | None, count("Compute threads per process.")] = None
 
     def settings(self) -> NodeSettings:
@@ -113,8 +118,8 @@ class LocalOptions:
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
     catalog: Catalog = None
 
-    def gateway_settings(self, data: Path, shards: int | None = None, other_models: bool = False) -> GatewaySettings:
-        return GatewaySettings(self.catalog or catalog_file(data), shards, other_models)
+    def catalog_in(self, data: Path) -> Path | str:
+        return self.catalog or catalog_file(data)
 
     def data_folder(self, checkpoint: Checkpoint) -> Path:
         if self.data:
@@ -129,6 +134,7 @@ class Target:
     """A server to talk to, or else what to run embedded."""
 
     local: LocalOptions
+    credentials: Credentials
     server: Annotated[
         str | None, flag("A running gateway. Without it, the model runs in this process.", metavar="HOST:PORT")
     ] = None
@@ -159,6 +165,8 @@ class RoutingOptions:
         ),
     ] = None
 
+    allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
+
     def __post_init__(self) -> None:
         self.conditions()  # A slip shows before a model loads.
 
@@ -172,7 +180,7 @@ class RoutingOptions:
     def routing(self) -> api.Routing:
         methods = {"head": self.head_reduce, "query": self.query_reduce, "chunk": self.chunk_reduce}
         reductions = {axis: f"REDUCE_{method.upper()}" for axis, method in methods.items() if method}
-        return api.Routing(top_k=self.top_k, reductions=api.Reductions(**reductions))
+        return api.Routing(top_k=self.top_k, reductions=api.Reductions(**reductions), allow_partial=self.allow_partial)
 
 
 @dataclass(frozen=True)

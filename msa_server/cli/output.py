@@ -79,6 +79,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "usage": fields(answer.usage),
         "timings": fields(answer.timings),
         "notices": list(answer.notices),
+        "missing_shards": list(answer.missing_shards),
     }
 
 

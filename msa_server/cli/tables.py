@@ -41,6 +41,13 @@ def print_stats(stats: api.GetCacheStatsResponse) -> None:
     )
 
 
+def print_keys(keys: Iterable[api.Key]) -> None:
+    def grants(key: api.Key) -> str:
+        return " ".join(f"{fields(grant)['scope']}:{grant.bank}" for grant in key.grants)
+
+    _print_table(("key", "grants", "requests a second"), [(k.name, grants(k), k.rate or "no limit") for k in keys])
+
+
 def _holdings(node: api.NodeStatus) -> str:
     if node.role == "memory":
         return f"shard {node.shard}, {node.chunks:,} chunks"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from msa_core.errors import InvalidArgument
 from msa_server.cli import loading
 from msa_server.cli.options import Target
-from msa_server.client import connect
+from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
 from msa_server.services import DEFAULT_PORT, Api
 
@@ -20,7 +20,7 @@ async def open_target(target: Target, other_models: bool = False) -> AsyncIterat
     if target.server:
         if local.corpus:
             raise InvalidArgument("--corpus runs the model here; to load a server, use `msa add PATH --server …`")
-        async with connect(target.server) as remote:
+        async with target.credentials.connect(target.server) as remote:
             yield remote
         return
 
@@ -30,7 +30,7 @@ async def open_target(target: Target, other_models: bool = False) -> AsyncIterat
         corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
         checkpoint = local.model.open(local.node.device)
     data = local.data_folder(checkpoint)
-    settings = local.gateway_settings(data, other_models=other_models)
+    settings = GatewaySettings(local.catalog_in(data), other_models=other_models)
     async with local_cluster(checkpoint, data, settings, local.node.settings(), Layout()) as gateway:
         if corpus:
             await loading.preload(gateway, corpus, local.bank)

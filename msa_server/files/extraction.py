@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import zipfile
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import Any
@@ -11,6 +12,7 @@ from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_core.proto import api
 from msa_server.files.decoding import read_text
 from msa_server.files.opening import File
+from msa_server.limits import require_unpacked
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +85,7 @@ def read_docx(file: File) -> api.Document:
     import docx
 
     with _parsing(file, "DOCX"):
+        require_unpacked(file.name, sum(part.file_size for part in zipfile.ZipFile(file.data).infolist()), file.size())
         document = docx.Document(file.data)
         return api.Document(text=_docx_text(document.element.body), title=_title(document.core_properties.title))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import gzip
-import shutil
+import os
 import sys
 import tempfile
 import zlib
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO
 
 from msa_core.errors import InvalidArgument, NotFound
+from msa_server.limits import require_unpacked
 
 STDIN = Path("-")
 _GZIP = b"\x1f\x8b"
@@ -24,6 +25,11 @@ class File:
     # Its suffix, such as ".csv".
     kind: str
     data: IO[bytes]
+
+    def size(self) -> int:
+        size = self.data.seek(0, os.SEEK_END)
+        self.data.seek(0)
+        return size
 
     def head(self, size: int) -> bytes:
         self.data.seek(0)
@@ -43,15 +49,18 @@ def open_file(path: Path, kind: str | None = None) -> Iterator[File]:
     try:
         with contextlib.ExitStack() as stack:
 
-            def spooled(source: IO[bytes] | gzip.GzipFile) -> IO[bytes]:
+            def spooled(source: IO[bytes] | gzip.GzipFile, packed: int = 0) -> IO[bytes]:
                 copy = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(source, copy)
+                while piece := source.read(1 << 20):
+                    copy.write(piece)
+                    if packed:
+                        require_unpacked(name, copy.tell(), packed)
                 return copy
 
             data = spooled(sys.stdin.buffer) if path == STDIN else stack.enter_context(path.open("rb"))
             file = File(name, kind or kind_of(path), data if data.seekable() else spooled(data))
             if file.head(2) == _GZIP:
-                file = File(name, file.kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb")))
+                file = File(name, file.kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
             file.data.seek(0)
             yield file
     except FileNotFoundError:

@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from msa_core.caching.keys import PAGE_TOKENS, Chain
 from msa_core.proto import node
-from msa_server.gateway.cluster import Member
+from msa_server.gateway.member import Member
 
 # Having the whole prompt outweighs one more request in flight, and not two.
 _WHOLE_PROMPT_LOAD = 1.5

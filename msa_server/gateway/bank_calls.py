@@ -4,6 +4,7 @@ import re
 
 from msa_core.errors import InvalidArgument, MsaError, NotFound, Unavailable, quoted
 from msa_core.proto import api
+from msa_server import limits
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, log, reading, rebuilding
 from msa_server.gateway.catalog.banks import Bank, Stage
@@ -12,7 +13,7 @@ from msa_server.gateway.upkeep.indexer import Indexer
 from msa_server.gateway.upkeep.keeper import Keeper
 from msa_server.services import DEFAULT_BANK
 
-_BANK_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_BANK_NAME = re.compile(limits.NAME_PATTERN)
 
 
 def bank_name(name: str) -> str:

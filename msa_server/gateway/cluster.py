@@ -1,40 +1,25 @@
-"""Which nodes there are, whether they are fit to serve, and how loaded they are."""
+"""Which nodes there are, and whether they are fit to serve."""
 
 import asyncio
 import contextlib
 import random
+import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Final
 
 from msa_core.errors import Mismatch, MsaError, Unavailable
 from msa_core.fingerprint import Fingerprint, require_block_size
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
-from msa_core.tasks import all_of
+from msa_core.tasks import all_of, cancel
 from msa_server.gateway.catalog.topology import ShardRecord, State
+from msa_server.gateway.discovery import Discovery
+from msa_server.gateway.member import Member
 
-_PROBE_SECONDS = 5
+_PROBE_SECONDS = 10
 _PROBE_INTERVAL_SECONDS = 1.0
 _GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats")
-
-
-@dataclass
-class Member:
-    address: str
-    # The last that it reported, with our own verdict in `healthy` and `problem`.
-    status: api.NodeStatus = field(default_factory=api.NodeStatus)
-    mismatched: bool = False
-    cache_epoch: int = 0
-    # This gateway's calls in flight.
-    calls: int = 0
-    # Those that were, when it last reported.
-    calls_then: int = 0
-
-    @property
-    def load(self) -> int:
-        """Our own calls, which are exact, and other gateways' as of its last report."""
-        return self.calls + max(0, self.status.requests_running + self.status.requests_waiting - self.calls_then)
 
 
 class Cluster:
@@ -43,75 +28,60 @@ class Cluster:
     def __init__(
         self,
         peers: Peers,
-        addresses: Sequence[str],
+        targets: Sequence[str],
         fingerprint: Fingerprint,
         read_shards: Callable[[], Awaitable[dict[int, ShardRecord]]],
     ) -> None:
-        self.members = [Member(address) for address in dict.fromkeys(addresses)]
-        # As of the last probe.
+        self.members: list[Member] = []
+        # As of the last refresh.
         self.shards: dict[int, ShardRecord] = {}
-        self._read_shards = read_shards
-        self._given = set(addresses)
         # The dtype and the block size, unless set, are those of the first node to report them.
         self.fingerprint = fingerprint
         self._block_size = 0
+        self._discovery = Discovery(targets)
+        self._read_shards = read_shards
         self._peers = peers
-        self._suspicious = asyncio.Event()
 
     async def watch(self) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._suspicious.wait(), _PROBE_INTERVAL_SECONDS)
-            self._suspicious.clear()
-            await self.probe()
+        """Each node is probed on its own, so that a silent one delays nobody's verdict."""
+
+        async def every_interval(work: Callable[[], Awaitable[object]]) -> None:
+            while True:
+                await asyncio.sleep(_PROBE_INTERVAL_SECONDS)
+                await work()
+
+        try:
+            await all_of([every_interval(self._refresh), every_interval(self._begin_probes)])
+        finally:
+            await cancel(*(member.probe for member in self.members if member.probe))
 
     @contextlib.contextmanager
     def calling(self, member: Member) -> Iterator[None]:
-        """Counts the call as load. If it finds a node missing, all are probed at once: a dead node
-        fails its calls so quickly that it would otherwise look the least loaded."""
+        """Counts the call as load. After a failure the node is probed at once: a dead one fails its
+        calls so quickly that it would otherwise look the least loaded."""
         member.calls += 1
         try:
             yield
         except Unavailable:
-            self._suspicious.set()
+            self._begin_probe(member)
             raise
         finally:
             member.calls -= 1
 
     def meet(self, addresses: Sequence[str]) -> None:
         """Adds nodes for good. The next probe tells what they are."""
-        self._given.update(addresses)
-        self._enrol(addresses)
+        self._discovery.fixed += addresses
 
     async def identify(self, address: str) -> api.NodeStatus:
-        if isinstance(reply := await self._ask(address), str):
-            raise Unavailable(reply)
-        return reply.status
+        try:
+            return (await self._ask(address)).status
+        except TimeoutError as error:
+            raise Unavailable(str(error)) from None
 
     async def probe(self) -> None:
-        with contextlib.suppress(Unavailable):  # Without the catalog, the nodes are those we know.
-            self.shards = await self._read_shards()
-        added = [a for record in self.shards.values() if record.state != State.DRAINED for a in record.nodes or ()]
-        self.members = [member for member in self.members if member.address in self._given or member.address in added]
-        self._enrol(added)
-        members = list(self.members)
-        earlier, replies = [m.calls for m in members], await all_of(self._ask(m.address) for m in members)
-        for member, calls, reply in zip(members, earlier, replies, strict=True):
-            problem, member.mismatched = "", False
-            if isinstance(reply, str):
-                problem = reply
-                for gauge in _GAUGES:  # What it held when it last answered may be long gone.
-                    member.status.ClearField(gauge)
-            else:
-                member.status, member.calls_then = reply.status, max(calls, member.calls)
-                member.cache_epoch = reply.cache_epoch
-                if (stats := member.status.stats).prefix_cache_queries:
-                    stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
-                try:
-                    self._admit(reply, f"the {reply.status.role} node at {member.address}")
-                except Mismatch as error:
-                    problem, member.mismatched = str(error), True
-            member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
+        """All of them, afresh."""
+        await self._refresh()
+        await all_of(map(self._probe, self.members))
 
     def gap(self) -> MsaError | None:
         """Why the cluster can't answer, if it can't."""
@@ -125,28 +95,69 @@ class Cluster:
     async def require(self, role: str, shard: int | None = None) -> list[Member]:
         """The healthy nodes of a role. It looks again before giving up, so one failure is no ban."""
         if not self.healthy(role, shard):
-            await self.probe()
+            if not self._known(role, shard):
+                await self._refresh()
+            probes = {self._begin_probe(m) for m in self.members if not m.status.role or m in self._known(role, shard)}
+            while probes and not self.healthy(role, shard):
+                _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
         if members := self.healthy(role, shard):
             return members
         raise self._lack(role, shard)
 
     async def replicas(self, shard: int) -> node.Shard:
-        """In random order, to spread the reads."""
+        """In random order, to spread the reads. Last come those that are down, which may be back when needed."""
         members = await self.require("memory", shard)
-        return node.Shard(index=shard, addresses=[m.address for m in random.sample(members, len(members))])
+        members = random.sample(members, len(members)) + [m for m in self._known("memory", shard) if m not in members]
+        return node.Shard(index=shard, addresses=[member.address for member in members])
 
-    def _enrol(self, addresses: Sequence[str]) -> None:
-        known = {member.address for member in self.members}
-        self.members += [Member(address) for address in dict.fromkeys(addresses) if address not in known]
+    async def _refresh(self) -> None:
+        with contextlib.suppress(MsaError):  # Without the catalog, the shards are those we know.
+            self.shards = await self._read_shards()
+        added = [a for record in self.shards.values() if record.state != State.DRAINED for a in record.nodes or ()]
+        addresses = dict.fromkeys([*await self._discovery.addresses(), *added])
+        known = {member.address: member for member in self.members}
+        self.members = [known.get(address) or Member(address) for address in addresses]
 
-    async def _ask(self, address: str) -> node.InfoResponse | str:
+    async def _begin_probes(self) -> None:
+        for member in self.members:
+            self._begin_probe(member)
+
+    def _begin_probe(self, member: Member) -> asyncio.Task[None]:
+        if member.probe is None or member.probe.done():
+            member.probe = asyncio.create_task(self._probe(member))
+        return member.probe
+
+    async def _probe(self, member: Member) -> None:
+        began, calls, reply, problem, stuck = time.monotonic(), member.calls, None, "", False
+        try:
+            reply = await self._ask(member.address)
+            problem, stuck = reply.status.problem, bool(reply.status.problem)
+            self._admit(reply, f"the {reply.status.role} node at {member.address}")
+        except (MsaError, TimeoutError) as error:
+            problem, stuck = str(error), isinstance(error, TimeoutError)
+        if began < member.probed_at:
+            return
+        member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
+        if reply:
+            member.status, member.cache_epoch, member.calls_then = (
+                reply.status,
+                reply.cache_epoch,
+                max(calls, member.calls),
+            )
+            if (stats := member.status.stats).prefix_cache_queries:
+                stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
+        for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.
+            member.status.ClearField(gauge)
+        member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
+        if stuck:
+            member.give_up()
+
+    async def _ask(self, address: str) -> node.InfoResponse:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
                 return await self._peers.node(address).info(node.InfoRequest())
-        except MsaError as error:
-            return str(error)
         except TimeoutError:
-            return f"{address} didn't answer in {_PROBE_SECONDS} s"
+            raise TimeoutError(f"{address} didn't answer in {_PROBE_SECONDS} s") from None
 
     def _admit(self, info: node.InfoResponse, name: str) -> None:
         if info.status.role == "memory":

@@ -1,4 +1,4 @@
-"""Sends each call to the node that suits it best, and supplies a router when a node lacks it."""
+"""Sends each call to the node that suits it best, to another if that fails, and supplies a router that it lacks."""
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,20 +11,28 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import FRAME_BYTES, MemoryService, PrefillService
 from msa_core.tasks import all_of, stream_of
 from msa_server.gateway.affinity import Affinity
+from msa_server.gateway.attempts import RETRIED, Attempts, Refresh
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
-from msa_server.gateway.cluster import Cluster, Member
+from msa_server.gateway.cluster import Cluster
+from msa_server.gateway.decode_stream import DecodeStream
 from msa_server.gateway.generation import Generation
+from msa_server.gateway.member import Member
+from msa_server.gateway.settings import GatewaySettings
 
 Result = TypeVar("Result")
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, peers: Peers, catalog: Database) -> None:
+    def __init__(
+        self, cluster: Cluster, peers: Peers, catalog: Database, settings: GatewaySettings, max_positions: int
+    ) -> None:
+        self.affinity = Affinity()
         self._cluster = cluster
         self._peers = peers
         self._catalog = catalog
-        self.affinity = Affinity()
+        self._settings = settings
+        self._max_positions = max_positions
 
     def memory(self, address: str) -> MemoryService:
         return self._peers.memory(address)
@@ -37,20 +45,20 @@ class Dispatcher:
         return any(reply.found for reply in replies)
 
     async def warm(self, member: Member, prompt: node.Prompt) -> None:
-        await self._peers.prefill(member.address).warm(node.WarmRequest(prompt=prompt))
+        await self._on_prefill(
+            member, prompt.memory.bank, lambda prefill: prefill.warm(node.WarmRequest(prompt=prompt))
+        )
 
     async def exports(self, bank: node.Bank, numbers: list[int]) -> Exported:
         return await gather_exports(self._peers, bank, numbers, [m.address for m in self._cluster.healthy("memory")])
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
-        return await self._on_prefill(request.bank, lambda _, prefill: prefill.encode(request))
-
-    async def route(self, prompt: node.Prompt, depth: int, urgency: node.Urgency | None = None) -> api.Round:
-        request = node.RouteRequest(prompt=prompt, depth=depth, urgency=urgency)
-        return (await self._on_prefill(prompt.memory.bank, lambda _, prefill: prefill.route(request), prompt)).round
+        """Tried once: the indexer comes back to whatever is missing."""
+        member = await self._attempts().choose("prefill", None)
+        return await self._on_prefill(member, request.bank, lambda prefill: prefill.encode(request))
 
     async def fit_router(self, request: node.FitRouterRequest, on_progress: Callable[[int], None]) -> bytes:
-        async def fit(_: str, prefill: PrefillService) -> bytes:
+        async def fit(prefill: PrefillService) -> bytes:
             data = bytearray()
             async with contextlib.aclosing(prefill.fit_router(request)) as responses:
                 async for response in responses:
@@ -58,39 +66,61 @@ class Dispatcher:
                     data += response.data
             return bytes(data)
 
-        return await self._on_prefill(node.Bank(), fit)
+        return await self._on_prefill(await self._attempts().choose("prefill", None), node.Bank(), fit)
+
+    async def route(
+        self, prompt: node.Prompt, depth: int, urgency: node.Urgency | None = None, refresh: Refresh | None = None
+    ) -> api.Round:
+        request, attempts = node.RouteRequest(prompt=prompt, depth=depth, urgency=urgency), self._attempts(refresh)
+        while True:
+            member = await attempts.choose("prefill", prompt)
+            try:
+                async with attempts.stage("routing"):
+                    return (await self._on_prefill(member, prompt.memory.bank, lambda node: node.route(request))).round
+            except RETRIED as error:
+                await attempts.failed(error, request.prompt)
 
     @contextlib.asynccontextmanager
-    async def generate(self, start: node.Start) -> AsyncIterator[Generation]:
+    async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
         """A generation whose prompt is prefilled. Leaving the block ends it on every node."""
-        decode = self.affinity.choose(await self._cluster.require("decode"), start.prompt)
-        async with contextlib.AsyncExitStack() as stack:
+        attempts = self._attempts(refresh)
+
+        async def open(start: node.Start, stack: contextlib.AsyncExitStack) -> tuple[DecodeStream, node.Prefilled]:
+            decode, prefill = (
+                await attempts.choose("decode", start.prompt),
+                await attempts.choose("prefill", start.prompt),
+            )
             stack.enter_context(self._cluster.calling(decode))
+            start.prefill_address = prefill.address
 
-            async def begin(prefill_address: str, _: PrefillService) -> Generation:
-                start.prefill_address = prefill_address
-                generation = Generation(self._peers.decode(decode.address), start)
-                stack.push_async_callback(generation.close)
-                await generation.prefill()
-                return generation
+            async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
+                stream = DecodeStream(decode, self._peers.decode(decode.address), start)
+                stack.push_async_callback(stream.close)
+                return stream, (await stream.next()).prefilled
 
-            generation = await self._on_prefill(start.prompt.memory.bank, begin, start.prompt)
+            return await self._on_prefill(prefill, start.prompt.memory.bank, begin)
+
+        generation = Generation(start, open, attempts, self._max_positions)
+        try:
+            await generation.prefill()
             yield generation
             await generation.drain()
+        finally:
+            await generation.close()
+
+    def _attempts(self, refresh: Refresh | None = None) -> Attempts:
+        return Attempts(self._cluster, self.affinity, self._settings, refresh)
 
     async def _on_prefill(
-        self,
-        bank: node.Bank,
-        call: Callable[[str, PrefillService], Awaitable[Result]],
-        prompt: node.Prompt | None = None,
+        self, member: Member, bank: node.Bank, call: Callable[[PrefillService], Awaitable[Result]]
     ) -> Result:
-        member = self.affinity.choose(await self._cluster.require("prefill"), prompt)
         prefill = self._peers.prefill(member.address)
         with self._cluster.calling(member):
-            try:
-                return await call(member.address, prefill)
-            except RouterMissing:
-                data = await self._catalog.read(banks.router, bank.router)
-            pieces = (data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES))
-            await prefill.load_router(stream_of(node.LoadRouterRequest(data=piece) for piece in pieces))
-            return await call(member.address, prefill)
+            async with member.awaited():
+                try:
+                    return await call(prefill)
+                except RouterMissing:
+                    data = await self._catalog.read(banks.router, bank.router)
+                pieces = (data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES))
+                await prefill.load_router(stream_of(node.LoadRouterRequest(data=piece) for piece in pieces))
+                return await call(prefill)

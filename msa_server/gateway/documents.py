@@ -9,6 +9,7 @@ from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server import limits
+from msa_server.gateway.admission import Admission
 from msa_server.gateway.bank_calls import BankCalls
 from msa_server.gateway.catalog import banks, reading, writing
 from msa_server.gateway.catalog.banks import Bank
@@ -16,10 +17,13 @@ from msa_server.services import DEFAULT_BANK
 
 
 class Documents(BankCalls):
+    _writes: Admission
+
     async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
-        bank, first, outcome = await self._store(requests, preloaded=False)
-        if not first.background and not first.dry_run:
-            await self._indexer.wait(bank, outcome.version)
+        with self._writes.admitting():
+            bank, first, outcome = await self._store(requests, preloaded=False)
+            if not first.background and not first.dry_run:
+                await self._indexer.wait(bank, outcome.version)
         return outcome
 
     async def preload(
@@ -47,8 +51,10 @@ class Documents(BankCalls):
             yield api.ListDocumentsResponse(documents=documents)
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
-        bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
-        await self._indexer.wait(*await self.context.catalog.write(writing.delete, bank, ids))
+        limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)
+        with self._writes.admitting():
+            bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
+            await self._indexer.wait(*await self.context.catalog.write(writing.delete, bank, ids))
         return api.DeleteDocumentsResponse(deleted=len(ids))
 
     async def _store(
@@ -61,6 +67,7 @@ class Documents(BankCalls):
         catalog, outcome = self.context.catalog, api.PutDocumentsResponse()
         with self._indexer.loading(bank):
             while request is not None:
+                limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
                 for document in request.documents:
                     limits.require_document(document)
                 part, texts = await catalog.read(writing.preview, bank, request.documents, preloaded)

@@ -2,14 +2,16 @@
 
 import asyncio
 import logging
+import time
 from collections import deque
 from contextlib import aclosing
 
-from msa_core.errors import InvalidArgument, MsaError, describe
+from msa_core.errors import Exhausted, InvalidArgument, MsaError, describe, trace
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.tasks import cancel
 from msa_server import limits
+from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering import raw
 from msa_server.gateway.answering.adapted import AdaptedLoop
 from msa_server.gateway.answering.native import NativeLoop
@@ -25,21 +27,23 @@ _DEFAULT_CONCURRENCY = 16
 _DEFAULT_HITS = 16
 # A batch starts requests this many times its concurrency past one that is slow to finish.
 _LOOKAHEAD = 8
+_BATCH_PATIENCE_SECONDS = 60
 
 
 class Inference:
     context: Context
+    _requests: Admission
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
-        question = Question.from_proto(request)
-        run = Run(self.context, request)
-        view = await View.open(self.context, request.bank, request.routing, request.filter)
-        loop = NativeLoop(view, run, question) if self.context.checkpoint.native else AdaptedLoop(view, run, question)
-
-        with view.pinned():
-            async with aclosing(self._events(loop, view, run, question)) as events:
-                async for event in events:
-                    yield event
+        with self._requests.admitting():
+            question, run = Question.from_proto(request), Run(self.context, request)
+            view = await View.open(self.context, request.bank, request.routing, request.filter)
+            run.refresh = view.refresh
+            loop = (NativeLoop if self.context.checkpoint.native else AdaptedLoop)(view, run, question)
+            with view.pinned():
+                async with aclosing(self._events(loop, view, run, question)) as events:
+                    async for event in events:
+                        yield event
 
     async def _events(
         self, loop: NativeLoop | AdaptedLoop, view: View, run: Run, question: Question
@@ -60,12 +64,17 @@ class Inference:
                     case "text":
                         answer.text += event.text
                     case "answer":
+                        answer.missing_shards.extend(sorted(view.missing_shards))
+                        for notice in view.partial_notices():
+                            answer.notices.append(notice)
+                            yield api.AskResponse(notice=notice)
                         event.answer.MergeFrom(answer)
                         event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.timings()))
                 yield event
 
     async def batch_ask(self, request: api.BatchAskRequest) -> Stream[api.BatchAskResponse]:
         concurrency = request.concurrency if request.HasField("concurrency") else _DEFAULT_CONCURRENCY
+        limits.require_between("the number of questions", len(request.requests), 0, limits.BATCH)
         slots = asyncio.Semaphore(limits.require_between("concurrency", concurrency, 1, limits.CONCURRENCY))
         started: deque[asyncio.Task[api.BatchAskResponse]] = deque()
         try:
@@ -84,22 +93,39 @@ class Inference:
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
-        view = await View.open(self.context, request.bank, request.routing, request.filter)
-        with view.pinned(), self.context.questions.urgent():
-            hits, _ = await rank(view, question, count)
-            passages = await view.passages([hit.number for hit in hits])
+        with self._requests.admitting(), self.context.questions.urgent():
+            view = await View.open(self.context, request.bank, request.routing, request.filter)
+            with view.pinned():
+                hits, _ = await rank(view, question, count)
+                passages = await view.passages([hit.number for hit in hits])
         found = [search_hit_of(passages[number], score) for number, score in hits if number in passages]
-        return api.SearchResponse(hits=found, notices=view.notices)
+        notices = view.notices + view.partial_notices()
+        return api.SearchResponse(hits=found, notices=notices, missing_shards=sorted(view.missing_shards))
 
-    def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-        return raw.generate(self.context, request)
+    async def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
+        with self._requests.admitting():
+            async with aclosing(raw.generate(self.context, request)) as events:
+                async for event in events:
+                    yield event
+
+    async def _answer_when_admitted(self, request: api.AskRequest) -> api.Answer:
+        """A batch's caller can't send one question again, so it waits out an overload for a while."""
+        give_up = time.monotonic() + _BATCH_PATIENCE_SECONDS
+        while True:
+            try:
+                async with aclosing(self.ask(request)) as events:
+                    return [event async for event in events][-1].answer
+            except Exhausted as error:
+                if time.monotonic() + error.retry_seconds > give_up:
+                    raise
+                await asyncio.sleep(error.retry_seconds or 1.0)
 
     async def _answer(self, index: int, request: api.AskRequest, slots: asyncio.Semaphore) -> api.BatchAskResponse:
         try:
-            async with slots, aclosing(self.ask(request)) as events:
-                return api.BatchAskResponse(index=index, answer=[event async for event in events][-1].answer)
+            async with slots:
+                return api.BatchAskResponse(index=index, answer=await self._answer_when_admitted(request))
         except Exception as error:
             if not isinstance(error, MsaError):
-                log.exception("a question of a batch failed")
+                log.error("a question of a batch failed: %s", trace(error))
             code = (error if isinstance(error, MsaError) else MsaError).code
             return api.BatchAskResponse(index=index, failure=api.Failure(code=code.value[0], message=describe(error)))

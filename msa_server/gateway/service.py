@@ -12,6 +12,8 @@ from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
+from msa_server.gateway.access.keyring import KeyCalls
+from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.cache_calls import CacheCalls
 from msa_server.gateway.catalog import banks, topology
@@ -33,22 +35,29 @@ from msa_server.gateway.upkeep.keeper import Keeper
 from msa_server.gateway.upkeep.presence import Presence
 from msa_server.gateway.upkeep.warmer import Warmer
 
+# They take turns at the catalog, so more would only wait.
+_MAX_WRITES = 128
 
-class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls):
-    def __init__(self, context: Context, system_prompts: Sequence[str]) -> None:
+
+class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls, KeyCalls):
+    def __init__(self, context: Context, settings: GatewaySettings) -> None:
+        super().__init__(context.catalog)
+        self._requests = Admission("requests", settings.max_requests)
+        self._writes = Admission("writes", _MAX_WRITES)
         self.address = "embedded"
         # Set while start-up work is left: a --corpus to load, or banks to reindex.
         self.starting = False
+        self.draining = False
         self.cluster = context.cluster
         self.context = context
         self._indexer = Indexer(context)
         self._keeper = Keeper(context, self._indexer)
-        self.warmer = Warmer(context, system_prompts)
+        self.warmer = Warmer(context, settings.system_prompts)
         self._adding_shard = asyncio.Lock()
 
     @property
     def ready(self) -> bool:
-        return not self.starting and self.cluster.gap() is None
+        return not self.starting and not self.draining and self.cluster.gap() is None
 
     async def status(self, request: api.StatusRequest) -> api.StatusResponse:
         await self.cluster.probe()
@@ -67,10 +76,12 @@ class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls):
     @contextlib.asynccontextmanager
     async def background(self) -> AsyncIterator[None]:
         await self.cluster.probe()
+        await self.keyring.refresh()
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.context.presence.leave)
             for loop in (
                 self.cluster.watch,
+                self.keyring.watch,
                 self.context.presence.run,
                 self._indexer.rounds.run,
                 self._keeper.rounds.run,
@@ -102,8 +113,12 @@ async def open_gateway(
 
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         eos = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
-        parts = (Dispatcher(cluster, peers, catalog), Presence(catalog), Filters(catalog))
+        parts = (
+            Dispatcher(cluster, peers, catalog, settings, checkpoint.max_positions),
+            Presence(catalog),
+            Filters(catalog),
+        )
         context = Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, *parts)
-        gateway = Gateway(context, settings.system_prompts)
+        gateway = Gateway(context, settings)
         async with gateway.background():
             yield gateway

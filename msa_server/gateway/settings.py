@@ -14,3 +14,9 @@ class GatewaySettings:
     other_models: bool = False
     # Kept cached on every prefill node.
     system_prompts: tuple[str, ...] = ()
+    # Questions, searches and generations under way at once.
+    max_requests: int = 256
+    # Nodes, or pairs of them, that one round is tried on.
+    attempts: int = 3
+    # For routing, for the first token, and for each one after.
+    stage_seconds: float = 600.0

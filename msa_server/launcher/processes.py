@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import sys
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from msa_server.launcher.layout import Layout, Nodes, memory_folder
 log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3
+_STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 15.0, 30.0
 # Nodes share the cores, so a compute thread with nothing to do must soon sleep. It still spins long
 # enough to bridge the gap between two operations of one forward pass.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
@@ -71,20 +73,43 @@ async def node_processes(
     # The launcher's own flags, given as variables, aren't meant for its nodes.
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MSA_") or k == "MSA_CACHE_DIR"}
     plans = plan(model, data, settings, layout, shards)
-    processes: list[asyncio.subprocess.Process] = []
-    mourners: list[asyncio.Task[None]] = []
+    processes: set[asyncio.subprocess.Process] = set()
+    keepers: list[asyncio.Task[None]] = []
 
-    async def start(node: NodePlan) -> str:
+    async def spawn(node: NodePlan, port: str = "0") -> asyncio.subprocess.Process:
         process = await asyncio.create_subprocess_exec(
             *node.command(),
+            f"--grpc-port={port}",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=_BRIEF_SPINNING | inherited | node.variables(),
             start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
         )
-        processes.append(process)
-        address = await _address(node.role, process)
-        mourners.append(asyncio.create_task(_mourn(node.role, process)))
+        processes.add(process)
+        return process
+
+    async def keep_alive(node: NodePlan, process: asyncio.subprocess.Process, address: str) -> None:
+        """On the same port, so that it rejoins by itself. One that keeps dying is started ever more slowly."""
+        pause = 0.0
+        while True:
+            began = time.monotonic()
+            await process.wait()
+            processes.discard(process)
+            await _stop(process)
+            pause = min(2 * pause + 0.25, _LONGEST_PAUSE_SECONDS) if time.monotonic() - began < _STEADY_SECONDS else 0.0
+            log.warning(
+                "the %s node %d exited with status %s, and is restarted", node.role, process.pid, process.returncode
+            )
+            await asyncio.sleep(pause)
+            try:
+                process = await spawn(node, address.rpartition(":")[2])
+                await _address(node.role, process)
+            except (Unavailable, OSError) as error:
+                log.warning("%s", error)
+
+    async def start(node: NodePlan) -> str:
+        address = await _address(node.role, process := await spawn(node))
+        keepers.append(asyncio.create_task(keep_alive(node, process, address)))
         return address
 
     async def start_shard(shard: int) -> list[str]:
@@ -93,7 +118,7 @@ async def node_processes(
     try:
         yield Nodes(await all_of(map(start, plans)), start_shard)
     finally:
-        await cancel(*mourners)
+        await cancel(*keepers)
         await all_of(map(_stop, processes))
 
 
@@ -105,11 +130,6 @@ async def _address(role: str, process: asyncio.subprocess.Process) -> str:
         if line.startswith(b'{"error"'):
             raise Unavailable(f"a {role} node can't start: {json.loads(line)['error']}")
     raise Unavailable(f"a {role} node exited with status {await process.wait()} while starting")
-
-
-async def _mourn(role: str, process: asyncio.subprocess.Process) -> None:
-    await process.wait()
-    log.warning("the %s node %d exited with status %s", role, process.pid, process.returncode)
 
 
 async def _stop(process: asyncio.subprocess.Process) -> None:

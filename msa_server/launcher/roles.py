@@ -25,7 +25,7 @@ class Host:
         self._settings = settings
         self._peers = peers
         self._stack = stack
-        self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads)))
+        self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads, settings.stall_seconds)))
 
     async def load(self, checkpoint: Checkpoint) -> Model:
         return await self._worker.run(load_model, checkpoint, self._settings)
@@ -37,12 +37,12 @@ class Host:
 
     async def prefill(self, model: Model, cache_share: float = _PREFILL_CACHE_SHARE) -> PrefillNode:
         prefill = await self._worker.run(PrefillNode, model, self._settings, self._peers, self._worker, cache_share)
-        await self._stack.enter_async_context(running(prefill.run()))
+        await self._stack.enter_async_context(running(self._worker.tending(prefill.run())))
         return prefill
 
     async def decode(self, model: Model) -> DecodeNode:
         decode = await self._worker.run(DecodeNode, model, self._settings, self._peers, self._worker)
-        await self._stack.enter_async_context(running(decode.engine.run()))
+        await self._stack.enter_async_context(running(self._worker.tending(decode.engine.run())))
         return decode
 
 

@@ -93,7 +93,7 @@ async def test_a_configured_system_prompt_is_cached_before_its_first_use(kind, t
         len(tokenizer.ids(SYSTEM)),
     )
     async with start_cluster(
-        tmp_path, model, prefill=2, corpus=PEOPLE, grpc=False, system_prompts=(SYSTEM,)
+        tmp_path, model, prefill=2, corpus=PEOPLE, grpc=False, gateway={"system_prompts": (SYSTEM,)}
     ) as cluster:
         await eventually(lambda: warm(1))
         assert await saved("") > length - 16 > 50

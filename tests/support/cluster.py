@@ -13,6 +13,7 @@ from msa_core.rpc.server import Server
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_server.client import connect, put_requests
+from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import catalog_file, memory_folder
@@ -57,11 +58,11 @@ async def start_cluster(
     corpus=None,
     catalog=None,
     other_models=False,
-    system_prompts=(),
+    gateway=(),
     **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
-    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, system_prompts)
+    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, **dict(gateway))
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
         host = await stack.enter_async_context(hosting(settings, peers))
@@ -98,10 +99,10 @@ async def start_cluster(
         if grpc:
             server = Server("127.0.0.1", 0)
             await stack.enter_async_context(
-                server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), gateway))
+                server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring)))
             )
             await server.set_healthy(True)
-            client, address = await stack.enter_async_context(connect(server.address)), server.address
+            client, address = await stack.enter_async_context(connect(server.address, attempts=1)), server.address
         if corpus:
             await put(client, corpus)
         yield Cluster(client, gateway, address, *nodes.values(), another_gateway)

@@ -24,7 +24,7 @@ async def rank(
     context, prompts = view.context, await _prompts(view, question)
     for prompt in prompts:
         context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
-    rounds = await all_of(context.nodes.route(prompt, max(_DEPTH, count), urgency) for prompt in prompts)
+    rounds = await all_of(context.nodes.route(prompt, max(_DEPTH, count), urgency, view.refresh) for prompt in prompts)
     rankings = [(selection.layer, hits_of(selection)) for routed in rounds for selection in routed.selections]
     tops = {layer: combine_layers([hits for at, hits in rankings if at == layer], view.top_k) for layer, _ in rankings}
     return combine_layers([hits for _, hits in rankings], count), round_of(tops)

@@ -17,11 +17,12 @@ from msa_server.gateway.text.tokenizer import Piece, Tokens
 async def generate(context: Context, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
     run = Run(context, request)
     tokens = await asyncio.to_thread(_tokenize, context, request)
-    prompt = node.Prompt(token_ids=tokens.ids)
+    prompt, missing = node.Prompt(token_ids=tokens.ids), set[int]()
     with contextlib.ExitStack() as stack:
         if request.HasField("memory"):
             view = await View.open(context, request.memory.bank, request.memory.routing, request.memory.filter)
             stack.enter_context(view.pinned())
+            run.refresh, missing = view.refresh, view.missing_shards
             if not view.bank.settings.pooled_kv:
                 raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
             prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
@@ -32,6 +33,8 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
                 yield api.GenerateResponse(notice=notice)
         async with contextlib.aclosing(_complete(context, run, prompt, request.HasField("memory"))) as events:
             async for event in events:
+                if missing and event.HasField("completion"):
+                    event.completion.missing_shards.extend(sorted(missing))
                 yield event
 
 
@@ -64,6 +67,7 @@ async def _complete(context: Context, run: Run, prompt: node.Prompt, routed: boo
 
 def _tokenize(context: Context, request: api.GenerateRequest) -> Tokens:
     if request.HasField("token_ids"):
+        context.checkpoint.require_positions(len(request.token_ids.ids))
         ids = list(request.token_ids.ids)
         tokens = Tokens(ids, [(index, index + 1) for index in range(len(ids))])
     else:

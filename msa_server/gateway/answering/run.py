@@ -8,6 +8,7 @@ from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 from msa_core.sampling import Sampling, Stopping
 from msa_server import limits
+from msa_server.gateway.attempts import Refresh
 from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
 
@@ -19,6 +20,8 @@ class Run:
     def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest) -> None:
         stopping = request.stopping
         self.usage = api.Usage()
+        # Set if it reads a bank.
+        self.refresh: Refresh | None = None
         self.stops = list(stopping.stop)
         self.stop_token_ids = frozenset(stopping.stop_token_ids).union(
             () if stopping.ignore_eos else context.eos_token_ids
@@ -34,6 +37,7 @@ class Run:
 
         limits.require_between("max_tokens", self._max_tokens, 1, limits.TOKENS)
         limits.require_between("the number of stop strings", len(self.stops), 0, limits.STOP_STRINGS)
+        limits.require_between("the number of stop tokens", len(stopping.stop_token_ids), 0, limits.STOP_TOKENS)
         for stop in self.stops:
             limits.require_short("a stop string", stop, limits.NAME_CHARACTERS)
             if not stop:
@@ -70,12 +74,13 @@ class Run:
         start.prompt.session.CopyFrom(self._session)
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling():
-                generation = await stack.enter_async_context(self._context.nodes.generate(start))
+                generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
             self.usage.prompt_tokens += len(prompt.prefix_ids) + len(prompt.token_ids)
             self._cached_slots += generation.cached_slots
             self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
             self._timings.first_token_seconds = self._timings.first_token_seconds or time.perf_counter() - self._began
             yield generation
+            self.usage.moves += generation.moves
 
     @contextlib.contextmanager
     def prefilling(self) -> Iterator[None]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from google.protobuf.struct_pb2 import Struct
 
-from msa_core.errors import InvalidArgument, NotFound, quoted
+from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, Reductions, selection_of
 from msa_server import limits
@@ -33,6 +33,9 @@ class View:
     # The request's filter, as a bit per passage.
     allowed: bytes | None
     notices: list[str]
+    allow_partial: bool = False
+    # Those that it has gone without so far.
+    missing_shards: set[int] = field(default_factory=set)
 
     @classmethod
     async def open(cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None) -> Self:
@@ -44,7 +47,8 @@ class View:
         reductions = reductions.overridden_by(routing.reductions)
         given = _given(bank, routing.selections) if routing.HasField("selections") else None
         allowed = await context.filters.allowed(bank, filter or Struct())
-        view = cls(context, bank, top_k, callers, reductions, given, allowed, await _notices(context, bank, allowed))
+        notices = await _notices(context, bank, allowed)
+        view = cls(context, bank, top_k, callers, reductions, given, allowed, notices, routing.allow_partial)
         if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
             within = "" if allowed is None else " within the filter"
             raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
@@ -82,14 +86,9 @@ class View:
     async def memory(self, given: Mapping[int, Sequence[int]] | None) -> node.Memory:
         bank = self.bank
         selected = max(map(len, given.values())) if given else self.top_k
-        return node.Memory(
+        memory = node.Memory(
             bank=bank.to_proto(),
             version=bank.visible_version,
-            shards=[
-                await self.context.cluster.replicas(shard)
-                for shard, share in bank.shards.items()
-                if share.needed_at(bank.visible_version)
-            ],
             layers=bank.settings.router_layers,
             top_k=self.top_k,
             reductions=self.reductions.to_proto(),
@@ -97,6 +96,41 @@ class View:
             max_chunks=min(selected, bank.next_number) * bank.max_chunks,
             allowed=self.allowed,
         )
+        await self._locate(memory)
+        return memory
+
+    async def refresh(self, memory: node.Memory) -> None:
+        """After a failure, in which a shard may have gone."""
+        if self.allow_partial:
+            await self.context.cluster.probe()
+        await self._locate(memory)
+
+    def partial_notices(self) -> list[str]:
+        shards = ", ".join(map(str, sorted(self.missing_shards)))
+        return (
+            [f"this comes from part of the bank {quoted(self.bank.name)}: shard {shards} is unavailable"]
+            if shards
+            else []
+        )
+
+    async def _locate(self, memory: node.Memory) -> None:
+        """Names each shard's replicas. A partial read leaves out the shards that have none, with their passages."""
+        bank, gone = self.bank, set()
+        del memory.shards[:]
+        for shard in (shard for shard, share in bank.shards.items() if share.needed_at(bank.visible_version)):
+            try:
+                memory.shards.append(await self.context.cluster.replicas(shard))
+            except Unavailable:
+                if not self.allow_partial:
+                    raise
+                gone.add(shard)
+        self.missing_shards.update(gone)
+        if gone and (numbers := {hit.number for selection in memory.given for hit in selection.hits}):
+            lost = await self.context.catalog.read(reading.on_shards, bank, numbers, gone)
+            for selection in memory.given:
+                kept = [hit for hit in selection.hits if hit.number not in lost]
+                del selection.hits[:]
+                selection.hits.extend(kept)
 
 
 def citation_of(passage: Passage) -> api.Citation:

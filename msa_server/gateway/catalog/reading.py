@@ -27,6 +27,10 @@ def visible_passages(db: Connection, bank: Bank, numbers: Collection[int]) -> di
     return numbered(db, bank, numbers, of.added <= version, unremoved, of.failure.is_(None))
 
 
+def on_shards(db: Connection, bank: Bank, numbers: Collection[int], shards: Collection[int]) -> set[int]:
+    return set(numbered(db, bank, numbers, passages.c.shard.in_(shards)))
+
+
 def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[int]]:
     """A document and its passages' numbers."""
     row = db.execute(select(documents).where(documents.c.bank == bank.uuid, documents.c.id == id)).first()

@@ -74,6 +74,17 @@ routers = Table(
     "routers", metadata, Column("hash", Text, primary_key=True), Column("data", LargeBinary, nullable=False)
 )
 
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("name", Text, primary_key=True),
+    # The SHA-256 of its secret.
+    Column("digest", Text, nullable=False),
+    # Pairs of a bank's name and a scope.
+    Column("grants", JSON, nullable=False),
+    Column("rate", Double, nullable=False),
+)
+
 # The cluster's shards.
 topology = Table(
     "topology",

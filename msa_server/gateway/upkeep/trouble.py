@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 
-from msa_core.errors import MsaError, Unavailable, describe
+from msa_core.errors import MsaError, Unavailable, describe, trace
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Trouble:
             if self.error is None:
                 self._since = time.monotonic()
                 if not isinstance(error, MsaError):
-                    log.exception("background work failed")
+                    log.error("background work failed: %s", trace(error))
             self.error = error if isinstance(error, MsaError) else MsaError(describe(error))
         else:
             self.error = None

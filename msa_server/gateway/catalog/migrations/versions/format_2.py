@@ -1,4 +1,4 @@
-"""Metadata, purging, moves between shards, several gateways, and banks that are being built."""
+"""Metadata, purging, moves between shards, several gateways, API keys, and banks that are being built."""
 
 from typing import Any
 
@@ -26,6 +26,7 @@ def upgrade() -> None:
         op.add_column(table, Column(name, kind, nullable=False, server_default=default))
     op.add_column("changes", Column("source", Integer))
 
+    create_table("api_keys", {"name": Text}, {"digest": Text, "grants": JSON, "rate": Double})
     create_table("topology", {"shard": Integer}, {"state": Text}, nodes=JSON)
     labelled = {"bank": Text, "first": BigInteger, "count": Integer, "key": USER_TEXT}
     create_table("labels", {}, labelled, text=USER_TEXT, number=Double, flag=Boolean)

@@ -1,0 +1,81 @@
+"""Certificates from files that may be replaced while a process runs."""
+
+import logging
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import grpc
+
+from msa_core.errors import InvalidArgument
+
+log = logging.getLogger(__name__)
+
+# Nodes are reached by whatever address they have, so their certificates share this name.
+NODE_NAME = "msa-node"
+
+
+class _Pems(NamedTuple):
+    certificate: bytes | None
+    key: bytes | None
+    authority: bytes | None
+
+
+@dataclass(frozen=True)
+class TlsFiles:
+    certificate: Path | None = None
+    key: Path | None = None
+    # What the other end's certificate must be signed by. A client without one trusts the public authorities.
+    authority: Path | None = None
+
+
+class Tls:
+    def __init__(self, files: TlsFiles, peer_name: str = "") -> None:
+        self.options = [("grpc.ssl_target_name_override", peer_name)] if peer_name else []
+        self._files = files
+        self._refused: _Pems | None = None
+        try:
+            self._pems = self._read()
+            self._check()
+        except (OSError, ValueError) as error:
+            paths = ", ".join(str(path) for path in vars(files).values() if path)
+            raise InvalidArgument(f"can't use the TLS files {paths}: {error}") from None
+
+    def current(self) -> _Pems:
+        """What the files hold, unless that is unusable, as halfway through a rotation."""
+        pems = None
+        try:
+            if (pems := self._read()) not in (self._pems, self._refused):
+                self._check()
+                self._pems = self._pems if self._read() != pems else pems
+        except (OSError, ValueError) as error:
+            if pems is not None:
+                log.warning("keeping the earlier TLS certificate: %s", error)
+            self._refused = pems
+        return self._pems
+
+    def for_client(self) -> grpc.ChannelCredentials:
+        return grpc.ssl_channel_credentials(self._pems.authority, self._pems.key, self._pems.certificate)
+
+    def for_server(self) -> grpc.ServerCredentials:
+        """Each new connection gets what the files then hold. With an authority, clients need certificates too."""
+
+        def configuration() -> grpc.ServerCertificateConfiguration:
+            pems = self.current()
+            return grpc.ssl_server_certificate_configuration(
+                [(pems.key or b"", pems.certificate or b"")], pems.authority
+            )
+
+        return grpc.dynamic_ssl_server_credentials(configuration(), configuration, bool(self._files.authority))
+
+    def _read(self) -> _Pems:
+        return _Pems(*(path.read_bytes() if path else None for path in vars(self._files).values()))
+
+    def _check(self) -> None:
+        """gRPC would only fail each handshake, without saying why."""
+        context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self._files
+        if files.certificate:
+            context.load_cert_chain(files.certificate, files.key, password="")
+        if files.authority:
+            context.load_verify_locations(files.authority)

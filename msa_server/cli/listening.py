@@ -1,0 +1,118 @@
+"""A gateway behind its ports, from start-up to drain."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, TypeAlias
+
+from msa_core.errors import InvalidArgument
+from msa_core.proto import api
+from msa_core.rpc.server import Server, listen
+from msa_core.tasks import running
+from msa_server.cli import loading, upkeep
+from msa_server.cli.commands import flag
+from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
+from msa_server.cli.output import say
+from msa_server.cli.security import EdgeTls, Insecure, is_loopback
+from msa_server.files.corpus import Corpus
+from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
+from msa_server.services import DEFAULT_PORT
+
+if TYPE_CHECKING:
+    from msa_server.gateway.service import Gateway
+
+Opening: TypeAlias = Callable[[], AbstractAsyncContextManager["Gateway"]]
+
+_HEALTH_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Listening:
+    tls: EdgeTls
+    host: Host = "127.0.0.1"
+    grpc_port: Port = DEFAULT_PORT
+    http_port: Annotated[int | None, flag("A port for GET /health.")] = None
+    insecure: Insecure = False
+    drain_seconds: DrainSeconds = DRAIN_SECONDS
+
+    def require_free(self) -> None:
+        """So that a busy port or a bad certificate fails before a model downloads."""
+        self.tls.open()
+        if self.http_port and self.http_port == self.grpc_port:
+            raise InvalidArgument(f"--grpc-port and --http-port are both {self.grpc_port}")
+        for port in (self.grpc_port, self.http_port or 0) if is_loopback(self.host) else ():
+            listen(self.host, port).close()
+
+    def serve(self, opening: Opening, corpus: Corpus | None, bank: BankOptions) -> None:
+        shutdown = Shutdown(self.drain_seconds)
+
+        async def run() -> None:
+            async with contextlib.AsyncExitStack() as stack:
+                gateway = await stack.enter_async_context(opening())
+                server = await self._listen(gateway, stack)
+                async with (
+                    running(_report_health(gateway, server)),
+                    running(_start_up(gateway, corpus, bank)) as starting,
+                    running(shutdown.wait()) as told,
+                ):
+                    await asyncio.wait([starting, told], return_when=asyncio.FIRST_COMPLETED)
+                    if not told.done():
+                        await starting
+                        await told
+                gateway.draining = True
+                await server.drain(self.drain_seconds)
+
+        shutdown.serve(run)
+
+    async def _listen(self, gateway: "Gateway", stack: contextlib.AsyncExitStack) -> Server:
+        from msa_server.gateway.access.guard import Guard
+
+        gateway.keyring.required = not (is_loopback(self.host) or self.insecure)
+        if gateway.keyring.required and not len(gateway.keyring):
+            raise InvalidArgument(
+                f"a gateway on {self.host} would let anybody in; run `msa key create` first, or give --insecure"
+            )
+        server = Server(self.host, self.grpc_port, self.tls.open())
+        if not (is_loopback(self.host) or server.tls):
+            say("warning: without --tls-cert, keys and text cross the network unencrypted")
+        gateway.address, gateway.starting = server.address, True
+        services = dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring))
+        await stack.enter_async_context(server.serving(services))
+        if self.http_port is not None:
+            from msa_server.gateway.http import serving_http
+
+            listener = stack.enter_context(listen(self.host, self.http_port))
+            await stack.enter_async_context(serving_http(gateway, listener))
+            say(f"Serving HTTP on port {listener.getsockname()[1]}")
+        say(f"Serving gRPC on {server.address}")
+        return server
+
+
+async def _start_up(gateway: "Gateway", corpus: Corpus | None, bank: BankOptions) -> None:
+    while gateway.cluster.gap():
+        await asyncio.sleep(_HEALTH_SECONDS)
+    for stored in (await gateway.list_banks(api.ListBanksRequest())).banks:
+        if stored.needs_reindex:
+            request = api.ReindexBankRequest(name=stored.name, settings=bank.settings())
+            say(upkeep.summary(await upkeep.rebuild(gateway, request)))
+    if corpus:
+        await loading.preload(gateway, corpus, bank)
+    await gateway.warmer.warm()
+    gateway.starting = False
+    say(f'Ready. Try: msa ask --server {gateway.address} "your question"')
+
+
+async def _report_health(gateway: "Gateway", server: Server) -> None:
+    """Healthy means that it can answer, even if only from what has loaded so far."""
+    reported = None
+    while True:
+        gap = gateway.cluster.gap()
+        await server.set_healthy(gap is None)
+        problems = [member.status.problem for member in gateway.cluster.members if member.mismatched]
+        if (news := [str(gap)] if gap else problems) != reported:
+            for problem in news:
+                say(f"warning: {problem}")
+            reported = news
+        await asyncio.sleep(_HEALTH_SECONDS)

@@ -1,0 +1,77 @@
+"""A gateway's copy of the keys, and the public calls that change them."""
+
+import asyncio
+import contextlib
+import math
+import time
+
+from msa_core.errors import Exhausted, MsaError, Unauthenticated, quoted
+from msa_core.proto import api
+from msa_server.gateway.catalog import keys
+from msa_server.gateway.catalog.database import Database
+
+REFRESH_SECONDS = 1.0
+
+
+class Keyring:
+    def __init__(self, catalog: Database) -> None:
+        # Set where the gateway mustn't fall open if its last key is deleted.
+        self.required = False
+        self._catalog = catalog
+        self._keys: dict[str, api.Key] = {}
+        self._refreshing = asyncio.Lock()
+        # By name: the requests that a key has in hand, and as of when.
+        self._buckets: dict[str, tuple[float, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            self._keys = await self._catalog.read(keys.every)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(REFRESH_SECONDS)
+            with contextlib.suppress(MsaError):  # Without the catalog, the keys are those we know.
+                await self.refresh()
+
+    def identify(self, secret: str) -> api.Key | None:
+        """None if there are no keys, and anybody may do anything."""
+        if not self._keys and not self.required:
+            return None
+        if key := self._keys.get(keys.secret_digest(secret)):
+            return key
+        raise Unauthenticated(
+            "the API key isn't valid" if secret else "this server needs an API key; give it with --api-key"
+        )
+
+    def charge(self, key: api.Key, requests: int) -> None:
+        """A second's worth may come at once. A batch may overdraw, and later calls then wait."""
+        if key.rate and requests:
+            now, (credit, then) = time.monotonic(), self._buckets.get(key.name, (math.inf, 0.0))
+            credit = min(credit + (now - then) * key.rate, max(1.0, key.rate))
+            if credit < 1:
+                raise Exhausted(
+                    f"the key {quoted(key.name)} is limited to {key.rate:g} requests a second", (1 - credit) / key.rate
+                )
+            self._buckets[key.name] = (credit - requests, now)
+
+
+class KeyCalls:
+    def __init__(self, catalog: Database) -> None:
+        self.keyring = Keyring(catalog)
+        self._key_catalog = catalog
+
+    async def create_key(self, request: api.CreateKeyRequest) -> api.CreateKeyResponse:
+        secret = await self._key_catalog.write(keys.create, request.key)
+        await self.keyring.refresh()
+        return api.CreateKeyResponse(secret=secret)
+
+    async def list_keys(self, request: api.ListKeysRequest) -> api.ListKeysResponse:
+        return api.ListKeysResponse(keys=(await self._key_catalog.read(keys.every)).values())
+
+    async def delete_key(self, request: api.DeleteKeyRequest) -> api.DeleteKeyResponse:
+        await self._key_catalog.write(keys.delete, request.name)
+        await self.keyring.refresh()
+        return api.DeleteKeyResponse()

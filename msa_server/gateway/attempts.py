@@ -1,0 +1,56 @@
+"""One piece of a request's work, tried on one node after another."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeAlias
+
+from msa_core.errors import DeadlineExceeded, Exhausted, MsaError, Unavailable
+from msa_core.proto import node
+from msa_server.gateway.affinity import Affinity
+from msa_server.gateway.cluster import Cluster
+from msa_server.gateway.member import Member
+from msa_server.gateway.settings import GatewaySettings
+
+# Brings a prompt's list of shards up to date.
+Refresh: TypeAlias = Callable[[node.Memory], Awaitable[None]]
+# What another node may not answer too.
+RETRIED = (Unavailable, Exhausted)
+
+
+class Attempts:
+    """They are counted, so that a request that kills whatever runs it takes only so many nodes with it."""
+
+    def __init__(
+        self, cluster: Cluster, affinity: Affinity, settings: GatewaySettings, refresh: Refresh | None
+    ) -> None:
+        self._cluster = cluster
+        self._affinity = affinity
+        self._settings = settings
+        self._refresh = refresh
+        self._left = settings.attempts
+        self._tried: set[Member] = set()
+
+    async def choose(self, role: str, prompt: node.Prompt | None) -> Member:
+        """It can't tell which of an attempt's nodes failed, so it avoids them all where it can."""
+        members = await self._cluster.require(role)
+        chosen = self._affinity.choose([member for member in members if member not in self._tried] or members, prompt)
+        self._tried.add(chosen)
+        return chosen
+
+    async def failed(self, error: MsaError, prompt: node.Prompt | None) -> None:
+        """Raises it if that was the last."""
+        self._left -= 1
+        if not self._left:
+            raise error
+        if prompt and prompt.HasField("memory") and self._refresh:
+            await self._refresh(prompt.memory)
+
+    @contextlib.asynccontextmanager
+    async def stage(self, what: str) -> AsyncIterator[None]:
+        """A caller's own deadline cancels the request, and so comes first if it is sooner."""
+        try:
+            async with asyncio.timeout(self._settings.stage_seconds):
+                yield
+        except TimeoutError:
+            raise DeadlineExceeded(f"{what} took more than {self._settings.stage_seconds:g} s") from None
