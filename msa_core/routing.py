@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from typing import NamedTuple, Self
 
 from msa_core.errors import InvalidArgument, quoted
@@ -46,14 +46,15 @@ def best(rankings: Iterable[Iterable[Hit]], count: int) -> list[Hit]:
     return heapq.nsmallest(count, chain.from_iterable(rankings), key=lambda hit: (-hit.score, hit.number))
 
 
-def combine_layers(rankings: Sequence[Sequence[Hit]], count: int) -> list[Hit]:
+def combine_layers(rankings: Sequence[Sequence[Hit]], count: int, weights: Iterable[float] = ()) -> list[Hit]:
     """Ranks passages by their mean score over the layers.
 
     A passage that a layer didn't report takes that layer's lowest reported score, its upper bound.
     """
-    layers = [(dict(hits), hits[-1].score) for hits in rankings if hits]
-    numbers = {number for scores, _ in layers for number in scores}
-    means = (Hit(n, sum(scores.get(n, floor) for scores, floor in layers) / len(layers)) for n in numbers)
+    weighted = zip(rankings, chain(weights, repeat(1.0)), strict=False)
+    layers = [(dict(hits), hits[-1].score, weight) for hits, weight in weighted if hits]
+    numbers, total = {number for scores, *_ in layers for number in scores}, sum(weight for *_, weight in layers)
+    means = (Hit(n, sum(scores.get(n, floor) * weight for scores, floor, weight in layers) / total) for n in numbers)
     return best([means], count)
 
 

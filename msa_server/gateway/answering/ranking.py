@@ -1,6 +1,6 @@
 """Routing alone: the first round's layers, combined into one ranking."""
 
-from itertools import chain
+from itertools import chain, cycle
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, combine_layers, hits_of, round_of
@@ -13,6 +13,8 @@ from msa_server.gateway.text.interleave import Interleave
 _DEPTH = 128
 # Of each earlier turn that an adapted router reads. More of a long answer would drown the question.
 _TURN_TOKENS = 48
+# Against the question alone. More helps vague follow-ups, and hurts changes of subject.
+_HISTORY_WEIGHT = 2 / 3
 
 
 async def rank(
@@ -25,9 +27,10 @@ async def rank(
     for prompt in prompts:
         context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
     rounds = await all_of(context.nodes.route(prompt, max(_DEPTH, count), urgency, view.refresh) for prompt in prompts)
-    rankings = [(selection.layer, hits_of(selection)) for routed in rounds for selection in routed.selections]
-    tops = {layer: combine_layers([hits for at, hits in rankings if at == layer], view.top_k) for layer, _ in rankings}
-    return combine_layers([hits for _, hits in rankings], count), round_of(tops)
+    weights = (1.0, _HISTORY_WEIGHT)
+    by_layer = {own[0].layer: list(map(hits_of, own)) for own in zip(*(r.selections for r in rounds), strict=True)}
+    tops = {layer: combine_layers(readings, view.top_k, weights) for layer, readings in by_layer.items()}
+    return combine_layers([*chain(*by_layer.values())], count, cycle(weights[: len(rounds)])), round_of(tops)
 
 
 async def _prompts(view: View, question: Question) -> list[node.Prompt]:
