@@ -12,6 +12,7 @@ import random
 import signal
 import time
 from collections import Counter
+from collections.abc import Sequence
 from itertools import cycle
 
 import psutil
@@ -33,7 +34,7 @@ CLIENTS, HANG_SECONDS, FROZEN_SECONDS = 6, 90, 8
 
 
 class Chaos:
-    def __init__(self, gateway: Api, requests: int, faults: int) -> None:
+    def __init__(self, gateway: Api, requests: int, faults: Sequence[tuple[str, signal.Signals]]) -> None:
         self.tally: Counter[str] = Counter()
         self.slowest = 0.0
         self._gateway, self._requests, self._faults = gateway, requests, faults
@@ -49,7 +50,7 @@ class Chaos:
         memory, process = [], psutil.Process(gateway_pid)
 
         async def sabotage() -> None:
-            for role, number in cycle(FAULTS):
+            for role, number in cycle(self._faults):
                 await asyncio.sleep(self._chance.uniform(1, 3))
                 pid = self._chance.choice([node.pid for node in await self._whole() if node.role == role])
                 memory.append(sum(p.memory_info().rss for p in (process, *process.children())) / 1e6)
@@ -69,7 +70,7 @@ class Chaos:
         return memory
 
     async def _client(self, saboteur: "asyncio.Task[None]") -> None:
-        while self.tally["sent"] < self._requests or self.tally["faults"] < self._faults:
+        while self.tally["sent"] < self._requests or self.tally["faults"] < len(self._faults):
             assert not saboteur.done(), saboteur.exception()
             self.tally["sent"] += 1
             key, began = self._chance.choice(list(self._expected)), time.monotonic()
@@ -104,7 +105,9 @@ class Chaos:
                 await asyncio.sleep(0.3)
 
 
-def run(requests: int, faults: int = 0) -> dict[str, float]:
+def run(requests: int, faults: Sequence[tuple[str, signal.Signals]]) -> dict[str, float]:
+    """Goes on until there have been so many requests, and each fault has come at least once."""
+
     async def measure() -> dict[str, float]:
         async with connect(server.address, attempts=1) as gateway:  # The client hides nothing by trying again.
             while not (await gateway.status(api.StatusRequest())).ready:
@@ -122,6 +125,6 @@ def run(requests: int, faults: int = 0) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    figures = run(parser.parse_args().requests, len(FAULTS))
+    figures = run(parser.parse_args().requests, FAULTS)
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))
     raise SystemExit(any(figures[name] for name in ("wrong", "failed", "hung")))

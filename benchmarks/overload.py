@@ -1,8 +1,12 @@
-"""Completed requests a second at ten times capacity against the peak, on the tiny checkpoint."""
+"""Completed requests a second at ten times capacity against the peak, on the tiny checkpoint.
+
+Its arguments go to `msa serve`.
+"""
 
 import asyncio
 import json
 import random
+import sys
 import time
 from statistics import median
 
@@ -63,12 +67,12 @@ async def measure(address: str) -> None:
     async with connect(address, attempts=1) as gateway:
         while not (await gateway.status(api.StatusRequest())).ready:
             await asyncio.sleep(0.2)
-        peak = max([await closed_loop(gateway, clients) for clients in (32, 192)])
+        peak = max([await closed_loop(gateway, clients) for clients in (32, 64)])
         window = await open_loop(gateway, 10 * peak)
     rate = window.completed / SECONDS
     report(peak=peak, overloaded=rate, ratio=rate / peak, refusal_ms=median(window.refusals) * 1e3)
 
 
 if __name__ == "__main__":
-    with serving(str(TINY), "--memory=1", f"--corpus={TINY.parent / 'corpus.json'}") as server:
+    with serving(str(TINY), "--memory=1", f"--corpus={TINY.parent / 'corpus.json'}", *sys.argv[1:]) as server:
         asyncio.run(measure(server.address))

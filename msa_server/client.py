@@ -18,6 +18,8 @@ from msa_server.services import Api
 
 _BATCH_BYTES = 1 << 20
 _BATCH_DOCUMENTS = 512
+# A gateway that answers no ping for so long is gone. On a slow link, a ping waits behind an upload.
+SILENCE_SECONDS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
 # These may have taken effect though the answer was lost, and a second try would then fail or do it twice.
 _ONCE_ONLY = frozenset(("DeleteDocuments", "DeleteBank", "ReindexBank", "AddShard", "CreateKey", "DeleteKey"))
@@ -26,7 +28,7 @@ _ONCE_ONLY = frozenset(("DeleteDocuments", "DeleteBank", "ReindexBank", "AddShar
 @contextlib.asynccontextmanager
 async def connect(address: str, key: str = "", tls: Tls | None = None, attempts: int = 3) -> AsyncIterator[Api]:
     services = api.DESCRIPTOR.services_by_name.values()
-    remote = Remote(address, services, tls, key)
+    remote = Remote(address, services, tls, key, SILENCE_SECONDS)
     # A stream of requests can't be read again, so its caller decides.
     for method in (method for service in services for method in service.methods if not method.client_streaming):
         setattr(remote, python_name(method), _retrying(method, getattr(remote, python_name(method)), attempts))

@@ -18,12 +18,15 @@ MODEL = ("--model", tiny.MODEL)
 
 
 def test_no_client_notices_a_node_being_killed_frozen_or_terminated():
-    figures = chaos.run(requests=100, faults=3)
+    frozen = [(role, signal.SIGSTOP) for role in ("decode", "memory")]
+    figures = chaos.run(100, chaos.FAULTS[:3] + frozen)
     assert (figures["wrong"], figures["failed"], figures["hung"]) == (0, 0, 0)
     assert figures["right"] > 50 and figures["cancelled"] and figures["moves"]
 
 
-async def test_a_stream_finishes_or_fails_when_its_only_node_or_its_gateway_is_told_to_go(tmp_path):
+async def test_a_stream_finishes_or_fails_when_its_only_node_or_its_gateway_is_told_to_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("msa_server.client.SILENCE_SECONDS", 3)
+
     async def stream(client, tokens, process, number):
         """Returns how many tokens came before the completion."""
         request = api.GenerateRequest(text="Once", stopping={"max_tokens": tokens, "ignore_eos": True})

@@ -22,16 +22,12 @@ _OPTIONS = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
-    # A frozen peer's calls fail within five seconds. gRPC answers pings outside Python, so a busy one's don't.
-    ("grpc.keepalive_time_ms", 1000),
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
     ("grpc.http2.max_pings_without_data", 0),
-    # In spite of its name, how long a connection may take.
-    ("grpc.min_reconnect_backoff_ms", 3000),
     # So that nobody keeps dialling a node that has left for good.
     ("grpc.client_idle_timeout_ms", 60_000),
 ]
+# A frozen node's calls fail about this soon. gRPC answers pings outside Python, so a busy one's don't.
+_NODE_SILENCE_SECONDS = 4
 _ROTATION_SECONDS = 1.0
 _BY_NAME = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.MsaError)
@@ -43,12 +39,24 @@ class Remote:
     """Has a method for each RPC of the given services. Failures are raised as MsaError."""
 
     def __init__(
-        self, address: str, services: Iterable[ServiceDescriptor], tls: Tls | None = None, key: str = ""
+        self,
+        address: str,
+        services: Iterable[ServiceDescriptor],
+        tls: Tls | None = None,
+        key: str = "",
+        silence_seconds: int = _NODE_SILENCE_SECONDS,
     ) -> None:
         if not (key.isascii() and key.isprintable()):
             raise errors.InvalidArgument("an API key has only printable ASCII characters")
         self._address = address
         self._tls = tls
+        # The last, in spite of its name, is how long a connection may take.
+        waits = ("grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms", "grpc.min_reconnect_backoff_ms")
+        self._options = [
+            *_OPTIONS,
+            ("grpc.keepalive_time_ms", silence_seconds * 250),
+            *((name, silence_seconds * 1000) for name in waits),
+        ]
         self._metadata = (("authorization", f"Bearer {key}"),) if key else None
         self._retiring: set[asyncio.Task[None]] = set()
         self._connect()
@@ -65,10 +73,10 @@ class Remote:
         self._checked, self._pems = time.monotonic(), self._tls and self._tls.current()
         if self._tls:
             self._channel = grpc.aio.secure_channel(
-                self._address, self._tls.for_client(), [*_OPTIONS, *self._tls.options]
+                self._address, self._tls.for_client(), [*self._options, *self._tls.options]
             )
         else:
-            self._channel = grpc.aio.insecure_channel(self._address, _OPTIONS)
+            self._channel = grpc.aio.insecure_channel(self._address, self._options)
 
     def _stub(self, method: MethodDescriptor) -> Any:
         """A channel keeps its certificates, so a rotation takes a new one. The old one's calls run to their end."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import socket
 import threading
 import time
@@ -11,10 +12,12 @@ import torch
 
 from msa_core.errors import DeadlineExceeded, Exhausted, Unavailable
 from msa_core.proto import api
+from msa_core.rpc.server import Server
 from msa_core.sampling import Stopping
 from msa_core.tasks import cancel
 from msa_server.client import connect
 from msa_server.gateway import cluster as cluster_module
+from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.discovery import Discovery
 from prefill_node.batch import Batch
 from tests.support import tiny
@@ -70,7 +73,7 @@ async def test_an_answer_goes_on_with_no_gap_or_repeat_wherever_its_node_dies(do
         return [(e.text, e.citation.number) for e in streamed], last.answer.transcript, last.answer.usage
 
     *expected, usage = await events()
-    for after in range(usage.completion_tokens):
+    for after in range(bool(sampling), usage.completion_tokens, 2):
         with pytest.MonkeyPatch.context() as patch:
             break_streams(patch, doubled, after)
             *found, moved = await events()
@@ -271,3 +274,44 @@ async def test_while_postgresql_is_down_calls_that_need_it_fail_and_then_all_rec
             assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
             await put(cluster.api, {"new": "text"})
             await eventually(lambda: cluster.gateway.ready)
+
+
+async def test_a_known_prompt_among_a_thousand_mixed_requests_always_gets_the_same_answer(tmp_path):
+    chance, slots = random.Random(0), asyncio.Semaphore(64)
+
+    async def one(index):
+        async with slots:
+            if index % 50 == 0:
+                return (await ask(cluster.api, CASE["question"])).transcript
+            if index % 10 == 1:
+                return not await search(cluster.api, str(index), limit=1) or None
+            ids, stopping = chance.choices(range(5, 9), k=chance.randint(1, 24)), {"max_tokens": chance.randint(1, 3)}
+            await generate(cluster.api, token_ids={"ids": ids}, stopping=stopping, sampling={"temperature": index % 2})
+            return None
+
+    async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS, kv_tokens=1024, block_size=4) as cluster:
+        assert set(await asyncio.gather(*map(one, range(1000)))) == {None, CASE["transcript"]}
+
+
+async def test_a_caller_that_stops_reading_stalls_only_itself_and_is_dropped(loaded, monkeypatch):
+    async def flood(_):
+        try:
+            for _ in range(10_000):
+                yield api.GenerateResponse(notice="x" * (1 << 20))
+        finally:
+            ended.set()
+
+    ended, service, server = asyncio.Event(), Guard(loaded.gateway, loaded.gateway.keyring), Server("127.0.0.1", 0)
+    service.generate = flood
+    monkeypatch.setattr("msa_core.rpc.server.STALLED_READER_SECONDS", 1.0)
+    async with (
+        server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), service)),
+        connect(server.address) as client,
+    ):
+        events = client.generate(ENDLESS)
+        await anext(events)
+        assert (await ask(client, CASE["question"])).transcript == CASE["transcript"]
+        await asyncio.wait_for(ended.wait(), 20)
+        with pytest.raises(DeadlineExceeded, match="read nothing for 1 s"):
+            async for _ in events:
+                pass

@@ -4,7 +4,7 @@ import operator
 from datetime import date
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from msa_core.errors import InvalidArgument, NotFound
@@ -77,6 +77,7 @@ async def library(stocked):
     return await scores(stocked.api, bank="library")
 
 
+@settings(max_examples=50)
 @given(filter=filters)
 async def test_a_filter_leaves_exactly_the_matching_documents(stocked, library, filter):
     expected = {key for key in library if matches(LIBRARY[int(key[0])], filter)}

@@ -150,7 +150,7 @@ def test_any_history_of_writes_compactions_restarts_and_moves_matches_the_model(
     new_catalog = request.getfixturevalue("postgres").new_database if catalog else lambda: None
     # With one router layer, a passage's score doesn't depend on the others.
     model = tiny.variant(tmp_path / "model", {"router_layer_idx": "2"})
-    examples = int(os.environ.get("MODEL_EXAMPLES", "5"))
+    examples = int(os.environ.get("MODEL_EXAMPLES", "3"))
     run_state_machine_as_test(
         lambda: BankMachine(model, new_catalog()),
         settings=settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate]),

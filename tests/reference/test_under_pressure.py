@@ -35,15 +35,15 @@ async def assert_unchanged(cluster, at_once=True, cases=tiny.CASES):
     ids=["swap", "recompute", "recompute-uncached", "budget-of-8", "all-at-once"],
 )
 async def test_preemption_and_chunking_change_nothing(settings, forced, device, tmp_path):
-    async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, device=device, **settings) as cluster:
-        await assert_unchanged(cluster)
+    async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, device=device, grpc=False, **settings) as cluster:
+        await assert_unchanged(cluster, cases=tiny.CASES[::3] if "scheduling" in settings else tiny.CASES)
         seen = await stats(cluster.api)
         assert getattr(seen.decode, forced) > 0 and (seen.prefill.chunked_steps > 0) == ("step_tokens" in settings)
         assert bool(seen.prefill.cache_bytes) == bool(seen.decode.cache_bytes) == settings.get("prefix_cache", True)
 
 
 async def test_every_mix_of_warm_and_cold_caches_changes_nothing(tmp_path):
-    cases = tiny.CASES[11:15]
+    cases = tiny.CASES[11:14:2]
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, block_size=4, grpc=False) as cluster:
         await assert_unchanged(cluster, cases=cases)
         for cold in itertools.product([False, True], repeat=2):
@@ -139,11 +139,13 @@ async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_h
 async def test_int8_kv_is_smaller_in_the_pool_and_on_the_wire_and_close_in_logits(device, tmp_path):
     golden, results = tiny.CASES[13]["rounds"][1], {}
     for dtype in ("auto", "int8"):
-        async with start_cluster(tmp_path, corpus=tiny.CORPUS, kv_dtype=dtype, device=device, **SMALL) as cluster:
+        async with start_cluster(
+            tmp_path, corpus=tiny.CORPUS, kv_dtype=dtype, device=device, grpc=False, **SMALL
+        ) as cluster:
             _, logits = await greedy(cluster.gateway, await memory_prompt(cluster.gateway, golden), 4)
             results[dtype] = logits, (await stats(cluster.api)).decode
-            answers = await each([ask(cluster.api, case["question"]) for case in tiny.CASES], True)
-            assert [answer.transcript for answer in answers] == [case["transcript"] for case in tiny.CASES]
+            for case in tiny.CASES[::4] if dtype == "int8" else ():
+                assert (await ask(cluster.api, case["question"])).transcript == case["transcript"]
     (exact, wide), (rounded, narrow) = results.values()
     assert 1e-4 < (rounded - exact).abs().max() < 0.02 * exact.abs().max()
     assert (

@@ -21,6 +21,7 @@ from msa_server.gateway.upkeep.feeder import Feeder
 from msa_server.gateway.upkeep.rounds import Rounds
 from msa_server.gateway.upkeep.trouble import Trouble
 
+_RECHECK_SECONDS = 10.0
 _STORED = "the change is stored, but not visible yet"
 
 
@@ -37,6 +38,9 @@ class BankState:
     repair_trouble: Trouble = field(default_factory=Trouble)
     # Loads still arriving. The router waits for them, to be fitted on a fair sample.
     loads: int = 0
+    # Set while there is nothing to do: the version and the memory nodes that this was true of, and since when.
+    settled: object = None
+    checked: float = 0.0
 
 
 class Indexer:
@@ -81,10 +85,15 @@ class Indexer:
         if self._stepped - {bank.uuid for bank in every}:
             self.on_vanished()
         self._stepped = {bank.uuid for bank in every if bank.stage in (Stage.SERVING, Stage.BUILDING)}
-        for bank in every:
-            if bank.uuid in self._stepped:
-                with self.states[bank.uuid].trouble.noting():
+        # A replica that restarts, or falls back from damage, shows in one of these.
+        nodes = [(m.address, m.status.pid, m.status.chunks) for m in self._context.cluster.healthy("memory")]
+        for bank in (bank for bank in every if bank.uuid in self._stepped):
+            state, now = self.states[bank.uuid], time.monotonic()
+            if state.settled != (bank.version, nodes) or now - state.checked > _RECHECK_SECONDS:
+                with state.trouble.noting():
                     worked |= await self._step(bank)
+                done = state.reached >= bank.version and not state.lagging and not state.trouble.error
+                state.settled, state.checked = (bank.version, nodes) if done else None, now
         return worked
 
     async def _step(self, bank: Bank) -> bool:
