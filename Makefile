@@ -4,13 +4,16 @@ BIN := .venv/bin
 GRPCIO_TOOLS := 1.76.0
 PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
 
-.PHONY: demo test lint format proto
+.PHONY: demo test test-long lint format proto
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not long"
+
+test-long: .venv/installed-dev
+	$(BIN)/pytest -m long
 
 lint: .venv/installed-dev $(PROTOC)/installed
 	$(BIN)/ruff check .

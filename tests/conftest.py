@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -23,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    gc.freeze()  # So that collections needn't walk the modules.
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

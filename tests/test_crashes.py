@@ -20,15 +20,15 @@ from tests.support.segments import DAMAGES, assert_agree, segments
 # The damages come with a kill. "a" and "b" are the replicas.
 FAULTS = [
     ("gateway", "killed"),
-    ("a", "killed"),
-    ("prefill", "killed"),
     ("b", "flipped"),
     ("gateway", "full"),
+    ("prefill", "killed"),
     ("a", "full"),
+    ("a", "killed"),
     ("decode", "killed"),
     ("a", "truncated"),
 ]
-ROUNDS = int(os.environ.get("CRASH_ROUNDS", "0"))
+ROUNDS = int(os.environ.get("CRASH_ROUNDS", "5"))
 
 
 @contextlib.contextmanager
@@ -41,6 +41,7 @@ def full_disk(pid):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+@pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True)
 @pytest.mark.timeout(300 + 60 * ROUNDS)
 async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_path, catalog):
     chance, serial, model = random.Random(0), count(), ("--model", tiny.MODEL)
@@ -85,7 +86,7 @@ async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_pat
         roles["gateway"] = start("gateway")
 
         async with connect(roles["gateway"].address) as client:
-            for role, fault in islice(cycle(FAULTS), ROUNDS or (2 if catalog else len(FAULTS))):
+            for role, fault in islice(cycle(FAULTS), ROUNDS):
                 await settle(client)
                 writing = asyncio.create_task(write_until_failure(client))
                 await asyncio.sleep(chance.uniform(0.2, 1))

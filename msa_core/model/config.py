@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from transformers import AutoConfig
-
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument, Unsupported, describe
 
@@ -28,6 +26,8 @@ class DecoderConfig:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
+        from transformers import AutoConfig  # Slow to import, and a memory node needs none of it.
+
         fields = {key: value for key, value in checkpoint.config.items() if key != "msa_config"}
         family = fields.pop("model_type").replace("msa", "qwen3")
         # MSA checkpoints save `false` here, which transformers rejects.

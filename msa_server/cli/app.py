@@ -1,5 +1,6 @@
 """Assembles the commands, and turns every failure into one line and an exit status."""
 
+import gc
 import io
 import logging
 import os
@@ -30,6 +31,8 @@ from msa_server.cli.commands import command
 from msa_server.cli.output import say
 
 _INTERRUPTED = 130
+# At the default of 700, the collector walks all of torch's modules many times while they load.
+_GC_THRESHOLD = 50_000
 
 
 def _version(wanted: bool) -> None:
@@ -96,6 +99,7 @@ def _bind_variables(group: Any) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_GC_THRESHOLD)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     for level in (logging.WARNING, logging.ERROR):
@@ -118,4 +122,5 @@ def main() -> None:
         code = 1
     if code == _INTERRUPTED:
         os._exit(code)  # Without waiting for a download or a forward pass on another thread.
+    gc.freeze()  # Or the interpreter would collect them all before it exits.
     sys.exit(code or 0)

@@ -128,10 +128,9 @@ def test_metadata_comes_from_files_and_flags_and_filters_questions(server, tmp_p
     assert result.returncode and 'has the metadata column "yaer"' in result.stderr
 
 
-def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(tmp_path):
-    with daemon(
-        tmp_path / "log", "serve", *MODEL, "--memory=1", "--data", tmp_path, "--corpus", tiny.CORPUS_FILE
-    ) as own:
+@pytest.mark.parametrize("layout", [(), pytest.param(("--memory=1",), marks=pytest.mark.long)], ids=["one", "many"])
+def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(layout, tmp_path):
+    with daemon(tmp_path / "log", "serve", *MODEL, *layout, "--data", tmp_path, "--corpus", tiny.CORPUS_FILE) as own:
         own.wait_for("Ready")
         target, file = ("--server", own.address), tmp_path / "bank.snapshot"
         assert msa_json("snapshot", *target, file)[0]["bytes"] == file.stat().st_size
@@ -148,7 +147,7 @@ def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(tmp_path):
         assert msa_json("reindex", *target, "--passage-tokens=16")[0]["passages"] > 40
         assert msa_json("compact", *target)[0]["segments"] > 0
         children = own.children
-    assert len(children) == 4
+    assert len(children) == 4 * len(layout)
     assert_all_end(children)
 
     other = ("--model", tiny.ordinary(tmp_path / "model").folder, "--data", tmp_path)
@@ -157,7 +156,7 @@ def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(tmp_path):
 
 def test_conversations_sessions_and_caches_are_reached_from_the_command_line(tmp_path):
     system = write(tmp_path / "system.txt", "\ufeff" + "Be brief, and never guess. " * 9 + "\r\n")
-    flags = ("--kv-dtype=int8", "--scheduling=priority", "--step-tokens=32", "--kv-tokens=1024", "--memory=1")
+    flags = ("--kv-dtype=int8", "--scheduling=priority", "--step-tokens=32", "--kv-tokens=1024")
     stored = ("--data", tmp_path, "--corpus", tiny.CORPUS_FILE, "--cache-system-prompt", system)
     with daemon(tmp_path / "log", "serve", *MODEL, *stored, *flags) as own:
         own.wait_for("Ready")
@@ -319,6 +318,7 @@ def test_a_node_that_cannot_start_stops_the_cluster_and_says_why(tmp_path):
     assert result.returncode == 1 and "node can't start: the dtype must be" in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.long
 def test_roles_started_one_by_one_form_a_cluster(tmp_path):
     with contextlib.ExitStack() as stack:
         roles = {"memory": ["--data", tmp_path], "prefill": MODEL, "decode": MODEL}

@@ -18,8 +18,9 @@ async def load_in_parts(client):
         await put(client, dict(enumerate(tiny.CORPUS[start : start + 10], start)))
 
 
-def level(cluster):
-    return len({replica.shard.position for memory in cluster.memory for replica in memory.replicas.values()}) == 1
+async def level(cluster):
+    positions = {replica.shard.position for memory in cluster.memory for replica in memory.replicas.values()}
+    return all(memory.replicas for memory in cluster.memory) and positions == {(await bank_status(cluster.api)).version}
 
 
 async def test_a_restart_encodes_nothing_and_a_lost_shard_is_encoded_again(tmp_path, catalog, encoded):

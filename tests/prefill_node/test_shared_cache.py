@@ -19,7 +19,8 @@ CASE = tiny.CASES[13]
 
 
 @pytest.fixture
-def server(tmp_path):
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(shared_cache, "_TIMEOUT_SECONDS", 3.0)  # A busy machine mustn't pass for a lost server.
     if not PROGRAM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("neither Valkey nor Redis is installed")
     server = RedisServer(tmp_path)

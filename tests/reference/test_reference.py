@@ -20,7 +20,7 @@ from tests.support.steps import greedy, memory_prompt, start_of, take
 
 LAYOUTS = [
     pytest.param((Layout(), 1, "cpu"), id="embedded"),
-    pytest.param((Layout(embedded=False), 1, "cpu"), id="processes-1-shard"),
+    pytest.param((Layout(embedded=False), 1, "cpu"), id="processes-1-shard", marks=pytest.mark.long),
     pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards"),
     pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
@@ -103,7 +103,9 @@ async def test_another_numbering_gives_the_references_other_transcripts(gateway)
 
 
 @pytest.mark.parametrize(
-    ("shards", "grpc"), [(1, False), (1, True), (3, True)], ids=["embedded", "1-shard", "3-shards"]
+    ("shards", "grpc"),
+    [(1, False), pytest.param(1, True, marks=pytest.mark.long), (3, True)],
+    ids=["embedded", "1-shard", "3-shards"],
 )
 @pytest.mark.parametrize("variant", tiny.golden("variants")["variants"], ids=lambda v: f"v{v['variant']}")
 async def test_config_variants_match(variant, shards, grpc, tmp_path):

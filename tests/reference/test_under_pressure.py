@@ -28,15 +28,23 @@ async def assert_unchanged(cluster, at_once=True, cases=tiny.CASES):
     [
         (SMALL | {"swap_tokens": 10_000}, "swaps"),
         (SMALL | {"swap_tokens": 0}, "recomputes"),
-        (SMALL | {"swap_tokens": 0, "prefix_cache": False, "scheduling": "prefill-first"}, "recomputes"),
+        pytest.param(
+            SMALL | {"swap_tokens": 0, "prefix_cache": False, "scheduling": "prefill-first"},
+            "recomputes",
+            marks=pytest.mark.long,
+        ),
         ({"step_tokens": 8}, "chunked_steps"),
-        (SMALL | {"step_tokens": 8, "swap_tokens": 120, "scheduling": "priority"}, "requests_delayed"),
+        pytest.param(
+            SMALL | {"step_tokens": 8, "swap_tokens": 120, "scheduling": "priority"},
+            "requests_delayed",
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["swap", "recompute", "recompute-uncached", "budget-of-8", "all-at-once"],
 )
 async def test_preemption_and_chunking_change_nothing(settings, forced, device, tmp_path):
     async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, device=device, grpc=False, **settings) as cluster:
-        await assert_unchanged(cluster, cases=tiny.CASES[::3] if "scheduling" in settings else tiny.CASES)
+        await assert_unchanged(cluster)
         seen = await stats(cluster.api)
         assert getattr(seen.decode, forced) > 0 and (seen.prefill.chunked_steps > 0) == ("step_tokens" in settings)
         assert bool(seen.prefill.cache_bytes) == bool(seen.decode.cache_bytes) == settings.get("prefix_cache", True)
