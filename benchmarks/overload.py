@@ -8,7 +8,7 @@ import json
 import random
 import sys
 import time
-from statistics import median
+from statistics import median, quantiles
 
 from benchmarks.serving import TINY, serving
 from benchmarks.timing import report
@@ -70,7 +70,8 @@ async def measure(address: str) -> None:
         peak = max([await closed_loop(gateway, clients) for clients in (32, 64)])
         window = await open_loop(gateway, 10 * peak)
     rate = window.completed / SECONDS
-    report(peak=peak, overloaded=rate, ratio=rate / peak, refusal_ms=median(window.refusals) * 1e3)
+    refusals = {"refusal_ms": median(window.refusals) * 1e3, "p95_ms": quantiles(window.refusals, n=20)[-1] * 1e3}
+    report(peak=peak, overloaded=rate, ratio=rate / peak, **refusals)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,10 @@ class Unavailable(MsaError):
     code = StatusCode.UNAVAILABLE
 
 
+class Abandoned(Unavailable):
+    """It failed on one node after another. It may be what kills them, so clients don't send it again."""
+
+
 class Exhausted(MsaError):
     """Refused before anything was done, so it may be sent again."""
 

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from msa_core.errors import Exhausted, MsaError, Unavailable
+from msa_core.errors import Abandoned, Exhausted, MsaError, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.remote import Remote
 from msa_core.rpc.services import Stream, python_name
@@ -44,7 +44,7 @@ def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: in
 
     async def pause(error: MsaError, attempt: int) -> None:
         seconds = max(getattr(error, "retry_seconds", 0.0), _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
-        if attempt >= attempts or seconds > _LONGEST_PAUSE_SECONDS:
+        if attempt >= attempts or seconds > _LONGEST_PAUSE_SECONDS or isinstance(error, Abandoned):
             raise error
         await asyncio.sleep(seconds * random.uniform(1, 1.5))
 

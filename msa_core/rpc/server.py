@@ -14,7 +14,16 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from msa_core.errors import DeadlineExceeded, Exhausted, InvalidArgument, MsaError, Unavailable, describe, trace
+from msa_core.errors import (
+    Abandoned,
+    DeadlineExceeded,
+    Exhausted,
+    InvalidArgument,
+    MsaError,
+    Unavailable,
+    describe,
+    trace,
+)
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
 from msa_core.rpc.tls import Tls
 
@@ -25,7 +34,12 @@ BEARER = ContextVar("bearer", default="")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+# Beyond this gRPC itself answers RESOURCE_EXHAUSTED. The services' own limits are lower.
+_MAX_CALLS = 8192
 _OPTIONS = [
+    # Calls that Python hasn't taken in yet. By default those past a thousand are cancelled, with no reason given.
+    ("grpc.server.max_pending_requests", _MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS),
     ("grpc.so_reuseport", 0),  # Or a second server would share the port without a word.
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
     # Clients ping, and so do we, so that a frozen caller's calls end and free what they hold.
@@ -35,8 +49,6 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 20_000),
     ("grpc.keepalive_timeout_ms", 40_000),
 ]
-# Beyond this gRPC itself answers RESOURCE_EXHAUSTED. The services' own limits are lower.
-_MAX_CALLS = 8192
 # A caller that takes nothing of a stream for so long is dropped.
 STALLED_READER_SECONDS = 300.0
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
@@ -146,8 +158,10 @@ async def _abort(context: Context, error: Exception, method: MethodDescriptor) -
         error = MsaError(describe(error))
     if method.client_streaming and not method.server_streaming:
         await _let_sender_stop(context)
-    hint = [(RETRY_KEY, str(round(1000 * error.retry_seconds)))] if isinstance(error, Exhausted) else []
-    await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], ((ERROR_KEY, type(error).__name__), *hint))
+    trailers = [(ERROR_KEY, type(error).__name__)]
+    if isinstance(error, Exhausted | Abandoned):  # To gRPC's own retries, a negative wait means never.
+        trailers.append((RETRY_KEY, str(round(1000 * error.retry_seconds) if isinstance(error, Exhausted) else -1)))
+    await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], tuple(trailers))
 
 
 async def _let_sender_stop(context: Context) -> None:

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeAlias
 
-from msa_core.errors import DeadlineExceeded, Exhausted, MsaError, Unavailable
+from msa_core.errors import Abandoned, DeadlineExceeded, Exhausted, MsaError, Unavailable
 from msa_core.proto import node
 from msa_server.gateway.affinity import Affinity
 from msa_server.gateway.cluster import Cluster
@@ -41,6 +41,8 @@ class Attempts:
     async def failed(self, error: MsaError, prompt: node.Prompt | None) -> None:
         """Raises it if that was the last."""
         self._left -= 1
+        if not self._left and isinstance(error, Unavailable):
+            raise Abandoned(f"{error}; that was attempt {self._settings.attempts}, and the last") from None
         if not self._left:
             raise error
         if prompt and prompt.HasField("memory") and self._refresh:

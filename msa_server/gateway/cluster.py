@@ -16,6 +16,7 @@ from msa_core.tasks import all_of, cancel
 from msa_server.gateway.catalog.topology import ShardRecord, State
 from msa_server.gateway.discovery import Discovery
 from msa_server.gateway.member import Member
+from msa_server.gateway.waits import Waits
 
 _PROBE_SECONDS = 10
 _PROBE_INTERVAL_SECONDS = 1.0
@@ -37,6 +38,8 @@ class Cluster:
         self.shards: dict[int, ShardRecord] = {}
         # The dtype and the block size, unless set, are those of the first node to report them.
         self.fingerprint = fingerprint
+        # Work that any memory node may have a part in. It is given up when one gets stuck, to be redone without it.
+        self.memory_work = Waits()
         self._block_size = 0
         self._discovery = Discovery(targets)
         self._read_shards = read_shards
@@ -137,6 +140,7 @@ class Cluster:
             problem, stuck = str(error), isinstance(error, TimeoutError)
         if began < member.probed_at:
             return
+        was_healthy = member.status.healthy
         member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
         if reply:
             member.status, member.cache_epoch, member.calls_then = (
@@ -150,7 +154,9 @@ class Cluster:
             member.status.ClearField(gauge)
         member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
         if stuck:
-            member.give_up()
+            member.waits.give_up(reason := f"the {member.status.role} node at {member.address} is stuck: {problem}")
+            if was_healthy and member.status.role == "memory":
+                self.memory_work.give_up(reason)
 
     async def _ask(self, address: str) -> node.InfoResponse:
         try:

@@ -50,7 +50,9 @@ class Dispatcher:
         )
 
     async def exports(self, bank: node.Bank, numbers: list[int]) -> Exported:
-        return await gather_exports(self._peers, bank, numbers, [m.address for m in self._cluster.healthy("memory")])
+        async with self._cluster.memory_work.waiting():
+            sources = [member.address for member in self._cluster.healthy("memory")]
+            return await gather_exports(self._peers, bank, numbers, sources)
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         """Tried once: the indexer comes back to whatever is missing."""
@@ -116,7 +118,7 @@ class Dispatcher:
     ) -> Result:
         prefill = self._peers.prefill(member.address)
         with self._cluster.calling(member):
-            async with member.awaited():
+            async with member.waits.waiting():
                 try:
                     return await call(prefill)
                 except RouterMissing:

@@ -80,6 +80,7 @@ class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls, KeyCalls)
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(self.context.presence.leave)
             for loop in (
+                self.context.catalog.watch,
                 self.cluster.watch,
                 self.keyring.watch,
                 self.context.presence.run,

@@ -26,6 +26,8 @@ _STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 15.0, 30.0
 # Nodes share the cores, so a compute thread with nothing to do must soon sleep. It still spins long
 # enough to bridge the gap between two operations of one forward pass.
 _BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
+# The gateway goes first. Made to queue for a core behind its nodes, it takes seconds to answer or refuse a call.
+_NICENESS = 8
 
 
 @dataclass(frozen=True)
@@ -83,9 +85,12 @@ async def node_processes(
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env=_BRIEF_SPINNING | inherited | node.variables(),
-            start_new_session=True,  # Ctrl-C is for the launcher, which then ends them.
+            # Ctrl-C is for the launcher, which then ends them. In a session of their own, Linux would ignore niceness.
+            process_group=0,
         )
         processes.add(process)
+        with contextlib.suppress(OSError):  # It may have exited already.
+            os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
         return process
 
     async def keep_alive(node: NodePlan, process: asyncio.subprocess.Process, address: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pickle
 import signal
 import socket
@@ -36,6 +37,7 @@ def test_status_lists_a_process_per_node(server):
     assert sorted(node["role"] for node in status["nodes"]) == ["decode", "gateway", "memory", "memory", "prefill"]
     assert {node["pid"] for node in status["nodes"]} == {server.process.pid, *(child.pid for child in server.children)}
     assert all(node["healthy"] and node["kv_blocks_in_use"] == 0 for node in status["nodes"])
+    assert all(child.nice() > os.nice(0) and os.getsid(child.pid) == os.getsid(0) for child in server.children)
     assert "shard 1" in msa("status", MSA_SERVER=server.address).stdout
     with urllib.request.urlopen(f"http://127.0.0.1:{server.wait_for(r'HTTP on port ([0-9]+)')[1]}/health") as response:
         assert json.load(response) == {"ready": True}

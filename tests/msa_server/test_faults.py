@@ -5,13 +5,12 @@ import contextlib
 import random
 import socket
 import threading
-import time
 
 import pytest
 import torch
 
 from msa_core.errors import DeadlineExceeded, Exhausted, Unavailable
-from msa_core.proto import api
+from msa_core.proto import api, node
 from msa_core.rpc.server import Server
 from msa_core.sampling import Stopping
 from msa_core.tasks import cancel
@@ -21,7 +20,7 @@ from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.discovery import Discovery
 from prefill_node.batch import Batch
 from tests.support import tiny
-from tests.support.cluster import ask, delete, eventually, generate, put, search, start_cluster, stats
+from tests.support.cluster import ask, delete, eventually, generate, hold, put, search, serving, start_cluster, stats
 from tests.support.postgres import find_programs, running_postgres
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import memory_prompt, start_of, take
@@ -101,11 +100,12 @@ async def test_a_rewind_may_reach_back_before_a_move(doubled, monkeypatch):
     torch.testing.assert_close(await rewound(), expected, **tiny.TOLERANCE)
 
 
-async def test_a_request_that_kills_its_nodes_is_tried_only_so_often(tmp_path, monkeypatch):
+async def test_a_request_that_kills_its_nodes_is_tried_only_so_often_and_the_client_adds_none(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, decode=5, grpc=False) as cluster:
-        called = break_streams(monkeypatch, cluster, 2, times=99)
-        with pytest.raises(Unavailable, match="it died"):
-            await generate(cluster.api, text="Once", stopping={"ignore_eos": True})
+        called = break_streams(monkeypatch, cluster, 0, times=99)
+        async with serving(cluster.gateway) as address, connect(address) as client:
+            with pytest.raises(Unavailable, match="it died; that was attempt 3"):
+                await generate(client, text="Once", stopping={"ignore_eos": True})
         assert len(called) == len(set(called)) == 3 and cluster.blocks_in_use == 0
 
 
@@ -161,6 +161,22 @@ async def test_a_node_whose_engine_hangs_is_unhealthy_though_it_answers_and_its_
             await hanging
         assert completion.usage.moves and "a step has been running for more than 0.5 s" in problems
         assert completion.token_ids == (await generate(second.api, text="Once", stopping=request.stopping)).token_ids
+
+
+@pytest.mark.parametrize("call", ["position", "append"])
+async def test_a_replica_that_hangs_holds_up_no_write(call, tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster_module, "_PROBE_INTERVAL_SECONDS", 0.05)
+
+    async def stuck(_):
+        return node.InfoResponse(status=api.NodeStatus(role="memory", shard=0, problem="it hangs"))
+
+    async with start_cluster(tmp_path, replicas=2, grpc=False) as cluster:
+        began, _ = hold(monkeypatch, cluster.memory[0], call)
+        writing = asyncio.create_task(put(cluster.api, ["text"]))
+        await began.wait()
+        monkeypatch.setattr(cluster.memory[0], "info", stuck)
+        await asyncio.wait_for(writing, 10)
+        assert len(await search(cluster.api, "q")) == 1
 
 
 async def test_a_node_whose_loop_has_ended_is_unhealthy(tmp_path, monkeypatch):
@@ -260,20 +276,28 @@ async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
             await delete(client, "0")
 
 
-async def test_while_postgresql_is_down_calls_that_need_it_fail_and_then_all_recovers(postgres, tmp_path):
+async def test_while_postgresql_is_down_or_frozen_calls_that_need_it_fail_and_then_all_recovers(postgres, tmp_path):
+    async def assert_calls_fail():
+        calls = [put(cluster.api, ["a"]), delete(cluster.api, "0"), *(ask(cluster.api, "q") for _ in range(40))]
+        for error in await asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 15):
+            assert isinstance(error, Unavailable) and "can't use the catalog" in str(error)
+        assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 1, "ignore_eos": True})).token_ids
+
+    async def assert_recovered(id):
+        assert await search(cluster.api, "q")
+        assert (await put(cluster.api, {id: "text"})).added
+        await eventually(lambda: cluster.gateway.ready)
+
     with running_postgres(find_programs()) as own:
         async with start_cluster(tmp_path, catalog=own.new_database(), corpus=tiny.CORPUS) as cluster:
             own.stop()
-            began = time.monotonic()
-            for call in (ask(cluster.api, "q"), put(cluster.api, ["a"]), delete(cluster.api, "0")):
-                with pytest.raises(Unavailable, match="can't use the catalog"):
-                    await call
-            assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 1, "ignore_eos": True})).token_ids
-            await asyncio.sleep(max(0, began + 1.5 - time.monotonic()))  # For the background loops to meet it.
+            await asyncio.gather(assert_calls_fail(), asyncio.sleep(1.5))  # For the background loops to meet it.
             own.start()
             assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
-            await put(cluster.api, {"new": "text"})
-            await eventually(lambda: cluster.gateway.ready)
+            await assert_recovered("after a stop")
+            with own.frozen():
+                await assert_calls_fail()
+            await assert_recovered("after a freeze")
 
 
 async def test_a_known_prompt_among_a_thousand_mixed_requests_always_gets_the_same_answer(tmp_path):

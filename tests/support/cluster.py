@@ -46,6 +46,14 @@ async def behind_port(service, *names):
 
 
 @contextlib.asynccontextmanager
+async def serving(gateway):
+    server = Server("127.0.0.1", 0)
+    async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring))):
+        await server.set_healthy(True)
+        yield server.address
+
+
+@contextlib.asynccontextmanager
 async def start_cluster(
     data,
     checkpoint=None,
@@ -97,12 +105,8 @@ async def start_cluster(
         client = gateway = await stack.enter_async_context(another_gateway())
         gateway.start_shard, address = start_shard, ""
         if grpc:
-            server = Server("127.0.0.1", 0)
-            await stack.enter_async_context(
-                server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring)))
-            )
-            await server.set_healthy(True)
-            client, address = await stack.enter_async_context(connect(server.address, attempts=1)), server.address
+            address = await stack.enter_async_context(serving(gateway))
+            client = await stack.enter_async_context(connect(address, attempts=1))
         if corpus:
             await put(client, corpus)
         yield Cluster(client, gateway, address, *nodes.values(), another_gateway)

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
 import psycopg
 
 
@@ -31,6 +32,19 @@ class Postgres:
 
     def stop(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
+
+    @contextlib.contextmanager
+    def frozen(self):
+        postmaster = psutil.Process(int((self._folder / "data" / "postmaster.pid").read_text().split()[0]))
+        postmaster.suspend()
+        children = postmaster.children()
+        try:
+            for child in children:
+                child.suspend()
+            yield
+        finally:
+            for process in (*children, postmaster):
+                process.resume()
 
     def new_database(self):
         """Returns its URL."""

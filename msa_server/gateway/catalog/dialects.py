@@ -1,9 +1,13 @@
 """What differs between SQLite and PostgreSQL: connecting, and how transactions begin."""
 
+import contextlib
+import os
+import socket
 from pathlib import Path
 from typing import Any, Protocol
+from weakref import WeakSet
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, exc, make_url
 
 from msa_core.errors import InvalidArgument, Unsupported
 
@@ -23,6 +27,14 @@ class Dialect(Protocol):
 
     def erase_deleted(self) -> None:
         """Overwrites what deleted rows left in the files, where that is ours to do."""
+        ...
+
+    def is_silent(self) -> bool:
+        """True if a new connection gets no answer, not even a refusal: the server is frozen or cut off."""
+        ...
+
+    def hang_up(self) -> None:
+        """Breaks every connection, so that the threads that wait on them return."""
         ...
 
 
@@ -60,6 +72,12 @@ class _SQLite:
             db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
             db.exec_driver_sql(f"PRAGMA busy_timeout = {_WAIT_SECONDS * 1000}")
 
+    def is_silent(self) -> bool:
+        return False
+
+    def hang_up(self) -> None:
+        pass
+
     @staticmethod
     def _configure(connection: Any, _record: object) -> None:
         connection.isolation_level = None  # We issue BEGIN ourselves; the driver wouldn't for reads.
@@ -78,6 +96,9 @@ class _PostgreSQL:
             )
         except ImportError:
             raise Unsupported("a PostgreSQL catalog needs the `postgres` extra, or `pip install psycopg`") from None
+        self._prober = create_engine(url, poolclass=NullPool)
+        self._connections: WeakSet[Any] = WeakSet()
+        event.listen(self.engine, "connect", lambda connection, _record: self._connections.add(connection))
 
     def begin(self, db: Connection, writing: bool) -> None:
         if not writing:
@@ -93,3 +114,19 @@ class _PostgreSQL:
 
     def erase_deleted(self) -> None:
         pass  # That is autovacuum's work.
+
+    def is_silent(self) -> bool:
+        from psycopg.errors import ConnectionTimeout
+
+        try:
+            self._prober.connect().close()
+        except exc.DBAPIError as error:
+            return isinstance(error.orig, ConnectionTimeout)
+        return False
+
+    def hang_up(self) -> None:
+        from psycopg import Error
+
+        for connection in list(self._connections):
+            with contextlib.suppress(Error, OSError), socket.socket(fileno=os.dup(connection.fileno())) as copy:
+                copy.shutdown(socket.SHUT_RDWR)

@@ -69,4 +69,5 @@ class Restore:
             replicas = await context.cluster.require("memory", shard)
             await any_of(context.nodes.memory(member.address).append(stream_of(messages)) for member in replicas)
 
-        await all_of(map(append, bank.shards))
+        async with context.cluster.memory_work.waiting():
+            await all_of(map(append, bank.shards))

@@ -42,7 +42,8 @@ class Compactor:
     async def step(self, bank: Bank, thorough: bool) -> list[node.CompactResponse]:
         request = node.CompactRequest(bank=bank.to_proto(), thorough=thorough)
         members = [member for shard in bank.shards for member in self._context.cluster.healthy("memory", shard)]
-        return await all_of(self._context.nodes.memory(member.address).compact(request) for member in members)
+        async with self._context.cluster.memory_work.waiting():
+            return await all_of(self._context.nodes.memory(member.address).compact(request) for member in members)
 
     def tell_again(self) -> None:
         """An append that was on its way, perhaps from another gateway, may land after its bank's drop."""
@@ -58,6 +59,7 @@ class Compactor:
 
     async def drop(self, address: str, uuids: Iterable[str]) -> bool:
         with contextlib.suppress(Unavailable):
-            await self._context.nodes.memory(address).drop(node.DropRequest(uuids=uuids))
+            async with self._context.cluster.memory_work.waiting():
+                await self._context.nodes.memory(address).drop(node.DropRequest(uuids=uuids))
             return True
         return False

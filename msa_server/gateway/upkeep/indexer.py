@@ -98,17 +98,20 @@ class Indexer:
 
     async def _step(self, bank: Bank) -> bool:
         """Does one piece of the bank's pending work. False if there is none that we can do."""
-        context, state = self._context, self.states[bank.uuid]
+        state = self.states[bank.uuid]
         if not bank.version:
             return False
         if not bank.router and bank.settings.router_heads:
             return await self._adapt(bank, state)
+        async with self._context.cluster.memory_work.waiting():
+            return await self._feed(bank, state)
 
+    async def _feed(self, bank: Bank, state: BankState) -> bool:
         replicas = await self._feeder.replicas(bank)
         furthest = {r.shard: r.position for r in sorted(replicas, key=lambda replica: replica.position)}
         after, visible = min(furthest.values(), default=bank.version), bank.visible_version
         if after > visible:
-            visible = await context.catalog.write(log.mark_visible, bank, after)
+            visible = await self._context.catalog.write(log.mark_visible, bank, after)
         state.reached = min(after, visible)
         self.rounds.notify()
         await self._count(bank, state, after)
