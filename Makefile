@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Generated stubs refuse an older runtime, so the generator is the oldest version we support.
 GRPCIO_TOOLS := 1.76.0
 PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
+# Where .ci/run puts buf and grpcurl.
+export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
 .PHONY: demo test test-long lint format proto
 
@@ -26,7 +28,11 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+# The baseline moves on only if nothing in it has been broken.
 proto: $(PROTOC)/installed
+	buf lint
+	buf breaking --against proto/baseline.binpb
+	buf build --exclude-source-info --output proto/baseline.binpb
 	$(PROTOC)/bin/python scripts/generate_stubs.py
 
 .venv/installed: pyproject.toml constraints.txt

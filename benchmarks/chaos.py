@@ -21,7 +21,7 @@ from benchmarks.serving import TINY, serving
 from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_core.tasks import running
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from msa_server.services import Api
 
 LAYOUT = ("--memory=2", "--replicas=2", "--prefill=2", "--decode=2", "--kv-tokens=8192")

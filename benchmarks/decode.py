@@ -12,7 +12,7 @@ import transformers
 from benchmarks.serving import serving
 from benchmarks.timing import SMOL, report, side_by_side
 from msa_core.proto import api
-from msa_server.client import connect
+from msa_server.client.connection import connect
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 96
 

@@ -13,7 +13,8 @@ from benchmarks.synthetic import documents
 from benchmarks.timing import SMOL, report
 from msa_core.proto import api
 from msa_core.tasks import stream_of
-from msa_server.client import connect, put_requests
+from msa_server.client.connection import connect
+from msa_server.client.uploading import put_requests
 from msa_server.services import Api
 
 PREFIX_TOKENS, SUFFIX_TOKENS, REPEATS = 1000, 16, 7

@@ -11,7 +11,8 @@ from benchmarks.synthetic import documents
 from benchmarks.timing import report
 from msa_core.proto import api
 from msa_core.tasks import stream_of
-from msa_server.client import connect, put_requests
+from msa_server.client.connection import connect
+from msa_server.client.uploading import put_requests
 
 STEP, STEPS, WORDS = 10_000, 10, 12
 

@@ -15,7 +15,8 @@ from msa_core.model.loader import load_model
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
-from msa_server.client import connect, put_requests
+from msa_server.client.connection import connect
+from msa_server.client.uploading import put_requests
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer

@@ -14,7 +14,7 @@ from benchmarks.serving import TINY, serving
 from benchmarks.timing import report
 from msa_core.errors import Exhausted
 from msa_core.proto import api
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from msa_server.services import Api
 
 WARM_SECONDS, SECONDS = 15, 25

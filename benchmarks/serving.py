@@ -19,7 +19,15 @@ class Served(NamedTuple):
 @contextlib.contextmanager
 def serving(model: str, *flags: str) -> Iterator[Served]:
     with tempfile.TemporaryDirectory() as data:
-        options = [f"--model={model}", f"--data={data}", "--grpc-port=0", "--device=cpu", "--dtype=float32", *flags]
+        options = [
+            f"--model={model}",
+            f"--data={data}",
+            "--grpc-port=0",
+            "--no-http",
+            "--device=cpu",
+            "--dtype=float32",
+            *flags,
+        ]
         command = [sys.executable, "-m", "msa_server", "serve", *options]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:

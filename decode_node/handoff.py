@@ -8,6 +8,7 @@ from msa_core.caching.keys import selections_of
 from msa_core.errors import Unavailable
 from msa_core.model.loader import Model
 from msa_core.proto import node
+from msa_core.routing import pin_selections
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.tensors import TensorReader
 
@@ -40,9 +41,7 @@ class Handoff:
         self._engine.arrived(request)
         self._engine.emit(request, last.token)
 
-        # Routing again could pick other passages halfway through an answer.
-        if prompt.HasField("memory") and not prompt.memory.given:
-            prompt.memory.given.extend(last.prefilled.round.selections)
+        pin_selections(prompt, last.prefilled.round)
         prompt.ClearField("session")
         while True:
             call = node.PrefillRequest(prompt=prompt, urgency=start.urgency)

@@ -72,9 +72,8 @@ def main() -> None:
     print(
         "\nNow try a folder of your own text, Markdown, HTML, PDF or Word files:\n\n"
         '  .venv/bin/msa ask --corpus ~/notes "your question"\n\n'
-        "or keep the same cluster running, and ask from another terminal:\n\n"
-        "  .venv/bin/msa serve --corpus ~/notes --memory 2 --prefill 1 --decode 1\n"
-        '  .venv/bin/msa ask --server 127.0.0.1:50051 "your question"'
+        "or keep the same cluster running, and open the web page whose address it prints:\n\n"
+        "  .venv/bin/msa serve --corpus ~/notes --memory 2 --prefill 1 --decode 1"
     )
 
 

@@ -45,16 +45,14 @@ class NativeRouting:
         )
 
 
-class Checkpoint:
-    """A folder in Hugging Face layout whose architecture we serve."""
+class Architecture:
+    """What a config.json tells, of a model that we serve."""
 
     ADAPTED_CHUNK_TOKENS = 64
 
-    def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
-        self.folder = folder
-        self.revision = revision
+    def __init__(self, config: dict[str, Any], name: str) -> None:
         self.name = name
-        self.config = _read_json(folder / "config.json")
+        self.config = config
         _require_architecture(self.config, name)
         try:
             self.depth = int(self.config["num_hidden_layers"])
@@ -68,6 +66,25 @@ class Checkpoint:
         except (TypeError, ValueError) as error:
             raise InvalidArgument(f"the config.json of {name} has a bad value: {error}") from None
         self.chunk_tokens = self.native.chunk_tokens if self.native else self.ADAPTED_CHUNK_TOKENS
+
+    @staticmethod
+    def find(model: str, revision: str | None = None) -> "Architecture":
+        """Downloads no weights."""
+        if (folder := _local_folder(model)) is None:
+            try:
+                folder = hub.cached(model, revision, ["config.json"])
+            except Unavailable:
+                folder = hub.download(model, revision, ["config.json"])
+        return Architecture(_read_json(folder / "config.json"), model)
+
+
+class Checkpoint(Architecture):
+    """A folder in Hugging Face layout."""
+
+    def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
+        super().__init__(_read_json(folder / "config.json"), name)
+        self.folder = folder
+        self.revision = revision
         self.weight_files = _weight_files(folder)
         for path in (*self.weight_files, folder / "tokenizer.json"):
             if not path.is_file():
@@ -76,11 +93,8 @@ class Checkpoint:
     @classmethod
     def open(cls, model: str, revision: str | None = None, on_progress: hub.OnProgress | None = None) -> Self:
         """`model` is a folder or a hub name. A copy in the hub's cache is used without going online."""
-        folder = Path(model).expanduser()
-        if folder.is_dir():
+        if folder := _local_folder(model):
             return cls(folder, model)
-        if model.startswith((".", "/", "~")) or model.count("/") > 1 or folder.exists():
-            raise NotFound(f"there is no model folder {quoted(model, 200)}")
         try:
             return cls(hub.cached(model, revision, _DOWNLOADS), model, revision)
         except (NotFound, Unavailable):
@@ -109,6 +123,16 @@ class Checkpoint:
             raise InvalidArgument(
                 f"the prompt is too long: it takes {count} tokens, and the model's limit is {self.max_positions}"
             )
+
+
+def _local_folder(model: str) -> Path | None:
+    """None for a hub name."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder
+    if model.startswith((".", "/", "~")) or model.count("/") > 1 or folder.exists():
+        raise NotFound(f"there is no model folder {quoted(model, 200)}")
+    return None
 
 
 def _require_architecture(config: dict[str, Any], name: str) -> None:

@@ -69,6 +69,11 @@ class Corrupt(MsaError):
     code = StatusCode.DATA_LOSS
 
 
+def error_for(code: int) -> type[MsaError]:
+    """By a gRPC status's number."""
+    return next((kind for kind in MsaError.__subclasses__() if kind.code.value[0] == code), MsaError)
+
+
 def quoted(text: str, limit: int = 80) -> str:
     """Users' text, made safe for a one-line message."""
     return repr(text if len(text) <= limit else text[:limit] + "…")

@@ -7,7 +7,7 @@ from itertools import chain, repeat
 from typing import NamedTuple, Self
 
 from msa_core.errors import InvalidArgument, quoted
-from msa_core.proto import api
+from msa_core.proto import api, node
 
 _METHODS = {api.REDUCE_MAX: "max", api.REDUCE_MEAN: "mean", api.REDUCE_LAST: "last"}
 _ALLOWED = {"head": ("max", "mean"), "query": ("max", "mean", "last"), "chunk": ("max", "mean")}
@@ -68,3 +68,9 @@ def selection_of(layer: int, hits: Iterable[Hit]) -> api.Selection:
 
 def round_of(selections: Mapping[int, Iterable[Hit]]) -> api.Round:
     return api.Round(selections=[selection_of(layer, selections[layer]) for layer in sorted(selections)])
+
+
+def pin_selections(prompt: node.Prompt, routed: api.Round) -> None:
+    """For a prompt that may be prefilled again: routing again could pick other passages halfway through an answer."""
+    if prompt.HasField("memory") and not prompt.memory.given:
+        prompt.memory.given.extend(routed.selections)

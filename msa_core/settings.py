@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Of what the weights leave of a GPU. The rest is for activations.
+GPU_KV_UTILIZATION = 0.8
+
 
 @dataclass(frozen=True)
 class NodeSettings:

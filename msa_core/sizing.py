@@ -10,10 +10,9 @@ import torch
 from msa_core.device import memory_budget
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
-from msa_core.settings import NodeSettings
+from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
 
-# A GPU is the node's own, and the rest is for activations. A CPU's memory is shared with everything else.
-_GPU_UTILIZATION = 0.8
+# Unlike a GPU's, a CPU's memory is shared with everything else.
 _CPU_UTILIZATION = 0.15
 _CPU_TOKENS = 1 << 18
 
@@ -38,7 +37,7 @@ def cache_tokens(model: Model, settings: NodeSettings, each: int, share: float =
         free, utilization = free_host_memory(), _CPU_UTILIZATION
     else:
         free = min(budget - torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0])
-        utilization = _GPU_UTILIZATION
+        utilization = GPU_KV_UTILIZATION
     tokens = int(free * (settings.kv_utilization or utilization) * share) // each
     if tokens < 1:
         raise InvalidArgument(f"the weights leave no room for KV on {device}: {max(0, free) / 2**30:.1f} GiB are free")

@@ -8,6 +8,7 @@ from msa_server.metadata import leaves, plain
 
 PROMPT_CHARACTERS = 2_000_000
 DOCUMENT_BYTES = 32 << 20
+UPLOAD_BYTES = 1 << 30
 NAME_CHARACTERS = 1024
 # These three keep a row within what PostgreSQL can index.
 ID_BYTES = 2048

@@ -8,6 +8,7 @@ from msa_core.rpc.services import Stream
 
 DEFAULT_BANK = "default"
 DEFAULT_PORT = 50051
+DEFAULT_ADDRESS = f"127.0.0.1:{DEFAULT_PORT}"
 
 
 class Api(Protocol):

@@ -6,6 +6,7 @@ router layer to the next, with a trip to the shards at each.
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +63,7 @@ class Batch:
         self._saved = [0] * len(jobs)
         # Those that run on with part of their memory missing, for the others' sake. Nothing of theirs is cached.
         self._failed: set[int] = set()
+        self._routing_seconds = 0.0
 
     async def run(self) -> None:
         model, first = self._node.model, self._jobs[0]
@@ -78,14 +80,17 @@ class Batch:
         elif not self._memories or self._memories[0].given:
             for i, memory in self._memories.items():
                 self._jobs[i].selections.update(memory.given)
-            await all_of(map(self._fetch, {layer for memory in self._memories.values() for layer in memory.layers}))
+            layers = {layer for memory in self._memories.values() for layer in memory.layers}
+            await self._on_shards(all_of(map(self._fetch, layers)))
             rows = await self._through_cache(upper, Slice.last_rows)
 
         tokens = await self._node.worker.run(self._first_tokens, rows) if first.handoff else {}
         for job, lane, keys, saved in zip(self._jobs, self._lanes, self._keys, self._saved, strict=True):
             if job.prompt.session and self._node.prefixes:
                 self._node.prefixes.pages.retention.keep(job.prompt.session, reversed(keys))
-            prefilled = node.Prefilled(round=round_of(job.selections), cached_slots=saved)
+            prefilled = node.Prefilled(
+                round=round_of(job.selections), cached_slots=saved, routing_seconds=self._routing_seconds
+            )
             job.outbox.put_nowait(node.PrefillResponse(prefilled=prefilled, token=tokens.get(lane)))
 
     async def _through_cache(self, layers: range, run: Callable[[Slice], Result]) -> list[Result]:
@@ -115,10 +120,15 @@ class Batch:
         first, slices = self._jobs[0], self._slices([0] * len(self._jobs), layers)
         for layer in first.stops:
             projections = await self._each(slices, partial(Slice.project_at, layer=layer))
-            await self._route(layer, await self._node.worker.run(self._queries_at, layer, projections))
+            await self._on_shards(self._route(layer, await self._node.worker.run(self._queries_at, layer, projections)))
             if first.handoff or layer < first.stops[-1]:
-                await self._fetch(layer)
+                await self._on_shards(self._fetch(layer))
         return await self._each(slices, Slice.last_rows) if first.handoff else []
+
+    async def _on_shards(self, work: Awaitable[object]) -> None:
+        began = time.perf_counter()
+        await work
+        self._routing_seconds += time.perf_counter() - began
 
     def _slices(self, starts: list[int], layers: range) -> list[Slice]:
         return [Slice(self._node.model, p, layers.start) for p in cut(self._lanes, starts, self._node.step_tokens)]

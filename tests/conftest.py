@@ -13,6 +13,7 @@ from prefill_node import ingest
 from tests.support import tiny
 from tests.support.cluster import start_cluster
 from tests.support.postgres import find_programs, running_postgres
+from tests.support.web import http_client, serving_http
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=100, suppress_health_check=list(HealthCheck)
@@ -35,6 +36,9 @@ def private_environment(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("MSA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MSA_DEVICE", "cpu")
+        # Both only so that processes start sooner.
+        patch.setenv("MSA_HTTP", "false")
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         if "PYTEST_XDIST_WORKER" in os.environ:  # Workers share the cores.
             patch.setenv("OMP_NUM_THREADS", "1")
             torch.set_num_threads(1)
@@ -97,3 +101,16 @@ def encoded(monkeypatch):
     lengths, encode = [], ingest.encode
     monkeypatch.setattr(ingest, "encode", lambda *a: lengths.extend(map(len, a[2])) or encode(*a))
     return lengths
+
+
+@pytest.fixture(scope="session")
+async def web(loaded):
+    """The HTTP port of `loaded`."""
+    async with serving_http(loaded.gateway) as server:
+        yield server
+
+
+@pytest.fixture
+async def http(web):
+    async with http_client(web) as client:
+        yield client

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import chaos
 from msa_core.errors import Unavailable
 from msa_core.proto import api
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from tests.support import tiny
 from tests.support.cluster import eventually
 from tests.support.command import daemon
@@ -25,7 +25,7 @@ def test_no_client_notices_a_node_being_killed_frozen_or_terminated():
 
 
 async def test_a_stream_finishes_or_fails_when_its_only_node_or_its_gateway_is_told_to_go(tmp_path, monkeypatch):
-    monkeypatch.setattr("msa_server.client.SILENCE_SECONDS", 3)
+    monkeypatch.setattr("msa_server.client.connection.SILENCE_SECONDS", 3)
 
     async def stream(client, tokens, process, number):
         """Returns how many tokens came before the completion."""

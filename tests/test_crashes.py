@@ -11,7 +11,7 @@ import pytest
 
 from msa_core.errors import MsaError
 from msa_core.proto import api
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from tests.support import tiny
 from tests.support.cluster import bank_status, compact, eventually, listed, put, search
 from tests.support.command import daemon

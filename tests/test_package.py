@@ -18,6 +18,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     )
     [wheel] = (source / "dist").iterdir()
     zipfile.ZipFile(wheel).extractall(site)
+    page = Path("msa_server/http/page")
+    assert {file.name for file in (site / page).iterdir()} == {file.name for file in (ROOT / page).iterdir()}
 
     # Adapting needs the packaged prose too. The script fails if any module came from the checkout.
     script = f"""

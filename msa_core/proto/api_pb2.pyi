@@ -201,12 +201,14 @@ class Routing(_message.Message):
     def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: bool = ...) -> None: ...
 
 class Hit(_message.Message):
-    __slots__ = ("number", "score")
+    __slots__ = ("number", "score", "id")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     number: int
     score: float
-    def __init__(self, number: _Optional[int] = ..., score: _Optional[float] = ...) -> None: ...
+    id: str
+    def __init__(self, number: _Optional[int] = ..., score: _Optional[float] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Selection(_message.Message):
     __slots__ = ("layer", "hits")
@@ -217,10 +219,22 @@ class Selection(_message.Message):
     def __init__(self, layer: _Optional[int] = ..., hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
 
 class Round(_message.Message):
-    __slots__ = ("selections",)
+    __slots__ = ("selections", "timings")
     SELECTIONS_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
     selections: _containers.RepeatedCompositeFieldContainer[Selection]
-    def __init__(self, selections: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ...) -> None: ...
+    timings: RoundTimings
+    def __init__(self, selections: _Optional[_Iterable[_Union[Selection, _Mapping]]] = ..., timings: _Optional[_Union[RoundTimings, _Mapping]] = ...) -> None: ...
+
+class RoundTimings(_message.Message):
+    __slots__ = ("routing_seconds", "prefill_seconds", "decode_seconds")
+    ROUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    routing_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+    def __init__(self, routing_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
 
 class Citation(_message.Message):
     __slots__ = ("id", "number", "text", "title", "span", "page", "metadata")
@@ -267,7 +281,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -280,6 +294,7 @@ class AskRequest(_message.Message):
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -292,7 +307,8 @@ class AskRequest(_message.Message):
     history: _containers.RepeatedCompositeFieldContainer[Turn]
     session: Session
     priority: int
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
+    explain: bool
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: bool = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards")
@@ -319,18 +335,20 @@ class Answer(_message.Message):
     def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AskResponse(_message.Message):
-    __slots__ = ("notice", "round", "citation", "text", "answer")
+    __slots__ = ("notice", "round", "citation", "text", "answer", "usage")
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CITATION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     notice: str
     round: Round
     citation: Citation
     text: str
     answer: Answer
-    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ...) -> None: ...
+    usage: Usage
+    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class BatchAskRequest(_message.Message):
     __slots__ = ("requests", "concurrency")
@@ -428,10 +446,21 @@ class Memory(_message.Message):
     filter: _struct_pb2.Struct
     def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
+class Chat(_message.Message):
+    __slots__ = ("system", "history", "message")
+    SYSTEM_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    system: str
+    history: _containers.RepeatedCompositeFieldContainer[Turn]
+    message: str
+    def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ...) -> None: ...
+
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority")
+    __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
     PARSE_CONTROL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -440,13 +469,14 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
+    chat: Chat
     parse_control_tokens: bool
     memory: Memory
     sampling: Sampling
     stopping: Stopping
     session: Session
     priority: int
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., parse_control_tokens: bool = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: bool = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("token_ids", "text")
@@ -473,16 +503,18 @@ class Completion(_message.Message):
     def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("notice", "round", "delta", "completion")
+    __slots__ = ("notice", "round", "delta", "completion", "usage")
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     DELTA_FIELD_NUMBER: _ClassVar[int]
     COMPLETION_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     notice: str
     round: Round
     delta: Delta
     completion: Completion
-    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ...) -> None: ...
+    usage: Usage
+    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
     __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata")
@@ -571,20 +603,28 @@ class GetDocumentResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[Document, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "source", "ids_only")
+    __slots__ = ("bank", "source", "ids_only", "after", "limit")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     bank: str
     source: str
     ids_only: bool
-    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: bool = ...) -> None: ...
+    after: int
+    limit: int
+    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: bool = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class ListDocumentsResponse(_message.Message):
-    __slots__ = ("documents",)
+    __slots__ = ("documents", "cursor", "last")
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
     documents: _containers.RepeatedCompositeFieldContainer[Document]
-    def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ...) -> None: ...
+    cursor: int
+    last: bool
+    def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., cursor: _Optional[int] = ..., last: bool = ...) -> None: ...
 
 class DeleteDocumentsRequest(_message.Message):
     __slots__ = ("bank", "ids")

@@ -83,7 +83,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Continues a prompt as it is: no template and no retrieval loop. The last event is `completion`.
+        """Continues a prompt or a chat, with no retrieval loop. The last event is `completion`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,7 +32,6 @@ _ROTATION_SECONDS = 1.0
 _BY_NAME = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.MsaError)
 }
-_BY_CODE = {kind.code: kind for kind in reversed(_BY_NAME.values())}
 
 
 class Remote:
@@ -112,15 +111,15 @@ class Remote:
         """A call that ends with the block."""
         call = self._stub(method)(*([] if method.client_streaming else [request]), metadata=self._metadata)
         send = _send if method.server_streaming else _send_until_refused
-        senders = [asyncio.create_task(send(call, request))] if method.client_streaming else []
+        failures: list[Exception] = []
+        senders = [asyncio.create_task(send(call, request, failures))] if method.client_streaming else []
         try:
             yield call
         except grpc.aio.AioRpcError as error:
             raise self._translate(error) from None
         except asyncio.CancelledError:
-            for sender in senders:
-                if sender.done() and not sender.cancelled() and (cause := sender.exception()):
-                    raise cause from None
+            if failures:
+                raise failures[0] from None
             raise
         finally:
             call.cancel()
@@ -137,23 +136,23 @@ class Remote:
         # A write that meets a dying connection is reported as INTERNAL.
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL):
             return errors.Unavailable(f"can't reach {self._address}: {details.rpartition(': ')[2]}")
-        return _BY_CODE.get(error.code(), errors.MsaError)(f"{self._address}: {details}")
+        return errors.error_for(error.code().value[0])(f"{self._address}: {details}")
 
 
-async def _send(call: Any, requests: AsyncIterator[Any]) -> None:
-    """Feeds a call. If `requests` raises, the call is cancelled, so it never looks complete."""
+async def _send(call: Any, requests: AsyncIterator[Any], failures: list[Exception]) -> None:
+    """Feeds a call. If `requests` raises, that is noted and the call is cancelled, so it never looks complete."""
     try:
         async for request in requests:
             await call.write(request)
         await call.done_writing()
     except (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
         pass  # The call has ended, and its reader gets the status.
-    except Exception:
+    except Exception as error:
+        failures.append(error)
         call.cancel()
-        raise
 
 
-async def _send_until_refused(call: Any, requests: AsyncIterator[Any]) -> None:
+async def _send_until_refused(call: Any, requests: AsyncIterator[Any], failures: list[Exception]) -> None:
     """A server that has failed the call says so in its headers, and waits for us to stop."""
 
     async def wanted(headers: "asyncio.Task[Any]") -> AsyncIterator[Any]:
@@ -163,4 +162,4 @@ async def _send_until_refused(call: Any, requests: AsyncIterator[Any]) -> None:
                 return
 
     async with running(call.initial_metadata()) as headers:
-        await _send(call, wanted(headers))
+        await _send(call, wanted(headers), failures)

@@ -35,11 +35,11 @@ BEARER = ContextVar("bearer", default="")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # Beyond this gRPC itself answers RESOURCE_EXHAUSTED. The services' own limits are lower.
-_MAX_CALLS = 8192
+MAX_CALLS = 8192
 _OPTIONS = [
     # Calls that Python hasn't taken in yet. By default those past a thousand are cancelled, with no reason given.
-    ("grpc.server.max_pending_requests", _MAX_CALLS),
-    ("grpc.server.max_pending_requests_hard_limit", _MAX_CALLS),
+    ("grpc.server.max_pending_requests", MAX_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
     ("grpc.so_reuseport", 0),  # Or a second server would share the port without a word.
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
     # Clients ping, and so do we, so that a frozen caller's calls end and free what they hold.
@@ -67,7 +67,7 @@ class Server:
 
     def __init__(self, host: str, port: int, tls: Tls | None = None) -> None:
         self.tls = tls
-        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
         listen(host, port).close()  # gRPC's own error wouldn't say why.
@@ -115,12 +115,16 @@ def listen(host: str, port: int) -> socket.socket:
         raise Unavailable(f"can't listen on port {port} of {host}: {cause}") from None
 
 
+def bearer_of(authorization: str) -> str:
+    return authorization[7:].strip() if authorization.lower().startswith("bearer ") else ""
+
+
 def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
     async def handle(request: Any, context: Context) -> Any:
         header = next(
             (str(value) for name, value in context.invocation_metadata() or () if name == "authorization"), ""
         )
-        BEARER.set(header[7:].strip() if header.lower().startswith("bearer ") else "")
+        BEARER.set(bearer_of(header))
         try:
             if not method.server_streaming:
                 return await function(request)

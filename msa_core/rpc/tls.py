@@ -1,5 +1,6 @@
 """Certificates from files that may be replaced while a process runs."""
 
+import contextlib
 import logging
 import ssl
 from dataclasses import dataclass
@@ -68,6 +69,26 @@ class Tls:
             )
 
         return grpc.dynamic_ssl_server_credentials(configuration(), configuration, bool(self._files.authority))
+
+    def for_https(self) -> ssl.SSLContext:
+        """Each new connection gets what the files then hold."""
+        pems, latest = self._pems, self._https()
+
+        def choose(connection: ssl.SSLSocket | ssl.SSLObject, _name: str | None, _first: object) -> None:
+            nonlocal pems, latest
+            with contextlib.suppress(OSError):  # They are changing again.
+                if pems != (current := self.current()):
+                    pems, latest = current, self._https()
+            connection.context = latest
+
+        first = self._https()
+        first.sni_callback = choose
+        return first
+
+    def _https(self) -> ssl.SSLContext:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.load_cert_chain(self._files.certificate or "", self._files.key, password="")
+        return context
 
     def _read(self) -> _Pems:
         return _Pems(*(path.read_bytes() if path else None for path in vars(self._files).values()))

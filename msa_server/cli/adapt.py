@@ -8,8 +8,9 @@ import typer
 from msa_core.errors import InvalidArgument, quoted
 from msa_server.cli import loading
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import fields, plural, print_json
+from msa_server.cli.output import plural, print_json
 from msa_server.cli.target import open_target
+from msa_server.messages import fields
 
 
 async def adapt(

@@ -17,10 +17,12 @@ from msa_server.cli import (
     ask,
     banks,
     caches,
+    chat,
     documents,
     evaluate,
     keys,
     node,
+    plan,
     serve,
     shards,
     snapshots,
@@ -28,7 +30,7 @@ from msa_server.cli import (
     upkeep,
 )
 from msa_server.cli.commands import command
-from msa_server.cli.output import say
+from msa_server.terminal import say
 
 _INTERRUPTED = 130
 # At the default of 700, the collector walks all of torch's modules many times while they load.
@@ -56,6 +58,7 @@ def build() -> Any:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, callback=_root)
     commands: dict[str, Callable[..., Any]] = {
         "ask": ask.ask,
+        "chat": chat.chat,
         "search": ask.search,
         "serve": serve.serve,
         "add": documents.add,
@@ -63,6 +66,7 @@ def build() -> Any:
         "rm": documents.remove,
         "ls": documents.list_documents,
         "status": status.status,
+        "plan": plan.plan,
         "eval": evaluate.evaluate,
         "adapt": adapt.adapt,
         "compact": upkeep.compact,

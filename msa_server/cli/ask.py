@@ -8,19 +8,15 @@ import typer
 
 from msa_core.errors import InvalidArgument, MsaError
 from msa_core.proto import api
+from msa_server.cli.answers import conclude, source, stream_answer
 from msa_server.cli.commands import flag
 from msa_server.cli.options import AskOptions, Json, RoutingOptions, Target, count
-from msa_server.cli.output import answer_json, excerpt, fields, finish_reason, hit_json, print_json, safe, say
+from msa_server.cli.output import answer_json, hit_json, print_json
 from msa_server.cli.target import open_target
 from msa_server.files.questions import read_questions
+from msa_server.messages import fields
 from msa_server.services import Api
-
-_UNFINISHED = {
-    "length": "the answer was cut short by --max-tokens or by the model's context",
-    "no_answer": "the model ended without an answer",
-    "max_rounds": "no answer within --max-rounds",
-    "max_injected_tokens": "no answer within --max-injected-tokens",
-}
+from msa_server.terminal import safe, say
 
 
 async def ask(
@@ -39,7 +35,7 @@ async def ask(
         _require_text(texts[0])
     async with open_target(target) as gateway:
         if len(texts) == 1 and not as_json:
-            await _stream(gateway, options.request(texts[0], target.bank))
+            await stream_answer(gateway, options.request(texts[0], target.bank))
         else:
             await _batch(gateway, options.batch(texts, target.bank), as_json)
 
@@ -62,24 +58,13 @@ async def search(
         print_json(fields(response) | {"hits": [hit_json(hit) for hit in response.hits]})
         return
     for hit in response.hits:
-        print(f"{hit.score:7.3f}  {_source(hit)}")
+        print(f"{hit.score:7.3f}  {source(hit)}")
 
 
 def _require_text(question: str) -> None:
     """The gateway checks too, but only after a model has loaded."""
     if not question.strip():
         raise InvalidArgument("the question is empty")
-
-
-async def _stream(gateway: Api, request: api.AskRequest) -> None:
-    async with aclosing(gateway.ask(request)) as events:
-        async for event in events:
-            if event.notice:
-                say(f"note: {event.notice}")
-            elif event.text:
-                print(safe(event.text), end="", flush=True)
-            elif event.HasField("answer"):
-                _conclude(event.answer)
 
 
 async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> None:
@@ -99,24 +84,9 @@ async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> N
                 print(f"> {safe(question)}\n(failed: {safe(response.failure.message)})\n", flush=True)
             else:
                 print(f"> {safe(question)}\n{safe(answer.text)}", end="")
-                _conclude(answer)
+                conclude(answer)
                 print(flush=True)
     if failures:
         first, total = failures[0], len(request.requests)
         which = f"{len(failures)} of {total} questions failed; question {first.index + 1}: " if total > 1 else ""
         raise MsaError(which + first.failure.message)
-
-
-def _conclude(answer: api.Answer) -> None:
-    """What follows an answer's text."""
-    if answer.text:
-        print(flush=True)
-    if reason := _UNFINISHED.get(finish_reason(answer)):
-        say(f"note: {reason}")
-    for citation in answer.citations:
-        print(f"  {_source(citation)}", flush=True)
-
-
-def _source(passage: api.Citation | api.SearchHit) -> str:
-    page = f", page {passage.page}" if passage.page else ""
-    return f"[{passage.number}] {excerpt(passage.id)}{page}: {excerpt(passage.text, 70)}"

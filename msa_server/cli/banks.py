@@ -9,9 +9,10 @@ from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.loading import bank_status
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import fields, plural, print_json
+from msa_server.cli.output import plural, print_json
 from msa_server.cli.tables import print_banks
 from msa_server.cli.target import open_target
+from msa_server.messages import fields
 
 Name = Annotated[str, typer.Argument(help="The bank's name.")]
 

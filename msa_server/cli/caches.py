@@ -8,16 +8,16 @@ from msa_core.errors import quoted
 from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Json
-from msa_server.cli.output import fields, print_json
+from msa_server.cli.output import print_json
 from msa_server.cli.security import Credentials
 from msa_server.cli.tables import print_stats
-from msa_server.services import DEFAULT_PORT
+from msa_server.messages import fields
+from msa_server.services import DEFAULT_ADDRESS
 
 Server = Annotated[str, flag("A running gateway.", metavar="HOST:PORT")]
-_LOCAL = f"127.0.0.1:{DEFAULT_PORT}"
 
 
-async def stats(*, server: Server = _LOCAL, as_json: Json = False, credentials: Credentials) -> None:
+async def stats(*, server: Server = DEFAULT_ADDRESS, as_json: Json = False, credentials: Credentials) -> None:
     """Show what the caches and the schedulers have done, summed over each role's nodes."""
     async with credentials.connect(server) as gateway:
         response = await gateway.get_cache_stats(api.GetCacheStatsRequest())
@@ -27,7 +27,7 @@ async def stats(*, server: Server = _LOCAL, as_json: Json = False, credentials: 
         print_stats(response)
 
 
-async def reset(*, server: Server = _LOCAL, as_json: Json = False, credentials: Credentials) -> None:
+async def reset(*, server: Server = DEFAULT_ADDRESS, as_json: Json = False, credentials: Credentials) -> None:
     """Empty every cache, and end all sessions."""
     async with credentials.connect(server) as gateway:
         await gateway.reset_cache(api.ResetCacheRequest())
@@ -37,7 +37,7 @@ async def reset(*, server: Server = _LOCAL, as_json: Json = False, credentials: 
 async def evict(
     *,
     session: Annotated[str, typer.Argument(help="The session's id.")],
-    server: Server = _LOCAL,
+    server: Server = DEFAULT_ADDRESS,
     as_json: Json = False,
     credentials: Credentials,
 ) -> None:

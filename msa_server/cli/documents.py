@@ -13,10 +13,12 @@ from msa_server.cli import loading, syncing
 from msa_server.cli.commands import flag
 from msa_server.cli.conditions import parse_assignments
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import document_json, excerpt, fields, plural, print_json, safe
+from msa_server.cli.output import document_json, excerpt, plural, print_json
 from msa_server.cli.target import open_target
 from msa_server.files.corpus import Reading
 from msa_server.files.opening import STDIN
+from msa_server.messages import fields
+from msa_server.terminal import safe
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,12 @@ from msa_core.tasks import all_of
 from msa_server import metrics
 from msa_server.cli.commands import flag
 from msa_server.cli.options import AskOptions, Json, Target, count
-from msa_server.cli.output import print_json, say
-from msa_server.cli.progress import Bars
+from msa_server.cli.output import print_json
 from msa_server.cli.target import open_target
 from msa_server.files.questions import Case, read_questions
+from msa_server.progress import Bars
 from msa_server.services import Api
+from msa_server.terminal import say
 
 # Enough passages to find sixteen documents among, even if each has several.
 _HITS = 128

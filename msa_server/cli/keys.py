@@ -12,11 +12,13 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Catalog, Json
-from msa_server.cli.output import fields, print_json, say
+from msa_server.cli.output import print_json
 from msa_server.cli.security import Credentials
 from msa_server.cli.tables import print_keys
 from msa_server.launcher.layout import catalog_file
-from msa_server.services import DEFAULT_PORT, Api
+from msa_server.messages import fields
+from msa_server.services import DEFAULT_ADDRESS, Api
+from msa_server.terminal import say
 
 if TYPE_CHECKING:
     from msa_server.gateway.access.keyring import KeyCalls
@@ -37,7 +39,7 @@ class Keeper:
     async def open(self) -> AsyncIterator["Api | KeyCalls"]:
         location = self.catalog or (self.data and catalog_file(self.data.expanduser()))
         if self.server or not location:
-            async with self.credentials.connect(self.server or f"127.0.0.1:{DEFAULT_PORT}") as gateway:
+            async with self.credentials.connect(self.server or DEFAULT_ADDRESS) as gateway:
                 yield gateway
             return
         from msa_server.gateway.access.keyring import KeyCalls

@@ -7,25 +7,27 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, TypeAlias
 
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.server import Server, listen
-from msa_core.tasks import running
+from msa_core.tasks import all_of, running
 from msa_server.cli import loading, upkeep
 from msa_server.cli.commands import flag
 from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
-from msa_server.cli.output import say
 from msa_server.cli.security import EdgeTls, Insecure, is_loopback
 from msa_server.files.corpus import Corpus
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.services import DEFAULT_PORT
+from msa_server.terminal import say
 
 if TYPE_CHECKING:
     from msa_server.gateway.service import Gateway
+    from msa_server.http.server import HttpServer
 
 Opening: TypeAlias = Callable[[], AbstractAsyncContextManager["Gateway"]]
 
 _HEALTH_SECONDS = 0.2
+_HTTP_PORT = 8000
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,19 @@ class Listening:
     tls: EdgeTls
     host: Host = "127.0.0.1"
     grpc_port: Port = DEFAULT_PORT
-    http_port: Annotated[int | None, flag("A port for GET /health.")] = None
+    http: Annotated[bool, flag("Serve the web page, the OpenAI API and REST.")] = True
+    http_port: Annotated[int | None, flag(f"Their port. Default: {_HTTP_PORT}, or a free one if that is taken.")] = None
+    http_host: Annotated[
+        list[str] | None, flag("A DNS name that a server without keys is called by. May be repeated.", metavar="NAME")
+    ] = None
     insecure: Insecure = False
     drain_seconds: DrainSeconds = DRAIN_SECONDS
 
     def require_free(self) -> None:
         """So that a busy port or a bad certificate fails before a model downloads."""
         self.tls.open()
+        if self.http_port is not None and not self.http:
+            raise InvalidArgument("--http-port can't go with --no-http")
         if self.http_port and self.http_port == self.grpc_port:
             raise InvalidArgument(f"--grpc-port and --http-port are both {self.grpc_port}")
         for port in (self.grpc_port, self.http_port or 0) if is_loopback(self.host) else ():
@@ -52,6 +60,8 @@ class Listening:
             async with contextlib.AsyncExitStack() as stack:
                 gateway = await stack.enter_async_context(opening())
                 server = await self._listen(gateway, stack)
+                http = [await self._listen_http(gateway, server, stack)] if self.http else []
+                say(f"Serving gRPC on {server.address}")
                 async with (
                     running(_report_health(gateway, server)),
                     running(_start_up(gateway, corpus, bank)) as starting,
@@ -62,7 +72,7 @@ class Listening:
                         await starting
                         await told
                 gateway.draining = True
-                await server.drain(self.drain_seconds)
+                await all_of([server.drain(self.drain_seconds), *(web.drain(self.drain_seconds) for web in http)])
 
         shutdown.serve(run)
 
@@ -80,13 +90,20 @@ class Listening:
         gateway.address, gateway.starting = server.address, True
         services = dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring))
         await stack.enter_async_context(server.serving(services))
-        if self.http_port is not None:
-            from msa_server.gateway.http import serving_http
+        return server
 
-            listener = stack.enter_context(listen(self.host, self.http_port))
-            await stack.enter_async_context(serving_http(gateway, listener))
-            say(f"Serving HTTP on port {listener.getsockname()[1]}")
-        say(f"Serving gRPC on {server.address}")
+    async def _listen_http(self, gateway: "Gateway", grpc: Server, stack: contextlib.AsyncExitStack) -> "HttpServer":
+        from msa_server.http.server import HttpServer
+
+        try:
+            listener = listen(self.host, _HTTP_PORT if self.http_port is None else self.http_port)
+        except Unavailable:
+            if self.http_port is not None:
+                raise
+            listener = listen(self.host, 0)
+        server = HttpServer(gateway, stack.enter_context(listener), grpc.tls, self.http_host or ())
+        await stack.enter_async_context(server.serving())
+        say(f"Serving HTTP on port {listener.getsockname()[1]}; the web page is at {server.url}")
         return server
 
 

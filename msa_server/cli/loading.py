@@ -1,18 +1,18 @@
 """Loads corpora into a bank, and says what became of them."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msa_core.errors import InvalidArgument, quoted
+from msa_core.errors import InvalidArgument, MsaError, quoted
 from msa_core.proto import api
 from msa_server.cli.options import BankOptions
-from msa_server.cli.output import plural, say
-from msa_server.cli.progress import watching
-from msa_server.client import put_requests
-from msa_server.files.corpus import KINDS, Corpus, Reading
+from msa_server.cli.output import plural
+from msa_server.client.uploading import documents_of, streamed
+from msa_server.files.corpus import Corpus, Reading, require_documents
+from msa_server.progress import watching
 from msa_server.services import Api
+from msa_server.terminal import say
 
 if TYPE_CHECKING:
     from msa_server.gateway.service import Gateway
@@ -24,13 +24,12 @@ _PROBLEMS_SHOWN = 20
 def open_corpora(paths: Iterable[Path], reading: Reading | None = None) -> list[Corpus]:
     """Fails, before any model loads, if there are files and none gives a document."""
     corpora = [Corpus(path, reading) for path in paths]
-    if not any(corpus.peek() for corpus in corpora):
-        if problems := [problem for corpus in corpora for problem in corpus.problems]:
-            for problem in problems[1:_PROBLEMS_SHOWN]:
-                say(f"warning: {problem}")
-            raise problems[0]
-        if barren := next((corpus for corpus in corpora if corpus.skipped), None):
-            raise InvalidArgument(f"{barren.path} holds no text; the kinds that are read are {' '.join(KINDS)}")
+    try:
+        require_documents(corpora)
+    except MsaError:
+        for problem in [problem for corpus in corpora for problem in corpus.problems][1:_PROBLEMS_SHOWN]:
+            say(f"warning: {problem}")
+        raise
     return corpora
 
 
@@ -44,12 +43,8 @@ async def put(
 
 
 async def preload(gateway: "Gateway", corpus: Corpus, options: BankOptions) -> None:
-    def gone(id: str) -> bool:
-        # An empty corpus is more likely a missing mount than a wish to delete everything.
-        return corpus.count > 0 and corpus.lacks(id)
-
     async with watching(gateway, options.bank):
-        outcome = await gateway.preload(_requests([corpus], options, False), corpus.source, gone)
+        outcome = await gateway.preload(_requests([corpus], options, False), corpus.source, corpus.has_lost)
     if outcome.added or outcome.replaced:
         say(summary(outcome))
     if outcome.conflicts:
@@ -78,26 +73,9 @@ async def bank_status(gateway: Api, name: str) -> api.BankStatus:
     return next((bank for bank in banks if bank.name == name), api.BankStatus())
 
 
-async def _requests(
-    corpora: list[Corpus], options: BankOptions, dry_run: bool
-) -> AsyncIterator[api.PutDocumentsRequest]:
-    """Files are parsed on another thread, a message at a time, so a server goes on answering."""
-    requests = put_requests(options.bank, _documents(corpora), options.settings())
-    while (request := await asyncio.to_thread(next, requests, None)) is not None:
-        request.dry_run = dry_run
-        yield request
-
-
-def _documents(corpora: list[Corpus]) -> Iterator[api.Document]:
-    """Each corpus checks its own ids. This catches the same id in two of them."""
-    for index, corpus in enumerate(corpora):
-        for document in corpus:
-            earlier = next((other for other in corpora[:index] if document.id in other), None)
-            if earlier is None:
-                yield document
-            elif earlier.source != corpus.source:
-                problem = f"{corpus.path}: the id {quoted(document.id)} is also in {earlier.path}, which comes first"
-                corpus.problems.append(InvalidArgument(problem))
+def _requests(corpora: list[Corpus], options: BankOptions, dry_run: bool) -> AsyncIterator[api.PutDocumentsRequest]:
+    head = api.PutDocumentsRequest(bank=options.bank, settings=options.settings(), dry_run=dry_run)
+    return streamed(head, documents_of(corpora))
 
 
 def _conflicts(outcome: api.PutDocumentsResponse) -> str:

@@ -12,10 +12,10 @@ from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_core.rpc.server import Server
 from msa_server.cli.commands import flag
 from msa_server.cli.options import DrainSeconds, Host, ModelOptions, NodeOptions, Port, count
-from msa_server.cli.output import say
 from msa_server.cli.security import Insecure, NodeTls, is_loopback
 from msa_server.launcher import supervision
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
+from msa_server.terminal import say
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """The groups of flags that several commands share."""
 
-from contextlib import closing
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated
@@ -16,10 +14,10 @@ from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
 from msa_server.cli.conditions import parse_conditions
-from msa_server.cli.progress import Bars
 from msa_server.cli.security import Credentials
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
 from msa_server.launcher.layout import catalog_file
+from msa_server.progress import open_checkpoint
 from msa_server.services import DEFAULT_BANK
 
 _INT32 = 2**31 - 1
@@ -45,9 +43,7 @@ class ModelOptions:
     revision: Annotated[str | None, flag("The hub branch, tag or commit.")] = None
 
     def open(self, device: str = "auto") -> Checkpoint:
-        name = self.model or default_model(device)
-        with closing(Bars()) as bars:
-            return Checkpoint.open(name, self.revision, partial(bars.show, f"Downloading {name}"))
+        return open_checkpoint(self.model or default_model(device), self.revision)
 
 
 @dataclass(frozen=True)
@@ -124,9 +120,7 @@ class LocalOptions:
     def data_folder(self, checkpoint: Checkpoint) -> Path:
         if self.data:
             return self.data.expanduser()
-        # With a corpus the folder is only a cache, so other settings get another one instead of an error.
-        variant = f"{self.node.dtype} {self.bank.settings().SerializeToString().hex()}" if self.corpus else ""
-        return default_data(checkpoint, self.corpus, variant)
+        return default_data(checkpoint, self.corpus, self.node.dtype, self.bank.settings())
 
 
 @dataclass(frozen=True)
@@ -204,6 +198,9 @@ class AskOptions:
     session: Annotated[str, flag("Keep the request's cache under this name, to be evicted last.", metavar="ID")] = ""
     session_seconds: Annotated[float | None, flag("How long a session lasts. Default: 600.")] = None
     priority: Annotated[int, flag("Lower goes first, with --scheduling priority.", min=-100, max=100)] = 0
+    explain: Annotated[bool, flag("Also print the rounds, what each layer chose, and the timings.", "--explain")] = (
+        False
+    )
     concurrency: Annotated[int, count("Questions in flight at once.")] = 16
 
     def request(self, question: str, bank: str) -> api.AskRequest:
@@ -223,6 +220,7 @@ class AskOptions:
             history=[api.Turn(role=role, text=text) for role, text in zip(cycle(_ROLES), self.turn or ())],
             session=api.Session(id=self.session, ttl_seconds=self.session_seconds),
             priority=self.priority,
+            explain=self.explain,
             max_rounds=self.max_rounds,
             max_injected_tokens=self.max_injected_tokens,
         )

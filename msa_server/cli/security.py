@@ -9,7 +9,7 @@ from typing import Annotated
 from msa_core.errors import InvalidArgument
 from msa_core.rpc.tls import NODE_NAME, Tls, TlsFiles
 from msa_server.cli.commands import flag
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from msa_server.services import Api
 
 Insecure = Annotated[bool, flag("Listen beyond loopback though anybody who connects is let in.", "--insecure")]

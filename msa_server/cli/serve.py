@@ -13,12 +13,12 @@ from msa_server.cli import loading
 from msa_server.cli.commands import flag
 from msa_server.cli.listening import Listening
 from msa_server.cli.options import BankOptions, Catalog, LocalOptions, ModelOptions, count
-from msa_server.cli.output import say
 from msa_server.cli.security import NodeTls
 from msa_server.files.extraction import read_plain
 from msa_server.files.opening import open_file
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
+from msa_server.terminal import say
 
 
 @dataclass(frozen=True)

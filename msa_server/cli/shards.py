@@ -8,9 +8,10 @@ import typer
 from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Background, Json, Target
-from msa_server.cli.output import fields, print_json
+from msa_server.cli.output import print_json
 from msa_server.cli.tables import print_shards
 from msa_server.cli.target import open_target, or_default_server, require_server
+from msa_server.messages import fields
 from msa_server.services import Api
 
 

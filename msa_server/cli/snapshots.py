@@ -15,10 +15,12 @@ from msa_core.proto import api
 from msa_core.rpc.services import FRAME_BYTES
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import fields, plural, print_json, say, size
-from msa_server.cli.progress import Bars
+from msa_server.cli.output import plural, print_json, size
 from msa_server.cli.target import open_target
 from msa_server.files.opening import STDIN
+from msa_server.messages import fields
+from msa_server.progress import Bars
+from msa_server.terminal import say
 
 
 async def snapshot(

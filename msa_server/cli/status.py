@@ -5,9 +5,11 @@ import asyncio
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.cli.options import Json, Target
-from msa_server.cli.output import fields, print_json, safe
+from msa_server.cli.output import print_json
 from msa_server.cli.tables import print_banks, print_nodes, print_shards
 from msa_server.cli.target import open_target, or_default_server
+from msa_server.messages import fields
+from msa_server.terminal import safe
 
 _TIMEOUT_SECONDS = 15
 

@@ -1,30 +1,33 @@
 """Nodes, shards and banks as tables for people."""
 
+import sys
 from collections.abc import Iterable
 
 from rich.console import Console
 from rich.table import Table
 
 from msa_core.proto import api
-from msa_server.cli.output import fields, plural, safe, size
+from msa_server.cli.output import plural, size
+from msa_server.messages import fields
+from msa_server.terminal import safe
 
 
 def print_nodes(nodes: Iterable[api.NodeStatus]) -> None:
-    _print_table(
-        ("node", "address", "pid", "device", "holds", "state"),
-        [(n.role, n.address, n.pid, n.device, _holdings(n), n.problem or "healthy") for n in nodes],
+    print_table(
+        ("node", "address", "pid", "device", "running", "waiting", "holds", "state"),
+        [(n.role, n.address, n.pid, n.device, *_requests(n), _holdings(n), n.problem or "healthy") for n in nodes],
     )
 
 
 def print_banks(banks: Iterable[api.BankStatus]) -> None:
-    _print_table(
+    print_table(
         ("bank", "documents", "passages", "passage tokens", "state"),
         [(b.name, b.documents, b.passages, b.settings.passage_tokens or "whole", _state(b)) for b in banks],
     )
 
 
 def print_shards(shards: Iterable[api.ShardStatus]) -> None:
-    _print_table(
+    print_table(
         ("shard", "chunks", "healthy replicas", "state"),
         [(s.shard, f"{s.chunks:,}", s.healthy_replicas, fields(s)["state"]) for s in shards],
     )
@@ -35,7 +38,7 @@ def print_stats(stats: api.GetCacheStatsResponse) -> None:
         return f"{value:.1%}" if name.endswith("rate") else size(int(value)) if name.endswith("bytes") else f"{value:,}"
 
     prefill, decode = fields(stats.prefill), fields(stats.decode)
-    _print_table(
+    print_table(
         ("", "prefill", "decode"),
         [(name.replace("_", " "), shown(name, prefill[name]), shown(name, decode[name])) for name in prefill],
     )
@@ -45,10 +48,16 @@ def print_keys(keys: Iterable[api.Key]) -> None:
     def grants(key: api.Key) -> str:
         return " ".join(f"{fields(grant)['scope']}:{grant.bank}" for grant in key.grants)
 
-    _print_table(("key", "grants", "requests a second"), [(k.name, grants(k), k.rate or "no limit") for k in keys])
+    print_table(("key", "grants", "requests a second"), [(k.name, grants(k), k.rate or "no limit") for k in keys])
+
+
+def _requests(node: api.NodeStatus) -> tuple[object, object]:
+    return (node.requests_running, node.requests_waiting) if node.HasField("stats") else ("", "")
 
 
 def _holdings(node: api.NodeStatus) -> str:
+    if node.role == "prefill":
+        return f"{size(node.stats.cache_bytes)} cached"
     if node.role == "memory":
         return f"shard {node.shard}, {node.chunks:,} chunks"
     return f"{node.kv_blocks_in_use:,} of {node.kv_blocks_total:,} blocks" if node.role == "decode" else ""
@@ -66,8 +75,11 @@ def _state(bank: api.BankStatus) -> str:
     return f"{bank.failed_passages:,} passages failed" if bank.failed_passages else "ready"
 
 
-def _print_table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
+def print_table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> None:
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*(safe(str(cell)) for cell in row))
-    Console(markup=False, highlight=False, emoji=False).print(table)
+    for column in table.columns:
+        column.overflow = "fold"
+    # In a pipe or a log, a row stays on one line.
+    Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000).print(table)

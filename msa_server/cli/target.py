@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import threading
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from msa_server.cli import loading
 from msa_server.cli.options import Target
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
-from msa_server.services import DEFAULT_PORT, Api
+from msa_server.services import DEFAULT_ADDRESS, Api
 
 
 @contextlib.asynccontextmanager
@@ -42,7 +43,7 @@ def or_default_server(target: Target) -> Target:
     local = target.local
     if target.server or local.model.model or local.data or local.corpus or local.catalog:
         return target
-    return replace(target, server=f"127.0.0.1:{DEFAULT_PORT}")
+    return replace(target, server=DEFAULT_ADDRESS)
 
 
 def require_server(target: Target, background: bool) -> None:
@@ -53,6 +54,9 @@ def require_server(target: Target, background: bool) -> None:
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
     """asyncio defers Ctrl-C to the next await, and a download has none."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         yield

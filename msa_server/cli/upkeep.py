@@ -6,10 +6,12 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Background, Json, Target
-from msa_server.cli.output import fields, plural, print_json, say, size
-from msa_server.cli.progress import watching
+from msa_server.cli.output import plural, print_json, size
 from msa_server.cli.target import open_target, require_server
+from msa_server.messages import fields
+from msa_server.progress import watching
 from msa_server.services import Api
+from msa_server.terminal import say
 
 
 async def compact(*, as_json: Json = False, target: Target) -> None:

@@ -3,7 +3,8 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -84,18 +85,25 @@ class Corpus:
         is_path = id.startswith(f"{self._folder}/") and kind_of(Path(id.partition("#")[0])) in KINDS
         return is_path or not self._records_unread
 
+    def has_lost(self, id: str) -> bool:
+        """As `lacks`, but an empty corpus is more likely a missing mount than a wish to delete everything."""
+        return self.count > 0 and self.lacks(id)
+
     def _read(self) -> Iterator[api.Document]:
         try:
-            if self.path != STDIN and self.path.is_dir():
-                yield from self._read_folder()
-            elif self.path == STDIN or self.path.exists():
-                yield from self._read_file(self.path, "stdin" if self.path == STDIN else _printable(self.path.name))
-            else:
-                raise NotFound(f"there is no file or folder {self.path}")
+            yield from self._read_all()
             if self._unseen_columns and self._ids:
                 raise InvalidArgument(f'no row of {self.path} has the metadata column "{self._unseen_columns[0]}"')
         except MsaError as error:
             self.problems.append(error)
+
+    def _read_all(self) -> Iterator[api.Document]:
+        if self.path != STDIN and self.path.is_dir():
+            return self._read_folder()
+        if self.path != STDIN and not self.path.exists():
+            raise NotFound(f"there is no file or folder {self.path}")
+        id = "stdin" if self.path == STDIN else _printable(self.path.name)
+        return self._read_file(open_file(self.path, self._reading.kind), id)
 
     def _read_folder(self) -> Iterator[api.Document]:
         root = self.path
@@ -119,7 +127,7 @@ class Corpus:
                     self.skipped.append(id)
                     continue
                 try:
-                    yield from self._read_file(path, id)
+                    yield from self._read_file(open_file(path), id)
                 except MsaError as error:
                     self._miss(id, records=kind in RECORD_READERS)
                     if isinstance(error, MissingField):
@@ -127,8 +135,8 @@ class Corpus:
                     else:
                         self.problems.append(error)
 
-    def _read_file(self, path: Path, id: str) -> Iterator[api.Document]:
-        with open_file(path, None if self._folder else self._reading.kind) as file:
+    def _read_file(self, opening: AbstractContextManager[File], id: str) -> Iterator[api.Document]:
+        with opening as file:
             kind = file.kind or _sniff(file)
             if kind in RECORD_READERS:
                 yield from self._read_records(RECORD_READERS[kind](file, self._reading.text), id)
@@ -195,6 +203,15 @@ class Corpus:
     def _miss(self, id: str, records: bool) -> None:
         self._unread.add(id)
         self._records_unread |= records
+
+
+def require_documents(corpora: Sequence[Corpus]) -> None:
+    """Raises if there are files, and none gives a document."""
+    if not any(corpus.peek() for corpus in corpora):
+        if problems := [problem for corpus in corpora for problem in corpus.problems]:
+            raise problems[0]
+        if barren := next((corpus for corpus in corpora if corpus.skipped), None):
+            raise InvalidArgument(f"{barren.path} holds no text; the kinds that are read are {' '.join(KINDS)}")
 
 
 def _sniff(file: File) -> str:

@@ -8,7 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO
 
 from msa_core.errors import InvalidArgument, NotFound
@@ -38,34 +38,43 @@ class File:
         return head
 
 
-def kind_of(path: Path) -> str:
+def kind_of(path: PurePath) -> str:
     return (path.with_suffix("") if path.suffix.lower() == ".gz" else path).suffix.lower()
 
 
 @contextlib.contextmanager
 def open_file(path: Path, kind: str | None = None) -> Iterator[File]:
-    """What can't seek, or is compressed, goes through a temporary file and never through memory."""
     name = "standard input" if path == STDIN else str(path)
     try:
-        with contextlib.ExitStack() as stack:
-
-            def spooled(source: IO[bytes] | gzip.GzipFile, packed: int = 0) -> IO[bytes]:
-                copy = stack.enter_context(tempfile.TemporaryFile())
-                while piece := source.read(1 << 20):
-                    copy.write(piece)
-                    if packed:
-                        require_unpacked(name, copy.tell(), packed)
-                return copy
-
-            data = spooled(sys.stdin.buffer) if path == STDIN else stack.enter_context(path.open("rb"))
-            file = File(name, kind or kind_of(path), data if data.seekable() else spooled(data))
-            if file.head(2) == _GZIP:
-                file = File(name, file.kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
-            file.data.seek(0)
+        with (
+            contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as data,
+            open_data(name, kind or kind_of(path), data, once=path == STDIN) as file,
+        ):
             yield file
     except FileNotFoundError:
         raise NotFound(f"there is no file {name}") from None
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InvalidArgument(f"{name} is a damaged gzip file: {error}") from None
     except OSError as error:
         raise InvalidArgument(f"can't read {name}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def open_data(name: str, kind: str, data: IO[bytes], once: bool = False) -> Iterator[File]:
+    """What can be read only `once`, or is compressed, goes through a temporary file and never through memory."""
+    with contextlib.ExitStack() as stack:
+
+        def spooled(source: IO[bytes] | gzip.GzipFile, packed: int = 0) -> IO[bytes]:
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            while piece := source.read(1 << 20):
+                copy.write(piece)
+                if packed:
+                    require_unpacked(name, copy.tell(), packed)
+            return copy
+
+        file = File(name, kind, spooled(data) if once or not data.seekable() else data)
+        if file.head(2) == _GZIP:
+            try:
+                file = File(name, kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
+            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+                raise InvalidArgument(f"{name} is a damaged gzip file: {error}") from None
+        file.data.seek(0)
+        yield file

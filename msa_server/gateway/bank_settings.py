@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint import Architecture
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 
@@ -23,7 +23,7 @@ class BankSettings:
     router_head_dim: int = 0
 
     @classmethod
-    def defaults(cls, checkpoint: Checkpoint) -> Self:
+    def defaults(cls, checkpoint: Architecture) -> Self:
         if native := checkpoint.native:
             return cls(min(2048, checkpoint.max_positions // 2), native.cosine, True, native.layers)
         layers = tuple(layer for layer in _ADAPTED_LAYERS if layer < checkpoint.depth)
@@ -36,7 +36,7 @@ class BankSettings:
     def to_proto(self) -> api.BankSettings:
         return api.BankSettings(**vars(self))
 
-    def overridden_by(self, message: api.BankSettings, checkpoint: Checkpoint) -> Self:
+    def overridden_by(self, message: api.BankSettings, checkpoint: Architecture) -> Self:
         given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
         if message.router_layers:
             given["router_layers"] = tuple(sorted(set(message.router_layers)))
@@ -51,7 +51,7 @@ class BankSettings:
             raise InvalidArgument(f"passage_tokens must be between 0 and {checkpoint.max_positions // 2}")
         return settings
 
-    def _check_router(self, checkpoint: Checkpoint) -> None:
+    def _check_router(self, checkpoint: Architecture) -> None:
         heads, head_dim, hidden = self.router_heads, self.router_head_dim, checkpoint.hidden_size
         if not self.cosine:
             raise InvalidArgument("an adapted router always scores by cosine")

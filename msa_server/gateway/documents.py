@@ -1,5 +1,6 @@
 """The public document calls."""
 
+import sys
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -43,12 +44,15 @@ class Documents(BankCalls):
         return api.GetDocumentResponse(document=document, numbers=numbers)
 
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
-        bank, after = await self.context.bank(request.bank), 0
+        bank, after = await self.context.bank(request.bank), request.after
+        left = limits.require_between("limit", request.limit, 0, limits.BATCH) or sys.maxsize
         source = request.source if request.HasField("source") else None
-        while rows := await self.context.catalog.read(_page, bank, after, source, request.ids_only):
-            after = rows[-1].version
-            documents = (api.Document(id=row.id) if request.ids_only else reading.document_of(row) for row in rows)
-            yield api.ListDocumentsResponse(documents=documents)
+        while left and (rows := await self.context.catalog.read(_page, bank, after, source, request.ids_only)):
+            sent, later = rows[:left], rows[left:]
+            after, left = sent[-1].version, left - len(sent)
+            more = bool(later) or await self.context.catalog.read(reading.any_after, bank, after, source)
+            documents = (api.Document(id=row.id) if request.ids_only else reading.document_of(row) for row in sent)
+            yield api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)

@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeAlias
 
 from msa_core.errors import MsaError
-from msa_core.proto import api, node
+from msa_core.proto import node
+from msa_core.routing import pin_selections
 from msa_core.sampling import Stopping
 from msa_server.gateway.attempts import RETRIED, Attempts
 from msa_server.gateway.decode_stream import DecodeStream
@@ -20,8 +21,7 @@ Open: TypeAlias = Callable[[node.Start, contextlib.AsyncExitStack], Awaitable[tu
 
 class Generation:
     def __init__(self, start: node.Start, open: Open, attempts: Attempts, max_positions: int) -> None:
-        self.round = api.Round()
-        self.cached_slots = 0
+        self.prefilled = node.Prefilled()
         self.moves = 0
         self._start = node.Start()
         self._start.CopyFrom(start)
@@ -37,10 +37,8 @@ class Generation:
 
     async def prefill(self) -> None:
         """Waits until a decode node has the prompt's KV."""
-        _, prefilled = await self._begin()
-        self.round, self.cached_slots, prompt = prefilled.round, prefilled.cached_slots, self._start.prompt
-        if prompt.HasField("memory") and not prompt.memory.given:
-            prompt.memory.given.extend(self.round.selections)
+        _, self.prefilled = await self._begin()
+        pin_selections(self._start.prompt, self.prefilled.round)
 
     async def tokens(self) -> AsyncIterator[node.Token]:
         """Up to the one with a finish reason. After a rewind it goes on with the new ones."""

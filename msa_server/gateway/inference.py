@@ -41,12 +41,12 @@ class Inference:
             run.refresh = view.refresh
             loop = (NativeLoop if self.context.checkpoint.native else AdaptedLoop)(view, run, question)
             with view.pinned():
-                async with aclosing(self._events(loop, view, run, question)) as events:
+                async with aclosing(self._events(loop, view, run, question, request.explain)) as events:
                     async for event in events:
                         yield event
 
     async def _events(
-        self, loop: NativeLoop | AdaptedLoop, view: View, run: Run, question: Question
+        self, loop: NativeLoop | AdaptedLoop, view: View, run: Run, question: Question, explain: bool
     ) -> Stream[api.AskResponse]:
         """The loop's events, gathered into the last."""
         answer = api.Answer(question=question.text, notices=view.notices)
@@ -58,16 +58,21 @@ class Inference:
                     case "notice":
                         answer.notices.append(event.notice)
                     case "round":
+                        if explain:
+                            await view.name_documents(event.round)
                         answer.rounds.append(event.round)
                     case "citation":
                         answer.citations.append(event.citation)
                     case "text":
                         answer.text += event.text
+                        event.usage.CopyFrom(run.usage)
                     case "answer":
                         answer.missing_shards.extend(sorted(view.missing_shards))
                         for notice in view.partial_notices():
                             answer.notices.append(notice)
                             yield api.AskResponse(notice=notice)
+                        for routed, timings in zip(answer.rounds, run.rounds, strict=True) if explain else ():
+                            routed.timings.CopyFrom(timings)
                         event.answer.MergeFrom(answer)
                         event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.timings()))
                 yield event

@@ -10,6 +10,7 @@ from pathlib import Path
 from msa_core.checkpoint import Checkpoint
 from msa_core.fingerprint import Fingerprint
 from msa_core.folders import cache_folder
+from msa_core.proto import api
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -19,8 +20,9 @@ def default_model(device: str) -> str:
     return CUDA_MODEL if device.startswith("cuda") or (device == "auto" and _has_cuda()) else CPU_MODEL
 
 
-def default_data(checkpoint: Checkpoint, corpus: Path | None, variant: str) -> Path:
-    """One folder per corpus, model and `variant`, which stands for all else that changes the encoding."""
+def default_data(checkpoint: Checkpoint, corpus: Path | None, dtype: str, settings: api.BankSettings) -> Path:
+    """One folder per corpus and model. With a corpus it is only a cache, so other settings get another one too."""
+    variant = f"{dtype} {settings.SerializeToString().hex()}" if corpus else ""
     fingerprint = Fingerprint.of(checkpoint)
     source = corpus.expanduser().resolve() if corpus else Path("default")
     key = ascii((str(source), fingerprint.weights, fingerprint.config, fingerprint.tokenizer, variant))

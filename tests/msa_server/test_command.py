@@ -4,10 +4,14 @@ import contextlib
 import json
 import os
 import pickle
+import pty
+import re
+import select
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 
@@ -26,7 +30,9 @@ QUESTION = tiny.CASES[0]["question"]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
-    with daemon(folder / "log", *CLUSTER, "--data", folder, "--corpus", tiny.CORPUS_FILE, "--http-port=0") as server:
+    with daemon(
+        folder / "log", *CLUSTER, "--data", folder, "--corpus", tiny.CORPUS_FILE, "--http", "--http-port=0"
+    ) as server:
         server.wait_for("Ready")
         yield server
 
@@ -59,6 +65,51 @@ def test_ask_prints_a_line_per_question_in_order(server):
 
 def test_ask_prints_the_answer_and_its_sources_for_people(server):
     assert msa("ask", "--server", server.address, QUESTION).stdout == f"Orla Venn\n  [26] 26: {tiny.CORPUS[26]}\n"
+
+
+def test_explain_prints_rounds_selections_and_timings(server):
+    printed = msa("ask", "--explain", "--server", server.address, QUESTION).stdout
+    assert re.search(r"Round 2: routing \d.*prefill \d.*decode \d", printed) and "in all, first token after" in printed
+    assert re.search(r"^26 +26 +2-3 +[\d.]+ +yes", printed, re.MULTILINE)
+    [answer] = msa_json("ask", "--explain", "--server", server.address, QUESTION)
+    assert answer["rounds"][0]["routing"]["2"][0]["id"] == "26" and answer["rounds"][0]["timings"]["decode_seconds"]
+
+
+def test_chat_remembers_forgets_and_outlives_ctrl_c(server):
+    def reply(keys):
+        """What is printed until the next prompt."""
+        os.write(terminal, keys.encode())
+        printed = b""
+        while not printed.endswith(b"\n> "):
+            assert select.select([terminal], [], [], 60)[0], printed
+            printed += re.sub(rb"\x1b\[[?0-9]*[a-z]", b"", os.read(terminal, 4096))
+        return printed.decode()
+
+    def tokens_in(question):
+        return int(re.search(r"(\d+) tokens in", reply(f"{question}\n"))[1])
+
+    terminal, own = pty.openpty()
+    command = [*COMMAND, "chat", "--server", server.address, "--max-rounds=1", "--max-tokens=20"]
+    with subprocess.Popen(command, stdin=own, stdout=own, stderr=own) as chat:
+        try:
+            assert "/clear" in reply("") and "[26]" in reply(f"{QUESTION}\n")
+            reply("/explain\n")
+            remembering = tokens_in(QUESTION)
+            reply("/clear\n")
+            assert tokens_in(QUESTION) < remembering
+
+            server.process.send_signal(signal.SIGSTOP)
+            threading.Timer(0.5, chat.send_signal, [signal.SIGINT]).start()
+            assert "(stopped)" in reply("anything\n")
+            server.process.send_signal(signal.SIGCONT)
+            assert "[26]" in reply("/clear\n") + reply(f"{QUESTION}\n")
+            os.write(terminal, b"/quit\n")
+            assert chat.wait(20) == 0
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+            chat.kill()
+            os.close(own)
+            os.close(terminal)
 
 
 def test_a_terminal_that_lacks_a_character_gets_an_escape(server):
@@ -260,7 +311,7 @@ def test_eval_reads_the_references_question_files(server, tmp_path):
         (["gateway", "--nodes=127.0.0.1:{closed}"], "needs a catalog"),
         (["ask", "--wrong"], "--wrong"),
         (["serve", *MODEL, "--grpc-port={busy}"], "already in use"),
-        (["serve", *MODEL, "--grpc-port=0", "--http-port={busy}"], "already in use"),
+        (["serve", *MODEL, "--grpc-port=0", "--http", "--http-port={busy}"], "already in use"),
         (["node", "memory", "--data={tmp}", "--grpc-port={busy}"], "already in use"),
         (["ls", *MODEL, "--data={data}"], "another process is serving"),
     ],

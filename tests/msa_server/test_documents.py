@@ -3,7 +3,7 @@ import pytest
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
 from msa_core.tasks import stream_of
-from msa_server.client import put_requests
+from msa_server.client.uploading import put_requests
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank
 from msa_server.gateway.answering.view import View

@@ -14,7 +14,7 @@ from msa_core.proto import api, node
 from msa_core.rpc.server import Server
 from msa_core.sampling import Stopping
 from msa_core.tasks import cancel
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from msa_server.gateway import cluster as cluster_module
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.discovery import Discovery

@@ -18,7 +18,7 @@ from msa_core.rpc.services import python_name
 from msa_core.rpc.tls import NODE_NAME, Tls, TlsFiles
 from msa_core.tasks import stream_of
 from msa_server import limits
-from msa_server.client import connect
+from msa_server.client.connection import connect
 from msa_server.files.corpus import Corpus
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import Keyring

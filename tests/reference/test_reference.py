@@ -143,7 +143,7 @@ async def check_variant(gateway, variant, case, **routing):
     await assert_scores(gateway, prompt, tensors, name)
     async with gateway.context.nodes.generate(start_of(prompt, 1)) as generation:
         ids, logits = await take(generation, 1)
-    assert_selects(generation.round, case["routing"])
+    assert_selects(generation.prefilled.round, case["routing"])
     assert ids == [case["next_token"]]
     assert_close(logits[0], tensors[f"{name}.logits"], **tiny.TOLERANCE)
 

@@ -1,6 +1,7 @@
 """With memory off, the served model against transformers."""
 
 import asyncio
+import copy
 import shutil
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint import Architecture, Checkpoint
+from msa_core.model.config import DecoderConfig
 from msa_core.proto import api, node
 from tests.support import tiny
 from tests.support.cluster import generate, start_cluster
@@ -78,3 +80,32 @@ async def test_greedy_text_matches_for_a_pretrained_model(smol, tmp_path):
         inputs = tokenizer(prompt, return_tensors="pt")
         output = model.generate(**inputs, max_new_tokens=32, do_sample=False)[0, inputs.input_ids.shape[1] :]
         assert completion.text == tokenizer.decode(output, skip_special_tokens=True) != ""
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"num_key_value_heads": None, "rope_scaling": None, "rope_theta": 5e5, "rms_norm_eps": 1e-5},
+        {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": True},
+        {"rope_parameters": LLAMA3_ROPE, "rope_theta": 7.0},
+        {"rope_scaling": {k: v for k, v in LLAMA3_ROPE.items() if k != "rope_theta"}, "rope_theta": 5e5},
+        {"use_sliding_window": True, "max_window_layers": 3},
+    ],
+)
+def test_a_config_is_read_with_transformers_defaults(family, given):
+    fields = {"vocab_size": 608, "num_hidden_layers": 3, "max_position_embeddings": 1024, "hidden_size": 256} | given
+    ours = DecoderConfig.of(Architecture({"model_type": family} | fields, "model"))
+    theirs = transformers.AutoConfig.for_model(family, **copy.deepcopy(fields))
+    assert (ours.mlp_size, ours.heads, ours.kv_heads) == (
+        theirs.intermediate_size,
+        theirs.num_attention_heads,
+        theirs.num_key_value_heads,
+    )
+    assert ours.head_dim == getattr(theirs, "head_dim", 256 // ours.heads)
+    assert (ours.norm_eps, ours.tied_embeddings, ours.rope) == (
+        theirs.rms_norm_eps,
+        theirs.tie_word_embeddings,
+        theirs.rope_parameters,
+    )

@@ -130,7 +130,9 @@ async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_h
         async with cluster.gateway.context.nodes.generate(start) as generation:
             before, _ = await take(generation, 12)
             if preempt:
-                await delete(cluster.api, *{str(h.number) for s in generation.round.selections for h in s.hits})
+                await delete(
+                    cluster.api, *{str(h.number) for s in generation.prefilled.round.selections for h in s.hits}
+                )
                 monkeypatch.setattr(cluster.memory[0], "score", None)
                 scheduler = cluster.decode[0].engine.scheduler
                 scheduler._preempt(scheduler.admitted[0])

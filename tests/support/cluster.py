@@ -12,7 +12,8 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
-from msa_server.client import connect, put_requests
+from msa_server.client.connection import connect
+from msa_server.client.uploading import put_requests
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings

@@ -55,8 +55,10 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._programs / program, *arguments, "--pgdata", self._folder / "data"]
-        user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root.
-        result = subprocess.run(command, user=user, cwd=self._folder, capture_output=True, text=True, timeout=60)
+        # PostgreSQL refuses to run as root. With subprocess's own `user`, gRPC's fork handlers can crash the child.
+        if os.geteuid() == 0:
+            command = ["setpriv", "--reuid=nobody", *command]
+        result = subprocess.run(command, cwd=self._folder, capture_output=True, text=True, timeout=60)
         assert result.returncode == 0, result.stderr
 
 

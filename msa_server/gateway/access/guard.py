@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from google.protobuf.descriptor import MethodDescriptor
 
@@ -39,10 +39,16 @@ class Guard:
     """Has each of the API's calls. The caller's secret comes from `BEARER`."""
 
     def __init__(self, gateway: Api, keyring: Keyring) -> None:
+        self.api = cast(Api, self)
         self._keyring = keyring
         for service in api.DESCRIPTOR.services_by_name.values():
             for method in service.methods:
                 setattr(self, python_name(method), self._guarded(method, getattr(gateway, python_name(method))))
+
+    def require(self, scope: "api.Scope", bank: str) -> None:
+        """For work that comes before a call."""
+        if key := self._keyring.identify(BEARER.get()):
+            _require(key, scope, bank)
 
     def _guarded(self, method: MethodDescriptor, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
         scope, banks_of = _RULES[method.name]
@@ -50,11 +56,8 @@ class Guard:
         def admit(key: api.Key | None, request: Any) -> Any:
             if key is None:
                 return request
-            for bank in (name or DEFAULT_BANK for name in banks_of(request)):
-                if not allows(key, scope, bank):
-                    where = "every bank" if bank == EVERY_BANK else f"the bank {quoted(bank)}"
-                    what = api.Scope.Name(scope).removeprefix("SCOPE_").lower()
-                    raise PermissionDenied(f"the key {quoted(key.name)} lacks the {what} scope on {where}")
+            for name in banks_of(request):
+                _require(key, scope, name or DEFAULT_BANK)
             # Progress bars poll ListBanks, and mustn't starve the call that they show.
             self._keyring.charge(
                 key, len(request.requests) if method.name == "BatchAsk" else method.name != "ListBanks"
@@ -81,6 +84,13 @@ class Guard:
                     yield response
 
         return streamed if method.server_streaming else single
+
+
+def _require(key: api.Key, scope: "api.Scope", bank: str) -> None:
+    if not allows(key, scope, bank):
+        where = "every bank" if bank == EVERY_BANK else f"the bank {quoted(bank)}"
+        what = api.Scope.Name(scope).removeprefix("SCOPE_").lower()
+        raise PermissionDenied(f"the key {quoted(key.name)} lacks the {what} scope on {where}")
 
 
 def _own_sessions(key: api.Key, request: Any) -> None:

@@ -43,7 +43,7 @@ class Keyring:
         if key := self._keys.get(keys.secret_digest(secret)):
             return key
         raise Unauthenticated(
-            "the API key isn't valid" if secret else "this server needs an API key; give it with --api-key"
+            "the API key isn't valid" if secret else "this server needs an API key, as MSA_API_KEY or a bearer token"
         )
 
     def charge(self, key: api.Key, requests: int) -> None:

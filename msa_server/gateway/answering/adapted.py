@@ -25,7 +25,7 @@ class AdaptedLoop:
 
     async def events(self) -> Stream[api.AskResponse]:
         tokenizer, run = self._view.context.tokenizer, self._run
-        with run.prefilling():
+        with run.prefilling() as selecting:
             numbers, routing = await self._select()
         yield api.AskResponse(round=routing)
 
@@ -41,6 +41,7 @@ class AdaptedLoop:
         detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
         finish = api.FINISH_REASON_LENGTH
         async with run.generate(prompt) as generation:
+            run.rounds[-1].routing_seconds += selecting.prefill_seconds
             async for token in generation.tokens():
                 if kept := run.keeps(token):
                     token_ids.append(token.id)

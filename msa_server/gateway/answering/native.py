@@ -47,7 +47,7 @@ class NativeLoop:
         interleave, run = self._interleave, self._run
         question_ids = interleave.question_ids
         async with run.generate(prompt, interleave.passages_token.id, append_tokens=len(question_ids)) as generation:
-            yield api.AskResponse(round=generation.round)
+            yield api.AskResponse(round=generation.prefilled.round)
             async for token in generation.tokens():
                 if not run.keeps(token):
                     self._finish = api.FINISH_REASON_STOP

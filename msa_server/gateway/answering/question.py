@@ -1,5 +1,6 @@
 """An Ask request, checked and with its defaults filled in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -40,7 +41,10 @@ class Question:
         caps = {
             name: getattr(request, name) for name in ("max_rounds", "max_injected_tokens") if request.HasField(name)
         }
-        if any(turn.role not in _ROLES for turn in request.history):
-            raise InvalidArgument("each earlier turn needs a role: user or assistant")
-        history = tuple(Turn(_ROLES[turn.role], turn.text) for turn in request.history)
-        return cls(request.question, system=request.system, history=history, **caps)
+        return cls(request.question, system=request.system, history=turns_of(request.history), **caps)
+
+
+def turns_of(history: Sequence[api.Turn]) -> tuple[Turn, ...]:
+    if any(turn.role not in _ROLES for turn in history):
+        raise InvalidArgument("each earlier turn needs a role: user or assistant")
+    return tuple(Turn(_ROLES[turn.role], turn.text) for turn in history)

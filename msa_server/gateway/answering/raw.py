@@ -7,6 +7,7 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server import limits
+from msa_server.gateway.answering.question import Question, turns_of
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.context import Context
@@ -43,17 +44,17 @@ async def _complete(context: Context, run: Run, prompt: node.Prompt, routed: boo
     token_ids, texts, finish = [], [], api.FINISH_REASON_LENGTH
     async with run.generate(prompt) as generation:
         if routed:
-            yield api.GenerateResponse(round=generation.round)
+            yield api.GenerateResponse(round=generation.prefilled.round)
         async for token in generation.tokens():
             if kept := run.keeps(token):
                 token_ids.append(token.id)
                 texts.append(stops.feed(detokenizer.feed(token.id)))
-                yield api.GenerateResponse(delta=api.Delta(token_ids=[token.id], text=texts[-1]))
+                yield api.GenerateResponse(delta=api.Delta(token_ids=[token.id], text=texts[-1]), usage=run.usage)
             if not kept or stops.stopped:
                 finish = api.FINISH_REASON_STOP
                 break
     if held := stops.flush():
-        yield api.GenerateResponse(delta=api.Delta(text=held))
+        yield api.GenerateResponse(delta=api.Delta(text=held), usage=run.usage)
     yield api.GenerateResponse(
         completion=api.Completion(
             text="".join(texts) + held,
@@ -70,6 +71,12 @@ def _tokenize(context: Context, request: api.GenerateRequest) -> Tokens:
         context.checkpoint.require_positions(len(request.token_ids.ids))
         ids = list(request.token_ids.ids)
         tokens = Tokens(ids, [(index, index + 1) for index in range(len(ids))])
+    elif request.HasField("chat"):
+        if request.HasField("memory"):
+            raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
+        chat = Question(request.chat.message, system=request.chat.system, history=turns_of(request.chat.history))
+        before, after = context.tokenizer.chat_frame(chat.system, chat.history)
+        tokens = context.tokenizer.encode([*before, chat.text, *after])
     else:
         limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
         tokenizer = context.tokenizer

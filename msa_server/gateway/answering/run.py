@@ -20,6 +20,7 @@ class Run:
     def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest) -> None:
         stopping = request.stopping
         self.usage = api.Usage()
+        self.rounds: list[api.RoundTimings] = []
         # Set if it reads a bank.
         self.refresh: Refresh | None = None
         self.stops = list(stopping.stop)
@@ -73,21 +74,28 @@ class Run:
         )
         start.prompt.session.CopyFrom(self._session)
         async with contextlib.AsyncExitStack() as stack:
-            with self.prefilling():
+            with self.prefilling() as timings:
                 generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
+            timings.routing_seconds = min(generation.prefilled.routing_seconds, timings.prefill_seconds)
+            timings.prefill_seconds -= timings.routing_seconds
             self.usage.prompt_tokens += len(prompt.prefix_ids) + len(prompt.token_ids)
-            self._cached_slots += generation.cached_slots
+            self._cached_slots += generation.prefilled.cached_slots
             self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
             self._timings.first_token_seconds = self._timings.first_token_seconds or time.perf_counter() - self._began
+            self.rounds.append(timings)
+            began = time.perf_counter()
             yield generation
+            timings.decode_seconds = time.perf_counter() - began
             self.usage.moves += generation.moves
 
     @contextlib.contextmanager
-    def prefilling(self) -> Iterator[None]:
-        began = time.perf_counter()
+    def prefilling(self) -> Iterator[api.RoundTimings]:
+        """What it yields has the block's time afterwards."""
+        began, timings = time.perf_counter(), api.RoundTimings()
         with self._context.questions.urgent():
-            yield
-        self._timings.prefill_seconds += time.perf_counter() - began
+            yield timings
+        timings.prefill_seconds = time.perf_counter() - began
+        self._timings.prefill_seconds += timings.prefill_seconds
 
     def timings(self) -> api.Timings:
         self._timings.total_seconds = time.perf_counter() - self._began

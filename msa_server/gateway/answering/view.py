@@ -73,6 +73,12 @@ class View:
         wanted = [number for number in numbers if allows(self.allowed, number)]
         return await self.context.catalog.read(reading.visible_passages, self.bank, wanted) if wanted else {}
 
+    async def name_documents(self, routed: api.Round) -> None:
+        hits = [hit for selection in routed.selections for hit in selection.hits]
+        passages = await self.passages({hit.number for hit in hits})
+        for hit in hits:
+            hit.id = passages[hit.number].document_id if hit.number in passages else ""
+
     async def prompt(self, token_ids: list[int], routing_indices: Sequence[int]) -> node.Prompt:
         """Stage 2's input."""
         prefix = self.context.templates.memory_prefix

@@ -47,9 +47,7 @@ def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[in
 def page(db: Connection, bank: Bank, after: int, source: str | None = None, ids_only: bool = False) -> list[Row[Any]]:
     """The rows of some documents written after the version `after`, in order."""
     of = documents.c
-    query = select(*((of.id, of.version) if ids_only else of)).where(of.bank == bank.uuid, of.version > after)
-    if source is not None:
-        query = query.where(of.source == source)
+    query = select(*((of.id, of.version) if ids_only else of)).where(*_written_after(bank, after, source))
     found: list[Row[Any]] = []
     size = 0
     # Streamed, because so many documents could be gigabytes.
@@ -61,6 +59,15 @@ def page(db: Connection, bank: Bank, after: int, source: str | None = None, ids_
                 break
             found.append(row)
     return found
+
+
+def any_after(db: Connection, bank: Bank, after: int, source: str | None) -> bool:
+    return db.scalar(select(documents.c.id).where(*_written_after(bank, after, source)).limit(1)) is not None
+
+
+def _written_after(bank: Bank, after: int, source: str | None) -> list[ColumnElement[bool]]:
+    of = documents.c
+    return [of.bank == bank.uuid, of.version > after, *([] if source is None else [of.source == source])]
 
 
 def preloaded_ids(db: Connection, bank: Bank, source: str) -> list[str]:

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from itertools import count
-from typing import Any, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from google.protobuf.descriptor import MethodDescriptor
 
@@ -16,8 +16,10 @@ from msa_core.rpc.services import Stream, python_name
 from msa_core.rpc.tls import Tls
 from msa_server.services import Api
 
-_BATCH_BYTES = 1 << 20
-_BATCH_DOCUMENTS = 512
+Result = TypeVar("Result")
+_Kinds: TypeAlias = tuple[type[MsaError], ...]
+
+_RETRIED: _Kinds = (Exhausted, Unavailable)
 # A gateway that answers no ping for so long is gone. On a slow link, a ping waits behind an upload.
 SILENCE_SECONDS = 20
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
@@ -38,23 +40,21 @@ async def connect(address: str, key: str = "", tls: Tls | None = None, attempts:
         await remote.close()
 
 
+async def repeating(call: Callable[[], Awaitable[Result]], attempts: int, retried: _Kinds = _RETRIED) -> Result:
+    attempt = 0
+    while True:
+        try:
+            return await call()
+        except retried as error:
+            await _pause(error, attempt := attempt + 1, attempts)
+
+
 def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: int) -> Callable[[Any], Any]:
     """A refusal for overload has done nothing, so any call is tried again after it."""
-    retried = (Exhausted,) if method.name in _ONCE_ONLY else (Exhausted, Unavailable)
-
-    async def pause(error: MsaError, attempt: int) -> None:
-        seconds = max(getattr(error, "retry_seconds", 0.0), _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
-        if attempt >= attempts or seconds > _LONGEST_PAUSE_SECONDS or isinstance(error, Abandoned):
-            raise error
-        await asyncio.sleep(seconds * random.uniform(1, 1.5))
+    retried = (Exhausted,) if method.name in _ONCE_ONLY else _RETRIED
 
     async def single(request: Any) -> Any:
-        attempt = 0
-        while True:
-            try:
-                return await call(request)
-            except retried as error:
-                await pause(error, attempt := attempt + 1)
+        return await repeating(lambda: call(request), attempts, retried)
 
     async def streamed(request: Any) -> Stream[Any]:
         for attempt in count(1):
@@ -66,22 +66,15 @@ def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: in
                         yield response
                 return
             except retried as error:
-                await pause(error, attempts if begun else attempt)  # What has been delivered can't be taken back.
+                # What has been delivered can't be taken back.
+                await _pause(error, attempts if begun else attempt, attempts)
 
     return streamed if method.server_streaming else single
 
 
-def put_requests(
-    bank: str, documents: Iterable[api.Document], settings: api.BankSettings | None = None
-) -> Iterator[api.PutDocumentsRequest]:
-    """The messages of a PutDocuments call."""
-    request, size = api.PutDocumentsRequest(bank=bank, settings=settings), 0
-    for document in documents:
-        if request.documents and (
-            size + document.ByteSize() > _BATCH_BYTES or len(request.documents) == _BATCH_DOCUMENTS
-        ):
-            yield request
-            request, size = api.PutDocumentsRequest(), 0
-        request.documents.append(document)
-        size += document.ByteSize()
-    yield request
+async def _pause(error: MsaError, attempt: int, attempts: int) -> None:
+    """Raises the error if there is to be no further attempt."""
+    seconds = max(getattr(error, "retry_seconds", 0.0), _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
+    if attempt >= attempts or seconds > _LONGEST_PAUSE_SECONDS or isinstance(error, Abandoned):
+        raise error
+    await asyncio.sleep(seconds * random.uniform(1, 1.5))

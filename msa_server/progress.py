@@ -6,15 +6,17 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from datetime import timedelta
+from functools import partial
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+from msa_core.checkpoint import Checkpoint
 from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_core.tasks import running
-from msa_server.cli.output import say
 from msa_server.services import Api
+from msa_server.terminal import say
 
 _LOG_SECONDS = 10
 _POLL_SECONDS = 0.5
@@ -61,6 +63,12 @@ class Bars:
                 self._progress.stop()
             self._progress.remove_task(self._task)
             self._task = None
+
+
+def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
+    """Shows its download, if it needs one."""
+    with contextlib.closing(Bars()) as bars:
+        return Checkpoint.open(model, revision, partial(bars.show, f"Downloading {model}"))
 
 
 @contextlib.asynccontextmanager

@@ -1,0 +1,77 @@
+"""A cluster in the caller's process."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.proto import api
+from msa_core.settings import NodeSettings
+from msa_server.client.uploading import added_from, streamed, warn_of
+from msa_server.files.corpus import Corpus, require_documents
+from msa_server.gateway.service import Gateway
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.defaults import default_data, default_model
+from msa_server.launcher.layout import Layout, catalog_file
+from msa_server.launcher.local import local_cluster
+from msa_server.progress import open_checkpoint, watching
+from msa_server.services import Api
+
+
+@dataclass
+class _Running:
+    stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    changing: asyncio.Lock = field(default_factory=asyncio.Lock)
+    gateway: Gateway | None = None
+    clients: int = 0
+
+
+# A data folder can be open only once, and a notebook's cell that is run again must still work.
+_running: dict[object, _Running] = {}
+
+
+@dataclass(frozen=True)
+class Embedding:
+    corpus: Path | None
+    data: Path | None
+    model: str
+    revision: str | None
+    device: str
+    dtype: str
+
+    @contextlib.asynccontextmanager
+    async def open(self, bank: str) -> AsyncIterator[Api]:
+        corpora = [Corpus(self.corpus)] if self.corpus else []
+        await asyncio.to_thread(require_documents, corpora)
+        checkpoint, data = await asyncio.to_thread(self._find)
+        async with _shared(checkpoint, data, NodeSettings(device=self.device, dtype=self.dtype)) as gateway:
+            for corpus in corpora:
+                requests = streamed(api.PutDocumentsRequest(bank=bank), corpus)
+                async with watching(gateway, bank):
+                    outcome = await gateway.preload(requests, corpus.source, corpus.has_lost)
+                warn_of(added_from(corpora, outcome))
+            yield gateway
+
+    def _find(self) -> tuple[Checkpoint, Path]:
+        checkpoint = open_checkpoint(self.model or default_model(self.device), self.revision)
+        return checkpoint, self.data or default_data(checkpoint, self.corpus, self.dtype, api.BankSettings())
+
+
+@contextlib.asynccontextmanager
+async def _shared(checkpoint: Checkpoint, data: Path, settings: NodeSettings) -> AsyncIterator[Gateway]:
+    key = (asyncio.get_running_loop(), checkpoint.folder.resolve(), data.resolve(), settings)
+    running = _running.setdefault(key, _Running())
+    running.clients += 1
+    try:
+        async with running.changing:
+            running.gateway = running.gateway or await running.stack.enter_async_context(
+                local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout())
+            )
+        yield running.gateway
+    finally:
+        running.clients -= 1
+        if not running.clients:
+            del _running[key]
+            await running.stack.aclose()

@@ -1,0 +1,144 @@
+"""What a caller can set, and the requests that it makes. The REST API's bodies are these too."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from google.protobuf.struct_pb2 import Struct
+from typing_extensions import TypedDict  # pydantic can't read Python 3.11's own.
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_core.proto import api
+from msa_server.client.results import Document
+from msa_server.metadata import struct_of
+
+_ROLES = {"user": api.ROLE_USER, "assistant": api.ROLE_ASSISTANT}
+
+
+class Turn(TypedDict):
+    """An earlier message of a conversation."""
+
+    role: Literal["user", "assistant"]
+    content: str
+
+
+class SearchOptions(TypedDict, total=False):
+    filter: Mapping[str, Any] | None
+    allow_partial: bool
+
+
+class AskOptions(SearchOptions, total=False):
+    """`top_k` counts the passages that routing selects, and `sample_top_k` the tokens to sample from."""
+
+    system: str
+    history: Sequence[Turn]
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    temperature: float | None
+    top_p: float | None
+    sample_top_k: int | None
+    seed: int | None
+    top_k: int | None
+    select: Sequence[int] | None
+    max_rounds: int | None
+    max_injected_tokens: int | None
+    session: str | None
+    session_seconds: float | None
+    priority: int
+    explain: bool
+
+
+class BankOptions(TypedDict, total=False):
+    """How a bank is encoded. All but the first two are for adapted checkpoints."""
+
+    passage_tokens: int
+    cosine: bool
+    pooled_kv: bool
+    router_layers: Sequence[int]
+    router_heads: int
+    router_head_dim: int
+
+
+@contextlib.contextmanager
+def fitting(what: str) -> Iterator[None]:
+    """Around the making of a message: protobuf refuses a wrong type, a huge number and half a surrogate pair."""
+    try:
+        yield
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"{what} has a bad value: {quoted(str(error), 200)}") from None
+
+
+def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest:
+    _require_known(options, AskOptions)
+    stop, select = options.get("stop"), options.get("select")
+    with fitting("the request"):
+        return api.AskRequest(
+            question=question,
+            bank=bank,
+            sampling=api.Sampling(
+                temperature=options.get("temperature"),
+                top_p=options.get("top_p"),
+                top_k=options.get("sample_top_k"),
+                seed=options.get("seed"),
+            ),
+            stopping=api.Stopping(
+                max_tokens=options.get("max_tokens"),
+                stop=[stop] if isinstance(stop, str) else stop,
+                ignore_eos=options.get("ignore_eos", False),
+            ),
+            routing=api.Routing(
+                top_k=options.get("top_k"),
+                selections=None if select is None else api.Selections(numbers=select),
+                allow_partial=options.get("allow_partial", False),
+            ),
+            max_rounds=options.get("max_rounds"),
+            max_injected_tokens=options.get("max_injected_tokens"),
+            filter=_struct(options.get("filter"), "a filter"),
+            system=options.get("system"),
+            history=[_turn(turn) for turn in options.get("history", ())],
+            session=api.Session(id=options.get("session"), ttl_seconds=options.get("session_seconds")),
+            priority=options.get("priority"),
+            explain=options.get("explain", False),
+        )
+
+
+def search_request(question: str, bank: str, limit: int, options: SearchOptions) -> api.SearchRequest:
+    _require_known(options, SearchOptions)
+    with fitting("the request"):
+        routing = api.Routing(allow_partial=options.get("allow_partial", False))
+        filter = _struct(options.get("filter"), "a filter")
+        return api.SearchRequest(question=question, bank=bank, limit=limit, routing=routing, filter=filter)
+
+
+def bank_settings(options: BankOptions) -> api.BankSettings:
+    _require_known(options, BankOptions)
+    with fitting("a bank's setting"):
+        return api.BankSettings(**options)
+
+
+def document_message(document: Document) -> api.Document:
+    if not isinstance(document, Document):
+        raise InvalidArgument(f"a document is a Document, not a {type(document).__name__}; or give a dict of id: text")
+    with fitting(f"the document {quoted(str(document.id))}"):
+        if document.text is None:  # protobuf would take it for "".
+            raise TypeError("its text is None")
+        metadata = _struct(document.metadata, "metadata")
+        return api.Document(id=document.id, text=document.text, title=document.title, metadata=metadata)
+
+
+def _struct(values: object, what: str) -> Struct | None:
+    if values is not None and not isinstance(values, Mapping):
+        raise InvalidArgument(f"{what} is a dict, not a {type(values).__name__}")
+    return struct_of(values) if values else None
+
+
+def _turn(turn: Turn) -> api.Turn:
+    if not isinstance(turn, Mapping) or turn.get("role") not in _ROLES or "content" not in turn:
+        raise InvalidArgument('each turn of `history` is {"role": "user" or "assistant", "content": text}')
+    return api.Turn(role=_ROLES[turn["role"]], text=turn["content"])
+
+
+def _require_known(options: Mapping[str, object], kind: type) -> None:
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"there is no option {min(unknown)!r}; the options are {', '.join(kind.__annotations__)}")

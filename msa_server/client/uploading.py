@@ -1,0 +1,69 @@
+"""Documents as the messages of a PutDocuments call."""
+
+import asyncio
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_core.proto import api
+from msa_core.rpc.services import Stream
+from msa_server.client.results import Added, result_of
+from msa_server.files.corpus import Corpus, require_documents
+from msa_server.services import Api
+
+_BATCH_BYTES = 1 << 20
+_BATCH_DOCUMENTS = 512
+
+
+def put_requests(
+    bank: str, documents: Iterable[api.Document], settings: api.BankSettings | None = None
+) -> Iterator[api.PutDocumentsRequest]:
+    """The messages of a PutDocuments call."""
+    request, size = api.PutDocumentsRequest(bank=bank, settings=settings), 0
+    for document in documents:
+        if request.documents and (
+            size + document.ByteSize() > _BATCH_BYTES or len(request.documents) == _BATCH_DOCUMENTS
+        ):
+            yield request
+            request, size = api.PutDocumentsRequest(), 0
+        request.documents.append(document)
+        size += document.ByteSize()
+    yield request
+
+
+async def streamed(head: api.PutDocumentsRequest, documents: Iterable[api.Document]) -> Stream[api.PutDocumentsRequest]:
+    """`head` has all but the documents. They are read on another thread, so that a server goes on answering."""
+    requests = put_requests(head.bank, documents, head.settings)
+    while (request := await asyncio.to_thread(next, requests, None)) is not None:
+        request.dry_run, request.background = head.dry_run, head.background
+        yield request
+
+
+def documents_of(corpora: Sequence[Corpus]) -> Iterator[api.Document]:
+    """Each corpus checks its own ids. This catches the same id in two of them."""
+    for index, corpus in enumerate(corpora):
+        for document in corpus:
+            earlier = next((other for other in corpora[:index] if document.id in other), None)
+            if earlier is None:
+                yield document
+            elif earlier.source != corpus.source:
+                problem = f"{corpus.path}: the id {quoted(document.id)} is also in {earlier.path}, which comes first"
+                corpus.problems.append(InvalidArgument(problem))
+
+
+async def put_corpora(gateway: Api, head: api.PutDocumentsRequest, corpora: Sequence[Corpus]) -> Added:
+    await asyncio.to_thread(require_documents, corpora)
+    return added_from(corpora, await gateway.put_documents(streamed(head, documents_of(corpora))))
+
+
+def added_from(corpora: Sequence[Corpus], outcome: api.PutDocumentsResponse) -> Added:
+    problems = [str(problem) for corpus in corpora for problem in corpus.problems]
+    return result_of(Added, outcome, problems=problems, skipped=[name for corpus in corpora for name in corpus.skipped])
+
+
+def warn_of(added: Added) -> None:
+    """So that what was left out isn't missed by a caller who ignores the result."""
+    left_out = [*added.problems, *(f"{c.held_by} already holds the id {quoted(c.id)}" for c in added.conflicts)]
+    if left_out:
+        more = f", and {len(left_out) - 1} more" if len(left_out) > 1 else ""
+        warnings.warn(f"not everything was added: {left_out[0]}{more}", stacklevel=3)

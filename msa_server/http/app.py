@@ -1,0 +1,66 @@
+"""Assembles the routes."""
+
+from collections.abc import Collection
+from importlib import metadata
+from pathlib import Path
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.security import HTTPBearer
+from fastapi.staticfiles import StaticFiles
+from starlette.exceptions import HTTPException
+
+from msa_core.errors import InvalidArgument, NotFound, quoted
+from msa_server.gateway.access.guard import Guard
+from msa_server.gateway.service import Gateway
+from msa_server.gateway.waits import Waits
+from msa_server.http.edge import Edge
+from msa_server.http.failures import Failure, invalid, refusal
+from msa_server.http.openai.routes import openai_routes
+from msa_server.http.rest import bank_routes, document_routes, question_routes
+
+_PAGE = Path(__file__).parent / "page"
+
+
+def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> FastAPI:
+    """`hosts` are further names that it may be called by. Giving up `requests` fails those under way."""
+    app = FastAPI(
+        title="msa-server",
+        version=metadata.version("msa-server"),
+        # These pages would load scripts from other hosts.
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests)
+    guard = Guard(gateway, gateway.keyring)
+    # Only to describe it in OpenAPI: the edge and the guard do the checking.
+    key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
+    rest = (question_routes(guard), document_routes(guard), bank_routes(guard))
+    for routes in (openai_routes(guard.api, gateway.context), *rest):
+        app.include_router(
+            routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
+        )
+
+    @app.get("/health")
+    async def health() -> JSONResponse:
+        """200 once every role serves and the corpus given at start-up is in, else 503. It needs no key."""
+        return JSONResponse({"ready": gateway.ready}, status_code=200 if gateway.ready else 503)
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> FileResponse:
+        return FileResponse(_PAGE / "index.html")
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid_request(request: Request, error: RequestValidationError) -> Response:
+        return refusal(invalid(error.errors(), request.headers.get("content-type", "")))
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> Response:
+        kind = NotFound if error.status_code == 404 else InvalidArgument
+        message = f"{request.method} {quoted(request.scope['path'])}: {error.detail}"
+        return refusal(kind(message), error.status_code, error.headers)
+
+    app.mount("/page", StaticFiles(directory=_PAGE))
+    return app

@@ -1,0 +1,108 @@
+"""What every request goes through: who may ask, how much they may send, and how it ends."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from msa_core.errors import DeadlineExceeded, MsaError, describe, trace
+from msa_core.rpc import server
+from msa_core.rpc.services import MESSAGE_BYTES
+from msa_core.tasks import running
+from msa_server import limits
+from msa_server.gateway.access.keyring import Keyring
+from msa_server.gateway.waits import Waits
+from msa_server.http.events import event
+from msa_server.http.failures import TooLarge, failure_of, refusal
+from msa_server.http.origins import require_own_name, require_same_origin
+
+log = logging.getLogger(__name__)
+
+_HEADERS = [
+    (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
+    (b"cross-origin-resource-policy", b"same-origin"),
+    (b"x-content-type-options", b"nosniff"),
+]
+
+
+class Edge:
+    def __init__(self, app: ASGIApp, keyring: Keyring, hosts: Collection[str], requests: Waits) -> None:
+        self._app = app
+        self._keyring = keyring
+        self._hosts = hosts
+        self._requests = requests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange(scope, receive, send)
+        try:
+            self._admit(scope["path"], exchange.headers)
+            async with self._requests.waiting():
+                await exchange.run(self._app)
+        except Exception as error:
+            if not isinstance(error, MsaError):
+                log.error("an HTTP request failed: %s", trace(error))
+            await exchange.fail(error if isinstance(error, MsaError) else MsaError(describe(error)))
+
+    def _admit(self, path: str, headers: Headers) -> None:
+        """Before any of the body is read. The page and /health hold nothing of anybody's."""
+        if path.startswith("/v1/"):
+            require_same_origin(headers)
+            server.BEARER.set(secret := server.bearer_of(headers.get("authorization", "")))
+            if self._keyring.identify(secret) is None:
+                require_own_name(headers, self._hosts)
+
+
+class _Exchange:
+    """One request and its response. It reads ahead of the route, to hear at once if the caller leaves."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.headers = Headers(scope=scope)
+        self._scope, self._receive, self._send = scope, receive, send
+        self._body: asyncio.Queue[Message] = asyncio.Queue(1)
+        self._started = self._finished = False
+
+    async def run(self, app: ASGIApp) -> None:
+        async def route() -> None:
+            await app(self._scope, self._body.get, self._write)
+
+        async with running(self._read()) as reading, running(route()) as routing:
+            await asyncio.wait([reading, routing], return_when=asyncio.FIRST_COMPLETED)
+            # A finished response reads as a disconnection too.
+            await (routing if routing.done() or self._finished else reading)
+
+    async def fail(self, error: MsaError) -> None:
+        if not self._started:
+            await refusal(error)(self._scope, self._receive, self._write)
+        elif not self._finished and not isinstance(error, _Stalled):
+            # Only event streams fail after their start. One that just ended would pass for complete.
+            await self._write({"type": "http.response.body", "body": event(failure_of(error), "error")})
+
+    async def _read(self) -> None:
+        """Returns when the caller has gone."""
+        is_upload = self._scope["path"].endswith("/files") and self._scope["method"] == "POST"
+        limit = limits.UPLOAD_BYTES if is_upload else MESSAGE_BYTES
+        declared, size = int(self.headers.get("content-length", 0)), 0
+        while max(declared, size) <= limit:
+            if (message := await self._receive())["type"] == "http.disconnect":
+                return
+            size += len(message.get("body", b""))
+            if size <= limit:
+                await self._body.put(message)
+        raise TooLarge(f"the request's body is too large: the limit is {limit} bytes")
+
+    async def _write(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._started, message = True, {**message, "headers": [*message["headers"], *_HEADERS]}
+        else:
+            self._finished = not message.get("more_body")
+        try:
+            async with asyncio.timeout(server.STALLED_READER_SECONDS):
+                await self._send(message)
+        except TimeoutError:
+            raise _Stalled from None
+
+
+class _Stalled(DeadlineExceeded):
+    """The caller reads nothing, so it can't be told."""

@@ -1,0 +1,182 @@
+"""The OpenAI API's requests, as ours. What we can't honour is refused."""
+
+from itertools import takewhile
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from msa_core.errors import quoted
+from msa_core.proto import api
+from msa_server.client.options import AskOptions, Turn, ask_request, fitting
+from msa_server.http.failures import BadParameter
+
+# Parameters that we lack, with the values besides null that ask for nothing. Libraries send those unasked.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "logit_bias": ({},),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (True, False),
+    "store": (False,),
+    "service_tier": ("auto", "default"),
+}
+
+
+class _Exact(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class Memory(_Exact):
+    """The bank to answer from."""
+
+    bank: str = ""
+    filter: dict[str, Any] | None = None
+    top_k: int | None = Field(default=None, description="How many passages routing selects.")
+    allow_partial: bool = False
+
+
+class StreamOptions(_Exact):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = Field(default=None, description="Usage so far, in every chunk.")
+    include_obfuscation: Literal[False] | None = None
+
+
+class Body(BaseModel):
+    """What chats and completions share."""
+
+    model_config = ConfigDict(extra="allow")
+    default_max_tokens: ClassVar[int | None] = None
+
+    model: str | None = None
+    memory: Memory | bool | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    temperature: float | None = Field(default=None, description="Default 0, which is greedy.")
+    top_p: float | None = None
+    top_k: int | None = Field(default=None, ge=-1, description="How many tokens to sample from. 0 and -1 are all.")
+    seed: int | None = None
+    priority: int | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    # Labels of the caller's own, which change no response.
+    user: str | None = None
+    metadata: dict[str, str] | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+
+    def require_supported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and not any(_same(value, neutral) for neutral in _NEUTRAL.get(name, ())):
+                raise BadParameter(name, f"{quoted(name)} isn't supported" + " with this value" * (name in _NEUTRAL))
+        if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
+            raise BadParameter("max_tokens", "'max_tokens' and 'max_completion_tokens' differ; give one")
+
+    def _ask(self, question: str, conversation: AskOptions) -> api.AskRequest:
+        memory = self.memory if isinstance(self.memory, Memory) else Memory()
+        limits = (self.max_completion_tokens, self.max_tokens, self.default_max_tokens)
+        options = AskOptions(
+            filter=memory.filter,
+            top_k=memory.top_k,
+            allow_partial=memory.allow_partial,
+            max_tokens=next((limit for limit in limits if limit is not None), None),
+            stop=self.stop or None,
+            ignore_eos=bool(self.ignore_eos),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            sample_top_k=max(0, self.top_k or 0),
+            seed=None if self.seed is None else self.seed % 2**64,  # Theirs is signed.
+            priority=self.priority or 0,
+        )
+        request = ask_request(question, memory.bank, options | conversation)
+        with fitting("'stop_token_ids'"):
+            request.stopping.stop_token_ids.extend(self.stop_token_ids or ())
+        return request
+
+
+class Part(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Part]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+
+
+class ChatBody(Body):
+    """Without `memory`, it answers from the default bank if that holds documents."""
+
+    messages: list[Message] = Field(min_length=1)
+
+    def ask(self) -> api.AskRequest:
+        system = [message.text for message in takewhile(lambda m: m.role in ("system", "developer"), self.messages)]
+        turns: list[Turn] = []
+        for index, message in enumerate(self.messages):
+            # A reply that is sent back has its other fields, all empty.
+            if extras := [name for name, value in (message.model_extra or {}).items() if value]:
+                raise BadParameter(f"messages.{index}", f"{quoted(extras[0])} isn't supported in a message")
+            if message.role == "user" or message.role == "assistant":
+                turns.append({"role": message.role, "content": message.text})
+            elif turns:
+                raise BadParameter(f"messages.{index}", f"a {message.role} message must come before the others")
+        if not turns or turns[-1]["role"] != "user":
+            raise BadParameter("messages", "the last message must be the user's")
+        return self._ask(turns[-1]["content"], {"system": "\n\n".join(system), "history": turns[:-1]})
+
+    def without_memory(self) -> api.GenerateRequest:
+        ask = self.ask()
+        request = _generation(ask)
+        request.chat.CopyFrom(api.Chat(system=ask.system, history=ask.history, message=ask.question))
+        return request
+
+
+class CompletionBody(Body):
+    """Without `memory`, it is an ordinary language model."""
+
+    default_max_tokens: ClassVar[int | None] = 16
+
+    prompt: str | list[int] | list[str] | list[list[int]]
+    parse_control_tokens: bool = Field(default=False, description="Read <|im_end|> and the like as control tokens.")
+
+    def generation(self) -> api.GenerateRequest:
+        prompt: Any = self.prompt
+        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
+            if len(prompt) > 1:
+                raise BadParameter("prompt", "several prompts aren't supported; send a request for each")
+            [prompt] = prompt
+        ask = self._ask("", {})
+        request = _generation(ask)
+        with fitting("'prompt'"):
+            given = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+            request.MergeFrom(api.GenerateRequest(parse_control_tokens=self.parse_control_tokens, **given))
+        if self.memory:
+            request.memory.CopyFrom(api.Memory(bank=ask.bank, routing=ask.routing, filter=ask.filter))
+        return request
+
+
+def _generation(ask: api.AskRequest) -> api.GenerateRequest:
+    return api.GenerateRequest(sampling=ask.sampling, stopping=ask.stopping, priority=ask.priority)
+
+
+def _same(value: object, other: object) -> bool:
+    """To Python 0 is False, but `logprobs: 0` asks for something."""
+    return value == other and isinstance(value, bool) == isinstance(other, bool)

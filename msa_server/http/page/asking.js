@@ -1,0 +1,67 @@
+// A question, and its answer as it streams in.
+
+import { bankName, events, inBank } from "./api.js";
+import { read } from "./documents.js";
+import { byId, element, note } from "./dom.js";
+import { showRouting } from "./rounds.js";
+
+const UNFINISHED = {
+  length: "the answer was cut short",
+  no_answer: "the model ended without an answer",
+  max_rounds: "no answer within the most rounds allowed",
+  max_injected_tokens: "no answer within the most passage text allowed",
+};
+
+let asking = null;
+
+async function ask(question, signal) {
+  const bank = bankName();
+  const sofar = { rounds: [], citations: [] };
+  for await (const [name, data] of events(inBank("ask"), { json: { question, stream: true, explain: true }, signal })) {
+    if (name === "text") byId("answer").append(data.text);
+    if (name === "notice") byId("notices").append(note(data.text));
+    if (name === "citation") byId("citations").append(citation(bank, data));
+    if (name === "round" || name === "citation") {
+      sofar[`${name}s`].push(data);
+      showRouting(sofar);
+    }
+    if (name === "answer") {
+      if (data.finish_reason in UNFINISHED) byId("notices").append(note(UNFINISHED[data.finish_reason]));
+      return showRouting(data);
+    }
+  }
+  throw new Error("the answer broke off");
+}
+
+function citation(bank, { id, number, page, span, text }) {
+  const source = element("button", { className: "link", onclick: () => read(bank, id, span) }, id);
+  return element(
+    "li",
+    {},
+    element("div", { className: "source" }, `[${number}] `, source, page ? `, page ${page}` : ""),
+    element("blockquote", { className: "passage", dir: "auto" }, text),
+  );
+}
+
+function setBusy(busy) {
+  byId("send").hidden = busy;
+  byId("stop").hidden = !busy;
+  byId("answer").ariaBusy = busy;
+}
+
+byId("ask").addEventListener("submit", async (event) => {
+  event.preventDefault();
+  asking?.abort();
+  const own = (asking = new AbortController());
+  for (const id of ["answer", "notices", "citations"]) byId(id).replaceChildren();
+  byId("routing").hidden = true;
+  setBusy(true);
+  try {
+    await ask(byId("question").value, own.signal);
+  } catch (error) {
+    if (own === asking) byId("notices").append(own.signal.aborted ? note("stopped") : note(error.message, "problem"));
+  }
+  if (own === asking) setBusy(false);
+});
+
+byId("stop").onclick = () => asking.abort();

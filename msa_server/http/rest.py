@@ -1,0 +1,185 @@
+"""Banks, documents, search and questions. The bodies are the Python client's options and results."""
+
+import json
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Annotated, Any, NotRequired, Required
+
+from fastapi import APIRouter, Form, Query, Response, UploadFile
+from pydantic import ConfigDict, with_config
+from typing_extensions import TypedDict
+
+from msa_core.errors import NotFound, quoted
+from msa_core.proto import api
+from msa_core.rpc.services import Stream
+from msa_server.client.asynchronous import client_of
+from msa_server.client.options import AskOptions, BankOptions, SearchOptions, fitting
+from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, result_of
+from msa_server.client.uploading import put_corpora
+from msa_server.files.corpus import Reading
+from msa_server.files.upload import Upload
+from msa_server.gateway.access.guard import Guard
+from msa_server.http.events import STREAMED, EventStream, event
+from msa_server.http.failures import BadParameter
+
+_exact = with_config(ConfigDict(extra="forbid"))
+
+
+@_exact
+class AskBody(AskOptions, total=False):
+    question: Required[str]
+    stream: bool
+
+
+@_exact
+class SearchBody(SearchOptions, total=False):
+    question: Required[str]
+    limit: int
+
+
+@_exact
+class BankBody(TypedDict):
+    name: str
+    settings: NotRequired[BankOptions]
+
+
+@_exact
+class DocumentsBody(TypedDict):
+    documents: list[Document]
+
+
+@dataclass(frozen=True)
+class Banks:
+    banks: list[Bank]
+
+
+@dataclass(frozen=True)
+class Page:
+    """Give `next` as `after` for the following page. It is null on the last."""
+
+    documents: list[Document]
+    next: int | None
+
+
+@dataclass(frozen=True)
+class Deleted:
+    deleted: int
+
+
+def question_routes(guard: Guard) -> APIRouter:
+    routes, client = APIRouter(prefix="/v1/banks/{bank}", tags=["Questions"]), client_of(guard.api)
+
+    @routes.post("/search")
+    async def search(bank: str, body: SearchBody) -> SearchResult:
+        """Ranks passages, without answering."""
+        return await client.search(**body, bank=bank)
+
+    @routes.post("/ask", response_model=Answer, responses=STREAMED)
+    async def ask(bank: str, body: AskBody) -> Answer | Response:
+        """With `stream`, the events are `notice`, `round`, `citation` and `text`, and last `answer` or `error`."""
+        options: dict[str, Any] = {**body, "bank": bank}
+        if options.pop("stream", False):
+            return EventStream(_named(client.stream(**options)))
+        return await client.ask(**options)
+
+    return routes
+
+
+def document_routes(guard: Guard) -> APIRouter:
+    routes, client = APIRouter(prefix="/v1/banks/{bank}", tags=["Documents"]), client_of(guard.api)
+
+    @routes.post("/documents")
+    async def add_documents(bank: str, body: DocumentsBody, wait: bool = True) -> Added:
+        """Adds or replaces by id. Returns once questions can find them, or without `wait` once they are stored."""
+        return await client.add(body["documents"], wait=wait, bank=bank)
+
+    @routes.post("/files")
+    async def add_files(
+        bank: str,
+        file: list[UploadFile],
+        metadata: Annotated[str, Form(description="A JSON object, for every document.")] = "{}",
+        text_column: Annotated[str, Form()] = Reading.text,
+        id_column: Annotated[str, Form()] = Reading.id,
+        title_column: Annotated[str, Form()] = Reading.title,
+        metadata_column: Annotated[list[str] | None, Form()] = None,
+        wait: bool = True,
+    ) -> Added:
+        """Reads files as `msa add` does, with their names as ids. What can't be read is listed, and the rest added."""
+        guard.require(api.SCOPE_WRITE, bank)  # Before the work of parsing them.
+        reading = Reading(id_column, text_column, title_column, None, tuple(metadata_column or ()), _object(metadata))
+        upload = Upload([(part.filename or "", part.file) for part in file], reading)
+        return await put_corpora(guard.api, api.PutDocumentsRequest(bank=bank, background=not wait), [upload])
+
+    @routes.get("/documents")
+    async def list_documents(
+        bank: str, limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: int = 0, ids_only: bool = False
+    ) -> Page:
+        """In the order they were written. A page of long documents may hold fewer than `limit`."""
+        with fitting("`after`"):
+            request = api.ListDocumentsRequest(bank=bank, limit=limit, after=after, ids_only=ids_only)
+        async with aclosing(guard.api.list_documents(request)) as pages:
+            page = await anext(pages, api.ListDocumentsResponse(last=True))
+        return Page([result_of(Document, document) for document in page.documents], None if page.last else page.cursor)
+
+    @routes.get("/documents/{id:path}")
+    async def get_document(bank: str, id: str) -> Document:
+        return await client.get(id, bank=bank)
+
+    @routes.delete("/documents/{id:path}")
+    async def delete_document(bank: str, id: str) -> Deleted:
+        """Returns once no question can find it."""
+        return Deleted(await client.delete(id, bank=bank))
+
+    @routes.delete("/documents")
+    async def delete_documents(bank: str, id: Annotated[list[str], Query()]) -> Deleted:
+        """If any id is unknown, none is deleted."""
+        return Deleted(await client.delete(*id, bank=bank))
+
+    return routes
+
+
+def bank_routes(guard: Guard) -> APIRouter:
+    routes, client = APIRouter(prefix="/v1", tags=["Banks"]), client_of(guard.api)
+
+    @routes.get("/banks")
+    async def list_banks() -> Banks:
+        return Banks(await client.banks())
+
+    @routes.post("/banks")
+    async def create_bank(body: BankBody) -> Bank:
+        """It is no error if one of that name already has these settings."""
+        return await client.create_bank(body["name"], **body.get("settings", {}))
+
+    @routes.get("/banks/{bank}")
+    async def get_bank(bank: str) -> Bank:
+        guard.require(api.SCOPE_READ, bank)
+        if found := [known for known in await client.banks() if known.name == bank]:
+            return found[0]
+        raise NotFound(f"there is no bank {quoted(bank)}")
+
+    @routes.delete("/banks/{bank}", status_code=204)
+    async def delete_bank(bank: str) -> None:
+        """With all its documents."""
+        await client.delete_bank(bank)
+
+    @routes.get("/status")
+    async def status() -> Status:
+        """The nodes, the shards and the banks."""
+        return await client.status()
+
+    return routes
+
+
+async def _named(events: Stream[Event]) -> Stream[bytes]:
+    async with aclosing(events):
+        async for happening in events:
+            yield event(happening, type(happening).__name__.lower())
+
+
+def _object(text: str) -> dict[str, object]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise BadParameter("metadata", f"'metadata' must be a JSON object, not {quoted(text)}")
