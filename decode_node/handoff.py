@@ -1,5 +1,6 @@
 """Pulls a request's KV from a prefill node: at its start, and again whenever a preemption dropped it."""
 
+import time
 from collections import OrderedDict
 from contextlib import aclosing
 
@@ -34,7 +35,11 @@ class Handoff:
         prompt = node.Prompt()
         prompt.CopyFrom(start.prompt)
         call = node.PrefillRequest(prompt=prompt, urgency=start.urgency, return_logits=start.return_logits)
+        began = time.perf_counter()
+        await request.admitted.wait()
+        waited = time.perf_counter() - began
         last = await self._pull(request, start.prefill_address, call)
+        last.prefilled.queue_seconds += waited
         self._model.checkpoint.require_tokens([last.token.id])
         self._learn(request, prompt, last.prefilled)
         request.outbox.put_nowait(node.GenerateResponse(prefilled=last.prefilled))

@@ -63,6 +63,7 @@ class Batch:
         self._saved = [0] * len(jobs)
         # Those that run on with part of their memory missing, for the others' sake. Nothing of theirs is cached.
         self._failed: set[int] = set()
+        self._began = time.perf_counter()
         self._routing_seconds = 0.0
 
     async def run(self) -> None:
@@ -88,9 +89,8 @@ class Batch:
         for job, lane, keys, saved in zip(self._jobs, self._lanes, self._keys, self._saved, strict=True):
             if job.prompt.session and self._node.prefixes:
                 self._node.prefixes.pages.retention.keep(job.prompt.session, reversed(keys))
-            prefilled = node.Prefilled(
-                round=round_of(job.selections), cached_slots=saved, routing_seconds=self._routing_seconds
-            )
+            prefilled = node.Prefilled(round=round_of(job.selections), cached_slots=saved)
+            prefilled.routing_seconds, prefilled.queue_seconds = self._routing_seconds, self._began - job.arrived
             job.outbox.put_nowait(node.PrefillResponse(prefilled=prefilled, token=tokens.get(lane)))
 
     async def _through_cache(self, layers: range, run: Callable[[Slice], Result]) -> list[Result]:

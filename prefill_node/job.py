@@ -1,6 +1,7 @@
 """One prompt's stay on a prefill node."""
 
 import asyncio
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -39,6 +40,7 @@ class Job:
     # The job's own send buffer, which holds at most its own KV: the batch never waits for a reader.
     outbox: asyncio.Queue[node.PrefillResponse | Exception] = field(default_factory=asyncio.Queue)
     abandoned: bool = False
+    arrived: float = field(default_factory=time.perf_counter)
 
     @property
     def stops(self) -> tuple[int, ...]:

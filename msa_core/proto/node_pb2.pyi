@@ -402,14 +402,16 @@ class PrefillRequest(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: bool = ...) -> None: ...
 
 class Prefilled(_message.Message):
-    __slots__ = ("round", "cached_slots", "routing_seconds")
+    __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CACHED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     round: _api_pb2.Round
     cached_slots: int
     routing_seconds: float
-    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ...) -> None: ...
+    queue_seconds: float
+    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "finish_reason", "logits")

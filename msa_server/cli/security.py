@@ -30,10 +30,9 @@ class Credentials:
     tls: Annotated[bool, flag("Use TLS, trusting the public authorities.", "--tls")] = False
     tls_ca: Annotated[Path | None, flag("Use TLS, trusting this authority.", metavar="FILE")] = None
 
-    def connect(self, address: str) -> AbstractAsyncContextManager[Api]:
-        return connect(
-            address, self.api_key.strip(), Tls(TlsFiles(authority=self.tls_ca)) if self.tls or self.tls_ca else None
-        )
+    def connect(self, address: str, attempts: int = 3) -> AbstractAsyncContextManager[Api]:
+        tls = Tls(TlsFiles(authority=self.tls_ca)) if self.tls or self.tls_ca else None
+        return connect(address, self.api_key.strip(), tls, attempts)
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from msa_server.services import DEFAULT_ADDRESS, Api
 
 
 @contextlib.asynccontextmanager
-async def open_target(target: Target, other_models: bool = False) -> AsyncIterator[Api]:
+async def open_target(target: Target, other_models: bool = False, attempts: int = 3) -> AsyncIterator[Api]:
     """The server, or else an embedded cluster with its corpus loaded."""
     local = target.local
     if target.server:
         if local.corpus:
             raise InvalidArgument("--corpus runs the model here; to load a server, use `msa add PATH --server …`")
-        async with target.credentials.connect(target.server) as remote:
+        async with target.credentials.connect(target.server, attempts) as remote:
             yield remote
         return
 

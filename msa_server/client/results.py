@@ -107,6 +107,8 @@ class Timings:
     prefill_seconds: float
     decode_seconds: float
     total_seconds: float
+    queue_seconds: float
+    routing_seconds: float
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Record:
 
     def text(self, name: str) -> str | None:
         """A string field. A whole number counts as its digits, since ids and answers often are."""
-        value = self._value(name)
+        value = self.value(name)
         return None if value is None else self._as_text(name, value)
 
     def required(self, name: str) -> str:
@@ -54,23 +54,23 @@ class Record:
 
     def texts(self, name: str) -> list[str]:
         """A list of strings, or one alone."""
-        value = self._value(name)
+        value = self.value(name)
         values = value if isinstance(value, list | tuple) else [] if value is None else [value]
         return [self._as_text(name, item) for item in values]
 
     def metadata(self, columns: Iterable[str]) -> dict[str, object]:
         """Its `metadata` object, which may be written out as JSON, with the named fields added."""
-        own = self._value("metadata")
+        own = self.value("metadata")
         if isinstance(own, str) and own.startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 own = json.loads(own)
         found = dict(own) if isinstance(own, Mapping) else {} if own is None else {"metadata": own}
         for name in columns:
-            if (value := self._value(name)) is not None:
+            if (value := self.value(name)) is not None:
                 found[name] = typed(value) if self.cells else value
         return found
 
-    def _value(self, name: str) -> Any:
+    def value(self, name: str) -> Any:
         if self.fault:
             raise self.error(self.fault)
         return self.fields.get(field_name(name))

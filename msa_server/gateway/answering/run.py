@@ -78,6 +78,7 @@ class Run:
                 generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
             timings.routing_seconds = min(generation.prefilled.routing_seconds, timings.prefill_seconds)
             timings.prefill_seconds -= timings.routing_seconds
+            self._timings.queue_seconds += min(generation.prefilled.queue_seconds, timings.prefill_seconds)
             self.usage.prompt_tokens += len(prompt.prefix_ids) + len(prompt.token_ids)
             self._cached_slots += generation.prefilled.cached_slots
             self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
@@ -99,6 +100,7 @@ class Run:
 
     def timings(self) -> api.Timings:
         self._timings.total_seconds = time.perf_counter() - self._began
+        self._timings.routing_seconds = sum(timings.routing_seconds for timings in self.rounds)
         self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
         return self._timings
 

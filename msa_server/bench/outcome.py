@@ -1,0 +1,57 @@
+"""What became of one request, and what a backend must do to tell."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from msa_server.bench.workload import Work
+
+
+def now() -> float:
+    return asyncio.get_running_loop().time()
+
+
+@dataclass
+class Outcome:
+    work: Work
+    # Latencies count from here: when it was planned, or in a closed loop when its turn came.
+    began: float
+    # How long after its planned time the harness got to it.
+    lateness: float = 0.0
+    # When each piece of text came.
+    arrivals: list[float] = field(default_factory=list)
+    ended: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    # Generated up to the first piece of text. A native checkpoint retrieves before it answers.
+    first_tokens: int = 1
+    # The server's own seconds by stage, if it tells.
+    stages: dict[str, float] = field(default_factory=dict)
+    # A gRPC status's name, or an HTTP status.
+    status: str = ""
+    problem: str = ""
+
+    def latencies(self) -> dict[str, float]:
+        """In seconds. An answer without text has its first token at its end, and one token has no `tpot`."""
+        first = self.arrivals[0] if self.arrivals else self.ended
+        found = {"ttft": first - self.began, "e2el": self.ended - self.began}
+        if self.arrivals and self.output_tokens > self.first_tokens:
+            found["tpot"] = (self.ended - first) / (self.output_tokens - self.first_tokens)
+        return found
+
+
+class Failed(Exception):
+    def __init__(self, status: str, problem: str) -> None:
+        super().__init__(problem)
+        self.status = status
+
+
+class Backend(Protocol):
+    """Its calls raise Failed or an MsaError, and never try again."""
+
+    name: str
+
+    async def model(self) -> str: ...
+    async def ask(self, outcome: Outcome) -> None: ...
+    async def write(self, id: str, text: str) -> None: ...
+    async def delete(self, id: str) -> None: ...
