@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Generated stubs refuse an older runtime, so the generator is the oldest version we support.
 GRPCIO_TOOLS := 1.76.0
 PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
-# Where .ci/run puts buf and grpcurl.
+# Where .ci/run puts buf.
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
 .PHONY: demo test test-long lint format proto

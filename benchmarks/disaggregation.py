@@ -55,7 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=24)
     parser.add_argument("--rate", type=float, default=0.2)
-    parser.add_argument("--budgets", type=int, nargs="*", default=[16, 32, 64, 256], help="the embedded --step-tokens")
+    parser.add_argument("--budgets", type=int, nargs="*", default=[32, 48, 64, 256], help="the embedded --step-tokens")
     parser.add_argument("--results", type=Path, help="a folder for the runs, to give to `msa bench-report`")
     arguments, chance, at = parser.parse_args(), random.Random(0), 0.0
     os.sched_setaffinity(0, cores := sorted(os.sched_getaffinity(0))[:2])

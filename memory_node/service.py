@@ -1,8 +1,10 @@
 """The memory node's RPCs."""
 
 import asyncio
+import contextlib
 import os
 import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
@@ -14,10 +16,10 @@ from memory_node.placement import Placement
 from memory_node.replica import Replica
 from memory_node.segment import Addition, Removal, Segment, join_chunks
 from msa_core.device import memory_budget, pick_device
-from msa_core.errors import Corrupt, InvalidArgument, Unavailable, quoted
+from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api, node
-from msa_core.routing import Reductions, selection_of
+from msa_core.routing import Hit, Reductions, selection_of
 from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
@@ -35,6 +37,7 @@ class MemoryNode:
         self._placement = Placement(settings.kv_placement, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
+        self._stats = api.MemoryStats()
         self._peers = peers
         self._worker = worker
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -44,12 +47,20 @@ class MemoryNode:
         except Timeout:
             raise Unavailable(f"another process is serving {self._folder}; reach it with --server") from None
 
+    async def load(self) -> None:
+        """Reads every bank on its disk, so that a restarted node is ready only once it can answer."""
+        for folder in self._folder.iterdir():
+            if _UUID.fullmatch(folder.name):
+                with contextlib.suppress(MsaError, OSError):  # Whoever asks for that bank hears why.
+                    await self._replica(folder.name).load()
+
     async def close(self) -> None:
         for replica in list(self.replicas.values()):
             await replica.lock.acquire()
         self._lock.release()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
+        self._stats.segment_bytes = sum(part.stored.size for r in self.replicas.values() for part in r.shard.parts)
         return node.InfoResponse(
             status=api.NodeStatus(
                 role="memory",
@@ -58,6 +69,7 @@ class MemoryNode:
                 device=str(self._placement.device),
                 shard=self._index,
                 chunks=sum(replica.shard.chunks for replica in self.replicas.values()),
+                memory_stats=self._stats,
             )
         )
 
@@ -101,8 +113,15 @@ class MemoryNode:
         head, tensors = await unpack(requests)
         if len(tensors) != len(head.queries):
             raise InvalidArgument(f"{len(head.queries)} queries came with {len(tensors)} tensors")
-        replica = await self._open(head.bank)
-        rankings = await self._worker.run(replica.shard.score, head.layer, [*map(_query, head.queries, tensors)])
+        shard, queries = (await self._open(head.bank)).shard, list(map(_query, head.queries, tensors))
+
+        def scan() -> tuple[list[list[Hit]], float]:
+            began = time.perf_counter()
+            return shard.score(head.layer, queries), time.perf_counter() - began
+
+        rankings, seconds = await self._worker.run(scan)
+        self._stats.queries += len(queries)
+        self._stats.scan_seconds += seconds
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
 
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
@@ -113,6 +132,7 @@ class MemoryNode:
             return pack(node.FetchResponse(numbers=found), found.values())
 
         for message in await self._worker.run(read):
+            self._stats.fetch_bytes += message.ByteSize()
             yield message
 
     async def drop(self, request: node.DropRequest) -> node.DropResponse:

@@ -10,6 +10,7 @@ from msa_core.errors import Exhausted
 from msa_core.proto import node
 from msa_core.rpc.services import Stream
 from msa_core.tasks import cancel
+from msa_core.telemetry import tracing
 from prefill_node.batch import Batch, Resources
 from prefill_node.encoder import packs
 from prefill_node.job import Job
@@ -88,7 +89,8 @@ class Engine:
 
         async def run() -> None:
             try:
-                await Batch(jobs, self._resources, turn).run()
+                with tracing.span("prefill batch", tracing.parents_of(parent for job in jobs for parent in job.traces)):
+                    await Batch(jobs, self._resources, turn).run()
             except Exception as error:
                 for job in jobs:
                     job.outbox.put_nowait(error)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from msa_core.proto import node
 from msa_core.routing import Hit
 from msa_core.sampling import Sampling
+from msa_core.telemetry.tracing import PARENTS
 from prefill_node.prompt import Prompt
 from prefill_node.router import Router
 
@@ -41,6 +42,7 @@ class Job:
     outbox: asyncio.Queue[node.PrefillResponse | Exception] = field(default_factory=asyncio.Queue)
     abandoned: bool = False
     arrived: float = field(default_factory=time.perf_counter)
+    traces: tuple[str, ...] = field(default_factory=PARENTS.get)
 
     @property
     def stops(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
     gc.freeze()  # So that collections needn't walk the modules.
     gc.set_threshold(20_000)
 

@@ -7,7 +7,6 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import sys
 from pathlib import Path
 
@@ -16,12 +15,12 @@ import pytest
 from tests.support import tiny
 from tests.support.cluster import eventually, start_cluster
 from tests.support.files import pdf, write
-from tests.support.programs import program
+from tests.support.programs import free_ports, program
 from tests.support.web import serving_http
 
 ROOT = Path(__file__).parent.parent
 # These set up, test, or need what a test machine lacks: a GPU, containers or a cluster.
-NOT_RUN = ("make ", "pip install ")
+NOT_RUN = ("make ", "pip install ", "docker ", "kubectl ", "helm install ", "helm upgrade ")
 SERVERS = ("msa serve", "msa gateway", "msa node")
 
 
@@ -44,6 +43,7 @@ def lay_out(home):
     """The files that the examples speak of."""
     for folder in ("examples/notes", "notes", "handbook"):
         shutil.copytree(ROOT / "examples" / "notes", home / folder)
+    (home / "deploy").symlink_to(ROOT / "deploy")
     write(home / "report.pdf", pdf("The revenue was nine."))
     write(home / "tickets.csv", "id,text,team,year\nT1,Ann holds the pager.,ops,2021\n")
     write(home / "corpus.jsonl", "\n".join(json.dumps({"id": n, "text": text}) for n, text in enumerate(tiny.CORPUS)))
@@ -61,6 +61,9 @@ class Shell:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "MSA_MODEL": str(tiny.MODEL),
             "MSA_MAX_TOKENS": "40",
+            "MSA_NUM_PROMPTS": "3",
+            "MSA_RANDOM_OUTPUT_LEN": "4",
+            "MSA_SWEEP_STEPS": "2",
             "MSA_HTTP": "true",
             "MSA_GRPC_PORT": ports["50051"],
             "MSA_HTTP_PORT": ports["8000"],
@@ -70,7 +73,7 @@ class Shell:
 
     async def run(self, example):
         command = re.sub(r"\b(50051|8000|700\d)\b", lambda match: self._ports[match[0]], example)
-        command = re.sub(r"^(curl|grpcurl)\b", lambda match: program(match[0]), command)
+        command = re.sub(r"^(curl|grpcurl|helm)\b", lambda match: program(match[0]), command)
         command = command.replace("--model MODEL", f"--model {tiny.MODEL}")
         if command.startswith(SERVERS):
             await self._start(command)
@@ -124,11 +127,7 @@ async def _stop(process):
 async def test_a_pages_examples_succeed(page, tmp_path):
     examples = list(examples_of(page))
     lay_out(tmp_path)
-    with contextlib.ExitStack() as sockets:
-        named = ("50051", "8000", "7000", "7001", "7002", "7003")
-        ports = {
-            name: str(sockets.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]) for name in named
-        }
+    ports = dict(zip(("50051", "8000", "7000", "7001", "7002", "7003"), map(str, free_ports(6)), strict=True))
     async with contextlib.AsyncExitStack() as stack:
         # A page that starts no gateway takes one for granted.
         if not any(example.startswith(SERVERS[:2]) for example in examples):

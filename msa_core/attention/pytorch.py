@@ -1,6 +1,7 @@
 """Attention in plain PyTorch, for any device."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 import torch
@@ -59,18 +60,28 @@ def _causal(q: Tensor, kv: Tensor) -> Tensor:
 
 def _decode(q: Tensor, pool: Tensor, tables: Tensor, lengths: Sequence[int]) -> Tensor:
     """One query per sequence, all in one call."""
-    longest = max(lengths)
-    kv = _gather(pool, tables, longest)
-    mask = None
-    if (shortest := min(lengths)) < longest:
-        used = torch.arange(longest, device=q.device) < torch.tensor(lengths, device=q.device)[:, None]
-        # A mask alone isn't enough: unused slots may hold NaN, and zero times NaN is NaN.
-        kv[:, shortest:].masked_fill_(~used[:, shortest:, None, None, None], 0)
-        mask = used[:, None, None]
+    columns, within, mask = _layout(tuple(lengths), pool.shape[1], q.device, q.dtype)
+    slots = within.add(tables.gather(1, columns), alpha=pool.shape[1])
+    kv = pool.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
     k, v = kv.permute(2, 0, 3, 1, 4)
     # The query heads that share a KV head stand in as its query positions.
     grouped = q.unflatten(1, (k.shape[1], -1))
     return scaled_dot_product_attention(grouped, k, v, mask).flatten(1, 2)
+
+
+@lru_cache(maxsize=4)
+def _layout(
+    lengths: tuple[int, ...], block_size: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For each of [sequences, longest]: its block's place in the table, its place in the block, and its mask.
+
+    Most layers of a step share it. Padding repeats the last slot: an unused one may hold NaN, which no mask hides.
+    """
+    places, ends = torch.arange(max(lengths), device=device), torch.tensor(lengths, device=device)[:, None]
+    used, mask = places.minimum(ends - 1), None
+    if min(lengths) < max(lengths):
+        mask = torch.where(places < ends, 0, -torch.inf).to(dtype)[:, None, None]
+    return used // block_size, used % block_size, mask
 
 
 def _gather(pool: Tensor, tables: Tensor, length: int) -> Tensor:

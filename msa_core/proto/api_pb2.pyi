@@ -865,7 +865,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats")
+    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -879,6 +879,7 @@ class NodeStatus(_message.Message):
     SHARD_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_STATS_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -892,7 +893,20 @@ class NodeStatus(_message.Message):
     shard: int
     chunks: int
     stats: EngineStats
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ...) -> None: ...
+    memory_stats: MemoryStats
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ...) -> None: ...
+
+class MemoryStats(_message.Message):
+    __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes")
+    SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    SCAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FETCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    segment_bytes: int
+    queries: int
+    scan_seconds: float
+    fetch_bytes: int
+    def __init__(self, segment_bytes: _Optional[int] = ..., queries: _Optional[int] = ..., scan_seconds: _Optional[float] = ..., fetch_bytes: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "done_tokens", "total_tokens")

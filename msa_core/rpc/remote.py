@@ -14,6 +14,7 @@ from msa_core import errors
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, Stream, python_name
 from msa_core.rpc.tls import Tls
 from msa_core.tasks import cancel, running
+from msa_core.telemetry import tracing
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
@@ -56,7 +57,7 @@ class Remote:
             ("grpc.keepalive_time_ms", silence_seconds * 250),
             *((name, silence_seconds * 1000) for name in waits),
         ]
-        self._metadata = (("authorization", f"Bearer {key}"),) if key else None
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._retiring: set[asyncio.Task[None]] = set()
         self._connect()
         for service in services:
@@ -109,7 +110,10 @@ class Remote:
     @contextlib.asynccontextmanager
     async def _call(self, request: Any, method: MethodDescriptor) -> AsyncIterator[Any]:
         """A call that ends with the block."""
-        call = self._stub(method)(*([] if method.client_streaming else [request]), metadata=self._metadata)
+        # A probe may be started by a request, and is no part of it.
+        parents = () if method.name == "Info" else tracing.PARENTS.get()
+        metadata = (*self._metadata, (tracing.NODE_HEADER, ",".join(parents))) if parents else self._metadata
+        call = self._stub(method)(*([] if method.client_streaming else [request]), metadata=metadata)
         send = _send if method.server_streaming else _send_until_refused
         failures: list[Exception] = []
         senders = [asyncio.create_task(send(call, request, failures))] if method.client_streaming else []

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +26,7 @@ from msa_core.errors import (
 )
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
 from msa_core.rpc.tls import Tls
+from msa_core.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -120,21 +121,31 @@ def bearer_of(authorization: str) -> str:
 
 
 def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
+    name = f"{method.containing_service.full_name}/{method.name}"
+    public = method.containing_service.file.package == "msa.v1"
+
+    async def serve(request: Any, context: Context) -> Any:
+        if not method.server_streaming:
+            return await function(request)
+        # Closing the generator here, not whenever it is collected, frees what it holds at once.
+        async with contextlib.aclosing(function(request)) as responses:
+            async for response in responses:
+                if not await _write(context, response):
+                    break
+        return None
+
     async def handle(request: Any, context: Context) -> Any:
-        header = next(
-            (str(value) for name, value in context.invocation_metadata() or () if name == "authorization"), ""
-        )
-        BEARER.set(bearer_of(header))
+        metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
+        BEARER.set(bearer_of(metadata.get("authorization", "")))
+        given = [metadata.get(tracing.HEADER, "")] if public else metadata.get(tracing.NODE_HEADER, "").split(",")
         try:
-            if not method.server_streaming:
-                return await function(request)
-            # Closing the generator here, not whenever it is collected, frees what it holds at once.
-            async with contextlib.aclosing(function(request)) as responses:
-                async for response in responses:
-                    if not await _write(context, response):
-                        break
-        except Exception as error:
-            await _abort(context, error, method)
+            with tracing.span(name, tracing.parents_of(given), begins=public):
+                identity = ((tracing.REQUEST_ID_HEADER, tracing.request_id()),) * public
+                context.set_trailing_metadata(identity)
+                with _reporting(method):
+                    return await serve(request, context)
+        except MsaError as error:
+            await _abort(context, error, method, identity)
         return None
 
     return _HANDLERS[method.client_streaming, method.server_streaming](
@@ -156,13 +167,21 @@ async def _write(context: Context, response: Any) -> bool:
     return True
 
 
-async def _abort(context: Context, error: Exception, method: MethodDescriptor) -> None:
-    if not isinstance(error, MsaError):
+@contextlib.contextmanager
+def _reporting(method: MethodDescriptor) -> Iterator[None]:
+    try:
+        yield
+    except MsaError:
+        raise
+    except Exception as error:
         log.error("%s failed: %s", method.name, trace(error))
-        error = MsaError(describe(error))
+        raise MsaError(describe(error)) from None
+
+
+async def _abort(context: Context, error: MsaError, method: MethodDescriptor, more: Iterable[tuple[str, str]]) -> None:
     if method.client_streaming and not method.server_streaming:
         await _let_sender_stop(context)
-    trailers = [(ERROR_KEY, type(error).__name__)]
+    trailers = [(ERROR_KEY, type(error).__name__), *more]
     if isinstance(error, Exhausted | Abandoned):  # To gRPC's own retries, a negative wait means never.
         trailers.append((RETRY_KEY, str(round(1000 * error.retry_seconds) if isinstance(error, Exhausted) else -1)))
     await context.abort(error.code, str(error)[:_DETAIL_CHARACTERS], tuple(trailers))

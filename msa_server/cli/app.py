@@ -2,7 +2,6 @@
 
 import gc
 import io
-import logging
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from msa_core.errors import MsaError, describe
+from msa_core.telemetry import logs
 from msa_server.cli import (
     adapt,
     ask,
@@ -77,6 +77,7 @@ def build() -> Any:
         "snapshot": snapshots.snapshot,
         "restore": snapshots.restore,
         "gateway": serve.gateway,
+        "migrate": serve.migrate,
     }
     for name, function in commands.items():
         app.command(name)(command(function))
@@ -109,9 +110,7 @@ def main() -> None:
     gc.set_threshold(_GC_THRESHOLD)
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    for level in (logging.WARNING, logging.ERROR):
-        logging.addLevelName(level, logging.getLevelName(level).lower())
-    logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING)
+    logs.configure()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a document's characters.
     try:

@@ -15,6 +15,7 @@ from msa_server.cli import loading, upkeep
 from msa_server.cli.commands import flag
 from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
 from msa_server.cli.security import EdgeTls, Insecure, is_loopback
+from msa_server.cli.telemetry import Telemetry
 from msa_server.files.corpus import Corpus
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.services import DEFAULT_PORT
@@ -33,6 +34,7 @@ _HTTP_PORT = 8000
 @dataclass(frozen=True)
 class Listening:
     tls: EdgeTls
+    telemetry: Telemetry
     host: Host = "127.0.0.1"
     grpc_port: Port = DEFAULT_PORT
     http: Annotated[bool, flag("Serve the web page, the OpenAI API and REST.")] = True
@@ -50,7 +52,9 @@ class Listening:
             raise InvalidArgument("--http-port can't go with --no-http")
         if self.http_port and self.http_port == self.grpc_port:
             raise InvalidArgument(f"--grpc-port and --http-port are both {self.grpc_port}")
-        for port in (self.grpc_port, self.http_port or 0) if is_loopback(self.host) else ():
+        for port in (
+            (self.grpc_port, self.http_port or 0, self.telemetry.metrics_port or 0) if is_loopback(self.host) else ()
+        ):
             listen(self.host, port).close()
 
     def serve(self, opening: Opening, corpus: Corpus | None, bank: BankOptions) -> None:
@@ -61,6 +65,7 @@ class Listening:
                 gateway = await stack.enter_async_context(opening())
                 server = await self._listen(gateway, stack)
                 http = [await self._listen_http(gateway, server, stack)] if self.http else []
+                await self._listen_for_probes(gateway, stack)
                 say(f"Serving gRPC on {server.address}")
                 async with (
                     running(_report_health(gateway, server)),
@@ -77,7 +82,6 @@ class Listening:
         shutdown.serve(run)
 
     async def _listen(self, gateway: "Gateway", stack: contextlib.AsyncExitStack) -> Server:
-        from msa_server.gateway.access.guard import Guard
 
         gateway.keyring.required = not (is_loopback(self.host) or self.insecure)
         if gateway.keyring.required and not len(gateway.keyring):
@@ -88,9 +92,16 @@ class Listening:
         if not (is_loopback(self.host) or server.tls):
             say("warning: without --tls-cert, keys and text cross the network unencrypted")
         gateway.address, gateway.starting = server.address, True
-        services = dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring))
+        services = dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), gateway.guarded())
         await stack.enter_async_context(server.serving(services))
         return server
+
+    async def _listen_for_probes(self, gateway: "Gateway", stack: contextlib.AsyncExitStack) -> None:
+        from msa_core.telemetry.probes import serving_probes
+        from msa_server.gateway.probed import ProbedGateway
+
+        if listener := self.telemetry.listen(self.host):
+            await stack.enter_async_context(serving_probes(listener, ProbedGateway(gateway)))
 
     async def _listen_http(self, gateway: "Gateway", grpc: Server, stack: contextlib.AsyncExitStack) -> "HttpServer":
         from msa_server.http.server import HttpServer

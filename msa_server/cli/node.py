@@ -13,7 +13,9 @@ from msa_core.rpc.server import Server
 from msa_server.cli.commands import flag
 from msa_server.cli.options import DrainSeconds, Host, ModelOptions, NodeOptions, Port, count
 from msa_server.cli.security import Insecure, NodeTls, is_loopback
+from msa_server.cli.telemetry import Telemetry
 from msa_server.launcher import supervision
+from msa_server.launcher.endpoint import Endpoint
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.terminal import say
 
@@ -21,6 +23,7 @@ from msa_server.terminal import say
 @dataclass(frozen=True)
 class Process:
     tls: NodeTls
+    telemetry: Telemetry
     host: Host = "127.0.0.1"
     insecure: Insecure = False
     drain_seconds: DrainSeconds = DRAIN_SECONDS
@@ -28,7 +31,8 @@ class Process:
     supervised: Annotated[bool, flag("A launcher started this node.", "--supervised", hidden=True)] = False
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, role: str) -> Iterator[None]:
+        self.telemetry.start(role)
         if not self.supervised:
             yield
             return
@@ -39,11 +43,12 @@ class Process:
             supervision.report(error=describe(error))
             raise typer.Exit(1) from None
 
-    def serve(self, serving: Callable[[Server, Shutdown], Coroutine[Any, Any, None]]) -> None:
+    def serve(self, serving: Callable[[Endpoint], Coroutine[Any, Any, None]]) -> None:
         shutdown, tls = Shutdown(self.drain_seconds), self.tls.open()
 
         async def run() -> None:
-            await serving(Server(self.host, self.grpc_port, tls), shutdown)
+            server = Server(self.host, self.grpc_port, tls)
+            await serving(Endpoint(server, self.telemetry.listen(self.host), shutdown, self.announce))
 
         shutdown.serve(run)
 
@@ -69,12 +74,12 @@ def memory(
 ) -> None:
     """Hold one replica of one shard of every bank, and score routing queries."""
 
-    async def run(server: Server, shutdown: Shutdown) -> None:
-        from msa_server.launcher.node import Endpoint, serve_memory
+    async def run(endpoint: Endpoint) -> None:
+        from msa_server.launcher.node import serve_memory
 
-        await serve_memory(Endpoint(server, shutdown, process.announce), data.expanduser(), shard, node.settings())
+        await serve_memory(endpoint, data.expanduser(), shard, node.settings())
 
-    with process.running():
+    with process.running("memory"):
         process.serve(run)
 
 
@@ -89,12 +94,12 @@ def decode(*, process: Process, model: ModelOptions, node: NodeOptions) -> None:
 
 
 def _run_model(role: str, process: Process, model: ModelOptions, node: NodeOptions) -> None:
-    with process.running():
+    with process.running(role):
         checkpoint = model.open(node.device)
 
-        async def run(server: Server, shutdown: Shutdown) -> None:
-            from msa_server.launcher.node import Endpoint, serve_model
+        async def run(endpoint: Endpoint) -> None:
+            from msa_server.launcher.node import serve_model
 
-            await serve_model(Endpoint(server, shutdown, process.announce), role, checkpoint, node.settings())
+            await serve_model(endpoint, role, checkpoint, node.settings())
 
         process.serve(run)

@@ -1,4 +1,4 @@
-"""`msa serve` and `msa gateway`."""
+"""`msa serve`, `msa gateway` and `msa migrate`."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -35,12 +35,14 @@ class GatewayOptions:
     stage_seconds: Annotated[float, flag("The longest wait for routing, or for a token.", min=0.001)] = (
         GatewaySettings.stage_seconds
     )
+    admin_key: Annotated[
+        str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
+    ] = ""
 
     def settings(self, catalog: Path | str, shards: int | None) -> GatewaySettings:
         prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
-        return GatewaySettings(
-            catalog, shards, self.reindex, prompts, self.max_requests, self.attempts, self.stage_seconds
-        )
+        limits = (self.max_requests, self.attempts, self.stage_seconds)
+        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip())
 
 
 def serve(
@@ -59,8 +61,10 @@ def serve(
     """Serve a whole cluster on this machine."""
     from msa_server.launcher.local import local_cluster
 
+    listening.telemetry.start("gateway")
     names = tuple(f"cuda:{name}" if name.isdecimal() else name for name in devices.replace(",", " ").split())
-    layout = Layout(replicas, prefill, decode, names, embedded=not (memory or replicas or prefill or decode))
+    embedded = not (memory or replicas or prefill or decode)
+    layout = Layout(replicas, prefill, decode, names, embedded, listening.telemetry.for_nodes())
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
@@ -89,10 +93,8 @@ def gateway(
     """Run a gateway for nodes that run elsewhere."""
     from msa_server.gateway.service import Gateway, open_gateway
 
-    location = catalog or (data and catalog_file(data.expanduser()))
-    if not location:
-        raise InvalidArgument("a gateway needs a catalog: give --data for SQLite, or --catalog for PostgreSQL")
-    settings = options.settings(location, shards)
+    listening.telemetry.start("gateway")
+    settings = options.settings(_catalog_at(catalog, data), shards)
     listening.require_free()
     documents = loading.open_corpora([corpus])[0] if corpus else None
     tls, checkpoint = node_tls.open(), model.open()
@@ -106,6 +108,26 @@ def gateway(
             yield opened
 
     listening.serve(opening, documents, bank)
+
+
+def migrate(
+    *,
+    data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
+    catalog: Catalog = None,
+    shards: Annotated[int | None, count("First make sure that every shard from N up has been drained.")] = None,
+) -> None:
+    """Bring a catalog to this release's format, as a gateway does when it starts."""
+    from msa_server.gateway.catalog import schema, topology
+    from msa_server.gateway.catalog.database import Database
+
+    Database(_catalog_at(catalog, data), lambda db: topology.require_drained(db, shards)).close()
+    say(f"The catalog has format {schema.FORMAT_VERSION}")
+
+
+def _catalog_at(url: str | None, data: Path | None) -> Path | str:
+    if location := url or (data and catalog_file(data.expanduser())):
+        return location
+    raise InvalidArgument("this needs a catalog: give --data for SQLite, or --catalog for PostgreSQL")
 
 
 def _read_prompt(path: Path) -> str:

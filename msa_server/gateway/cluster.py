@@ -20,7 +20,7 @@ from msa_server.gateway.waits import Waits
 
 _PROBE_SECONDS = 10
 _PROBE_INTERVAL_SECONDS = 1.0
-_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats")
+_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats", "memory_stats")
 
 
 class Cluster:

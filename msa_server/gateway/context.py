@@ -13,6 +13,7 @@ from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.dispatch import Dispatcher
 from msa_server.gateway.drafting import Drafter
+from msa_server.gateway.monitoring import Monitor
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep.presence import Presence
@@ -32,6 +33,7 @@ class Context:
     filters: Filters
     # Of requests that wait for a token, over documents that wait to be split.
     questions: Precedence = field(default_factory=Precedence)
+    monitor: Monitor = field(default_factory=Monitor)
 
     async def bank(self, name: str) -> Bank:
         """The default bank always exists: until its first document, it reads as empty."""

@@ -32,10 +32,10 @@ _BATCH_PATIENCE_SECONDS = 60
 
 class Inference:
     context: Context
-    _requests: Admission
+    requests: Admission
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
-        with self._requests.admitting():
+        with self.requests.admitting():
             question, run = Question.from_proto(request), Run(self.context, request)
             view = await View.open(self.context, request.bank, request.routing, request.filter)
             run.refresh = view.refresh
@@ -74,7 +74,7 @@ class Inference:
                         for routed, timings in zip(answer.rounds, run.rounds, strict=True) if explain else ():
                             routed.timings.CopyFrom(timings)
                         event.answer.MergeFrom(answer)
-                        event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.timings()))
+                        event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.finish()))
                 yield event
 
     async def batch_ask(self, request: api.BatchAskRequest) -> Stream[api.BatchAskResponse]:
@@ -98,7 +98,7 @@ class Inference:
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
-        with self._requests.admitting(), self.context.questions.urgent():
+        with self.requests.admitting(), self.context.questions.urgent():
             view = await View.open(self.context, request.bank, request.routing, request.filter)
             with view.pinned():
                 hits, _ = await rank(view, question, count)
@@ -108,7 +108,7 @@ class Inference:
         return api.SearchResponse(hits=found, notices=notices, missing_shards=sorted(view.missing_shards))
 
     async def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-        with self._requests.admitting():
+        with self.requests.admitting():
             async with aclosing(raw.generate(self.context, request)) as events:
                 async for event in events:
                     yield event

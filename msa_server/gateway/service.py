@@ -12,11 +12,12 @@ from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
+from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import KeyCalls
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.cache_calls import CacheCalls
-from msa_server.gateway.catalog import banks, topology
+from msa_server.gateway.catalog import banks, keys, topology
 from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.topology import State
@@ -30,7 +31,7 @@ from msa_server.gateway.shard_calls import ShardCalls
 from msa_server.gateway.snapshots.calls import Snapshots
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
-from msa_server.gateway.upkeep.indexer import Indexer
+from msa_server.gateway.upkeep.indexer import BankState, Indexer
 from msa_server.gateway.upkeep.keeper import Keeper
 from msa_server.gateway.upkeep.presence import Presence
 from msa_server.gateway.upkeep.warmer import Warmer
@@ -42,12 +43,14 @@ _MAX_WRITES = 128
 class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls, KeyCalls):
     def __init__(self, context: Context, settings: GatewaySettings) -> None:
         super().__init__(context.catalog)
-        self._requests = Admission("requests", settings.max_requests)
+        self.requests = Admission("requests", settings.max_requests)
         self._writes = Admission("writes", _MAX_WRITES)
         self.address = "embedded"
         # Set while start-up work is left: a --corpus to load, or banks to reindex.
         self.starting = False
         self.draining = False
+        # Set where they have no ports of their own for metrics.
+        self.owns_nodes = False
         self.cluster = context.cluster
         self.context = context
         self._indexer = Indexer(context)
@@ -58,6 +61,13 @@ class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls, KeyCalls)
     @property
     def ready(self) -> bool:
         return not self.starting and not self.draining and self.cluster.gap() is None
+
+    def guarded(self) -> Guard:
+        """As its ports serve it."""
+        return Guard(self, self.keyring, self.context.monitor)
+
+    def bank_states(self) -> list[BankState]:
+        return self._indexer.active()
 
     async def status(self, request: api.StatusRequest) -> api.StatusResponse:
         await self.cluster.probe()
@@ -111,6 +121,8 @@ async def open_gateway(
                 banks.require_model(bank, fingerprint)
                 fingerprint = replace(fingerprint, dtype=bank.fingerprint.dtype)
         await catalog.write(topology.declare, settings.shards)
+        if settings.admin_key:
+            await catalog.write(keys.install, settings.admin_key)
 
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         eos = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])

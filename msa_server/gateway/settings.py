@@ -1,6 +1,6 @@
 """What an operator can set on a gateway."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
@@ -20,3 +20,5 @@ class GatewaySettings:
     attempts: int = 3
     # For routing, for the first token, and for each one after.
     stage_seconds: float = 600.0
+    # The secret of a key with admin on every bank, which is put into the catalog.
+    admin_key: str = field(default="", repr=False)

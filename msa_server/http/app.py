@@ -6,13 +6,16 @@ from pathlib import Path
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
-from msa_server.gateway.access.guard import Guard
+from msa_core.proto import api
+from msa_core.telemetry.node_metrics import CONTENT_TYPE
+from msa_server.gateway.catalog.keys import EVERY_BANK
+from msa_server.gateway.probed import ProbedGateway
 from msa_server.gateway.service import Gateway
 from msa_server.gateway.waits import Waits
 from msa_server.http.edge import Edge
@@ -34,7 +37,7 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
         generate_unique_id_function=lambda route: route.name,
     )
     app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests)
-    guard = Guard(gateway, gateway.keyring)
+    guard = gateway.guarded()
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
     rest = (question_routes(guard), document_routes(guard), bank_routes(guard))
@@ -47,6 +50,12 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     async def health() -> JSONResponse:
         """200 once every role serves and the corpus given at start-up is in, else 503. It needs no key."""
         return JSONResponse({"ready": gateway.ready}, status_code=200 if gateway.ready else 503)
+
+    @app.get("/metrics", dependencies=[key], response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """For Prometheus. With keys it needs admin on every bank; `--metrics-port` needs none."""
+        guard.require(api.SCOPE_ADMIN, EVERY_BANK)
+        return Response(await ProbedGateway(gateway).metrics(), media_type=CONTENT_TYPE)
 
     @app.get("/", include_in_schema=False)
     async def page() -> FileResponse:

@@ -1,6 +1,7 @@
 """What every request goes through: who may ask, how much they may send, and how it ends."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Collection
 
@@ -11,6 +12,7 @@ from msa_core.errors import DeadlineExceeded, MsaError, describe, trace
 from msa_core.rpc import server
 from msa_core.rpc.services import MESSAGE_BYTES
 from msa_core.tasks import running
+from msa_core.telemetry import tracing
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.waits import Waits
@@ -20,6 +22,9 @@ from msa_server.http.origins import require_own_name, require_same_origin
 
 log = logging.getLogger(__name__)
 
+_ROUTE_WORDS = frozenset(
+    ("", "v1", "chat", "completions", "models", "status", "banks", "ask", "search", "documents", "files")
+)
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -36,22 +41,35 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send)
-        try:
-            self._admit(scope["path"], exchange.headers)
-            async with self._requests.waiting():
-                await exchange.run(self._app)
-        except Exception as error:
-            if not isinstance(error, MsaError):
-                log.error("an HTTP request failed: %s", trace(error))
-            await exchange.fail(error if isinstance(error, MsaError) else MsaError(describe(error)))
+        parents, is_call = (
+            tracing.parents_of(exchange.headers.getlist(tracing.HEADER)[:1]),
+            scope["path"].startswith("/v1/"),
+        )
+        name = f"{scope['method']} {_route_of(scope['path'])}"
+        with contextlib.suppress(MsaError), tracing.span(name, parents * is_call, begins=is_call):
+            try:
+                if is_call or scope["path"] == "/metrics":
+                    self._admit(exchange.headers)
+                async with self._requests.waiting():
+                    await exchange.run(self._app)
+            except Exception as error:
+                if not isinstance(error, MsaError):
+                    log.error("an HTTP request failed: %s", trace(error))
+                failure = error if isinstance(error, MsaError) else MsaError(describe(error))
+                await exchange.fail(failure)
+                raise failure from None
 
-    def _admit(self, path: str, headers: Headers) -> None:
-        """Before any of the body is read. The page and /health hold nothing of anybody's."""
-        if path.startswith("/v1/"):
-            require_same_origin(headers)
-            server.BEARER.set(secret := server.bearer_of(headers.get("authorization", "")))
-            if self._keyring.identify(secret) is None:
-                require_own_name(headers, self._hosts)
+    def _admit(self, headers: Headers) -> None:
+        """Before any of the body is read. The page and /health hold nothing of anybody's, and need none of this."""
+        require_same_origin(headers)
+        server.BEARER.set(secret := server.bearer_of(headers.get("authorization", "")))
+        if self._keyring.identify(secret) is None:
+            require_own_name(headers, self._hosts)
+
+
+def _route_of(path: str) -> str:
+    """Without names and ids, which mustn't reach a trace."""
+    return "/".join(part if part in _ROUTE_WORDS else "*" for part in path.split("/")[:5])
 
 
 class _Exchange:
@@ -94,7 +112,10 @@ class _Exchange:
 
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._started, message = True, {**message, "headers": [*message["headers"], *_HEADERS]}
+            identity = [(tracing.REQUEST_ID_HEADER.encode(), tracing.request_id().encode())] * bool(
+                tracing.request_id()
+            )
+            self._started, message = True, {**message, "headers": [*message["headers"], *_HEADERS, *identity]}
         else:
             self._finished = not message.get("more_body")
         try:

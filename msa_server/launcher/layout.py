@@ -15,6 +15,8 @@ class Layout:
     # Dealt to the nodes in turn.
     devices: tuple[str, ...] = ()
     embedded: bool = True
+    # For every node process.
+    flags: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -30,5 +30,5 @@ async def local_cluster(
         async with starting as nodes, open_gateway(checkpoint, gateway_settings, peers, nodes.addresses) as gateway:
             if gap := gateway.cluster.gap():
                 raise gap
-            gateway.start_shard = nodes.start_shard
+            gateway.start_shard, gateway.owns_nodes = nodes.start_shard, True
             yield gateway

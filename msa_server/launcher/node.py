@@ -2,34 +2,44 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.server import Server
 from msa_core.rpc.services import NodeService
 from msa_core.settings import NodeSettings
 from msa_core.tasks import running
+from msa_core.telemetry.node_metrics import exposition
+from msa_core.telemetry.probes import serving_probes
+from msa_server.launcher.endpoint import Endpoint
 from msa_server.launcher.roles import hosting
-from msa_server.launcher.shutdown import Shutdown
 
 _SERVICES = node.DESCRIPTOR.services_by_name
 _HEALTH_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Endpoint:
-    server: Server
-    shutdown: Shutdown
-    on_ready: Callable[[str], None]
+@dataclass
+class _Probed:
+    service: NodeService
+    draining: bool = False
+
+    async def is_live(self) -> bool:
+        return not (await self.service.info(node.InfoRequest())).status.problem
+
+    async def is_ready(self) -> bool:
+        return not self.draining and await self.is_live()
+
+    async def metrics(self) -> bytes:
+        return exposition([(await self.service.info(node.InfoRequest())).status])
 
 
 async def serve_memory(endpoint: Endpoint, data: Path, shard: int, settings: NodeSettings) -> None:
     async with contextlib.aclosing(Peers(endpoint.server.tls)) as peers, hosting(settings, peers) as host:
-        await _serve(endpoint, "MemoryService", host.memory(data, shard, settings))
+        memory = host.memory(data, shard, settings)
+        await memory.load()
+        await _serve(endpoint, "MemoryService", memory)
 
 
 async def serve_model(endpoint: Endpoint, role: str, checkpoint: Checkpoint, settings: NodeSettings) -> None:
@@ -41,15 +51,19 @@ async def serve_model(endpoint: Endpoint, role: str, checkpoint: Checkpoint, set
 
 
 async def _serve(endpoint: Endpoint, name: str, service: NodeService) -> None:
-    server = endpoint.server
+    server, probed = endpoint.server, _Probed(service)
 
     async def report_health() -> None:
         while True:
-            await server.set_healthy(not (await service.info(node.InfoRequest())).status.problem)
+            await server.set_healthy(await probed.is_live())
             await asyncio.sleep(_HEALTH_SECONDS)
 
-    async with server.serving({_SERVICES["NodeService"]: service, _SERVICES[name]: service}):
+    async with (
+        server.serving({_SERVICES["NodeService"]: service, _SERVICES[name]: service}),
+        serving_probes(endpoint.probes, probed) if endpoint.probes else contextlib.nullcontext(),
+    ):
         async with running(report_health()):
             endpoint.on_ready(server.address)
             await endpoint.shutdown.wait()
+        probed.draining = True
         await server.drain(endpoint.shutdown.drain_seconds)

@@ -81,6 +81,7 @@ async def node_processes(
     async def spawn(node: NodePlan, port: str = "0") -> asyncio.subprocess.Process:
         process = await asyncio.create_subprocess_exec(
             *node.command(),
+            *layout.flags,
             f"--grpc-port={port}",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,

@@ -16,7 +16,6 @@ from msa_core.sampling import Stopping
 from msa_core.tasks import cancel
 from msa_server.client.connection import connect
 from msa_server.gateway import cluster as cluster_module
-from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.discovery import Discovery
 from prefill_node.batch import Batch
 from tests.support import tiny
@@ -325,7 +324,7 @@ async def test_a_caller_that_stops_reading_stalls_only_itself_and_is_dropped(loa
         finally:
             ended.set()
 
-    ended, service, server = asyncio.Event(), Guard(loaded.gateway, loaded.gateway.keyring), Server("127.0.0.1", 0)
+    ended, service, server = asyncio.Event(), loaded.gateway.guarded(), Server("127.0.0.1", 0)
     service.generate = flood
     monkeypatch.setattr("msa_core.rpc.server.STALLED_READER_SECONDS", 1.0)
     async with (

@@ -199,7 +199,7 @@ async def test_a_client_that_leaves_cancels_its_request(web, loaded, stream):
     writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
     await eventually(lambda: loaded.blocks_in_use)
     writer.close()
-    await eventually(lambda: not loaded.blocks_in_use and not loaded.gateway._requests.count, 5)
+    await eventually(lambda: not loaded.blocks_in_use and not loaded.gateway.requests.count, 5)
 
 
 async def test_a_stream_that_breaks_never_looks_complete(sdk, loaded, monkeypatch):
@@ -229,7 +229,7 @@ async def test_draining_lets_a_short_request_finish_and_fails_a_long_one(loaded)
 
 
 async def test_overload_is_429_with_a_hint(sdk, loaded, monkeypatch):
-    monkeypatch.setattr(loaded.gateway._requests, "_limit", 1)
+    monkeypatch.setattr(loaded.gateway.requests, "_limit", 1)
     request = api.GenerateRequest(text="Once", stopping={"max_tokens": 30_000, "ignore_eos": True})
     async with contextlib.aclosing(loaded.gateway.generate(request)) as over_grpc:
         await anext(over_grpc)

@@ -126,7 +126,7 @@ async def test_it_asks_for_a_key_and_shows_errors_and_stops_an_answer(page, tmp_
         await ask(page, "q")
         await began.wait()
         await page.get_by_role("button", name="Stop").click()
-        await eventually(lambda: not cluster.gateway._requests.count)
+        await eventually(lambda: not cluster.gateway.requests.count)
 
 
 @pytest.mark.parametrize("site", ["elsewhere.example", "rebound.example"])

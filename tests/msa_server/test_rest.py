@@ -198,7 +198,12 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             "delete /v1/banks/{bank}/documents/{id}": ("write", {}),
         }
         paths = (await http.get("/openapi.json")).json()["paths"]
-        assert {f"{method} {path}" for path in paths for method in paths[path]} == {*calls, "get /health"}
+        assert {f"{method} {path}" for path in paths for method in paths[path]} == {
+            *calls,
+            "get /health",
+            "get /metrics",
+        }
+        assert [(await http.get("/metrics", headers=who)).status_code for who in ({}, reader, admin)] == [401, 403, 200]
         for call, (scope, content) in calls.items():
             method, path = call.format(bank="default", id="a", model="default").split()
             callers = ({}, {"authorization": "Bearer wrong"}, stranger, reader)

@@ -23,6 +23,7 @@ from msa_server.files.corpus import Corpus
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.catalog import keys
+from msa_server.gateway.monitoring import Monitor
 from prefill_node.batch import Batch
 from tests.support import tiny
 from tests.support.certificates import issue
@@ -81,7 +82,7 @@ async def test_each_scope_opens_exactly_its_calls_on_its_banks(tmp_path, catalog
             expected[await new_key(cluster.api, scope, (scope, "a"))] = [calls, ANY_KEY, ANY_KEY]
         expected[await new_key(cluster.api, "wide", ("read", "*"), ("write", "default"))] = [READ, READ, WRITE]
 
-        server, guard = Server("127.0.0.1", 0), Guard(Anything(), cluster.gateway.keyring)
+        server, guard = Server("127.0.0.1", 0), Guard(Anything(), cluster.gateway.keyring, Monitor())
         async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), guard)):
             for secret, calls in expected.items():
                 async with connect(server.address, secret) as client:
@@ -226,3 +227,14 @@ async def test_too_much_of_anything_is_refused_with_the_limit(loaded, call, mess
     with pytest.raises(InvalidArgument, match=cause):
         made = getattr(loaded.api, call)(stream_of([message]) if call == "put_documents" else message)
         await (made if asyncio.iscoroutine(made) else anext(made))
+
+
+async def test_the_operators_key_follows_its_secret_and_a_weak_one_is_refused(tmp_path):
+    for secret, other in (("a" * 16, "b" * 16), ("b" * 16, "a" * 16)):
+        async with start_cluster(tmp_path, grpc=False, gateway={"admin_key": secret}) as cluster:
+            assert cluster.gateway.keyring.identify(secret).grants[0].scope == api.SCOPE_ADMIN
+            with pytest.raises(Unauthenticated):
+                cluster.gateway.keyring.identify(other)
+    with pytest.raises(InvalidArgument, match="at least 16"):
+        async with start_cluster(tmp_path, grpc=False, gateway={"admin_key": "short"}):
+            pass

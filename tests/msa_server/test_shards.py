@@ -15,6 +15,7 @@ from msa_server.gateway.catalog import moving
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
 from tests.support.cluster import ask, behind_port, eventually, listed, put, scores, start_cluster
+from tests.support.command import msa
 from tests.support.segments import assert_agree, segments
 
 CASE = tiny.CASES[12]
@@ -130,3 +131,15 @@ async def test_an_impossible_change_names_its_fault(tmp_path):
             with pytest.raises(error, match=cause):
                 await call
         assert len(await loads(cluster.api)) == 1
+
+
+async def test_migrate_refuses_to_give_up_a_shard_until_it_is_drained(tmp_path):
+    async def migrate(shards):
+        return await asyncio.to_thread(msa, "migrate", "--data", tmp_path, "--shards", shards, check=False)
+
+    async with start_cluster(tmp_path, shards=2, grpc=False, corpus=tiny.CORPUS) as cluster:
+        refused = await migrate(1)
+        assert refused.returncode and "run `msa shard drain 1` first" in refused.stderr
+        assert (await migrate(2)).returncode == 0
+        await cluster.api.drain_shard(api.DrainShardRequest(shard=1))
+        assert (await migrate(1)).returncode == 0

@@ -60,6 +60,7 @@ async def test_a_restore_onto_other_shards_is_the_same_bank_and_encodes_nothing(
         assert (new.settings, new.router, new.passages) == (old.settings, old.router, old.passages)
         assert new.uuid != old.uuid and not encoded and await state(cluster.api) == expected
         assert await scores(cluster.api, bank="notes") == pytest.approx(before, abs=1e-4)
+        await compact(cluster.api, "notes")  # Or the background could be merging the files as they are read.
         assert_agree(tmp_path.glob("b/memory/*"), {number for _, number in before})
         await put(cluster.api, {"0": "later"}, "notes")
         assert ("0", max(number for _, number in before) + 1) in await scores(cluster.api, bank="notes")

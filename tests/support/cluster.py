@@ -14,7 +14,6 @@ from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
-from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import catalog_file, memory_folder
@@ -49,7 +48,7 @@ async def behind_port(service, *names):
 @contextlib.asynccontextmanager
 async def serving(gateway):
     server = Server("127.0.0.1", 0)
-    async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), Guard(gateway, gateway.keyring))):
+    async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), gateway.guarded())):
         await server.set_healthy(True)
         yield server.address
 

@@ -10,13 +10,17 @@ import time
 
 import psutil
 
+from tests.support.forking import run_forked
+
 COMMAND = [sys.executable, "-m", "msa_server"]
 
 
 def msa(*arguments, check=True, **environment):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=200, env=os.environ | environment
-    )
+    arguments, variables = list(map(str, arguments)), os.environ | environment
+    if any(name.startswith("PYTHON") for name in environment):  # Those are read at the interpreter's start.
+        result = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=200, env=variables)
+    else:
+        result = run_forked(arguments, variables, timeout=200)
     assert not check or result.returncode == 0, result.stderr
     return result
 

@@ -1,7 +1,7 @@
-"""The public API behind its keys."""
+"""The public API behind its keys, with each call counted."""
 
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, cast
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -14,6 +14,7 @@ from msa_core.rpc.services import Stream, python_name
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.catalog.keys import EVERY_BANK, allows
+from msa_server.gateway.monitoring import Monitor
 from msa_server.services import DEFAULT_BANK, Api
 
 _READ, _WRITE, _ADMIN = api.SCOPE_READ, api.SCOPE_WRITE, api.SCOPE_ADMIN
@@ -38,9 +39,10 @@ _RULES: dict[str, tuple["api.Scope", Callable[[Any], Iterable[str]]]] = {
 class Guard:
     """Has each of the API's calls. The caller's secret comes from `BEARER`."""
 
-    def __init__(self, gateway: Api, keyring: Keyring) -> None:
+    def __init__(self, gateway: Api, keyring: Keyring, monitor: Monitor) -> None:
         self.api = cast(Api, self)
         self._keyring = keyring
+        self._monitor = monitor
         for service in api.DESCRIPTOR.services_by_name.values():
             for method in service.methods:
                 setattr(self, python_name(method), self._guarded(method, getattr(gateway, python_name(method))))
@@ -72,16 +74,23 @@ class Guard:
             async for request in requests:
                 yield request
 
+        @contextlib.contextmanager
+        def identified() -> Iterator[api.Key | None]:
+            with self._monitor.calling(method.name) as fields:
+                if key := self._keyring.identify(BEARER.get()):
+                    fields["key"] = key.name
+                yield key
+
         async def single(request: Any) -> Any:
-            key = self._keyring.identify(BEARER.get())
-            return _redact(
-                key, await call(admit_stream(key, request) if method.client_streaming else admit(key, request))
-            )
+            with identified() as key:
+                admitted = admit_stream(key, request) if method.client_streaming else admit(key, request)
+                return _redact(key, await call(admitted))
 
         async def streamed(request: Any) -> Stream[Any]:
-            async with contextlib.aclosing(call(admit(self._keyring.identify(BEARER.get()), request))) as responses:
-                async for response in responses:
-                    yield response
+            with identified() as key:
+                async with contextlib.aclosing(call(admit(key, request))) as responses:
+                    async for response in responses:
+                        yield response
 
         return streamed if method.server_streaming else single
 

@@ -61,7 +61,7 @@ async def _complete(context: Context, run: Run, prompt: node.Prompt, routed: boo
             token_ids=token_ids,
             finish_reason=finish,
             usage=run.usage,
-            timings=run.timings(),
+            timings=run.finish(),
         )
     )
 

@@ -35,6 +35,7 @@ class Run:
         self._max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _DEFAULT_MAX_TOKENS
         self._timings = api.Timings()
         self._began = time.perf_counter()
+        self._last_token = 0.0
 
         limits.require_between("max_tokens", self._max_tokens, 1, limits.TOKENS)
         limits.require_between("the number of stop strings", len(self.stops), 0, limits.STOP_STRINGS)
@@ -59,7 +60,12 @@ class Run:
         """Counts a generated token, unless it is the one that ends the text and is no part of it."""
         if token.id in self.stop_token_ids:
             return False
+        monitor, now = self._context.monitor, time.perf_counter()
+        if self.usage.completion_tokens:
+            monitor.between_tokens.observe(now - self._last_token)
+        monitor.generated_tokens.inc()
         self.usage.completion_tokens += 1
+        self._last_token = now
         return True
 
     @contextlib.asynccontextmanager
@@ -76,18 +82,14 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
                 generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
-            timings.routing_seconds = min(generation.prefilled.routing_seconds, timings.prefill_seconds)
-            timings.prefill_seconds -= timings.routing_seconds
-            self._timings.queue_seconds += min(generation.prefilled.queue_seconds, timings.prefill_seconds)
-            self.usage.prompt_tokens += len(prompt.prefix_ids) + len(prompt.token_ids)
-            self._cached_slots += generation.prefilled.cached_slots
-            self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
-            self._timings.first_token_seconds = self._timings.first_token_seconds or time.perf_counter() - self._began
-            self.rounds.append(timings)
+            self._count_round(prompt, generation.prefilled, timings)
             began = time.perf_counter()
-            yield generation
-            timings.decode_seconds = time.perf_counter() - began
-            self.usage.moves += generation.moves
+            try:
+                yield generation
+            finally:
+                timings.decode_seconds = time.perf_counter() - began
+                self.usage.moves += generation.moves
+                self._context.monitor.migrations.inc(generation.moves)
 
     @contextlib.contextmanager
     def prefilling(self) -> Iterator[api.RoundTimings]:
@@ -98,11 +100,26 @@ class Run:
         timings.prefill_seconds = time.perf_counter() - began
         self._timings.prefill_seconds += timings.prefill_seconds
 
-    def timings(self) -> api.Timings:
+    def finish(self) -> api.Timings:
         self._timings.total_seconds = time.perf_counter() - self._began
         self._timings.routing_seconds = sum(timings.routing_seconds for timings in self.rounds)
         self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
+        self._context.monitor.finished(self._timings, len(self.rounds))
         return self._timings
+
+    def _count_round(self, prompt: node.Prompt, prefilled: node.Prefilled, timings: api.RoundTimings) -> None:
+        monitor, tokens = self._context.monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
+        timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
+        timings.prefill_seconds -= timings.routing_seconds
+        self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
+        self.usage.prompt_tokens += tokens
+        monitor.prompt_tokens.inc(tokens)
+        self._cached_slots += prefilled.cached_slots
+        self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
+        if not self.rounds:
+            self._timings.first_token_seconds = time.perf_counter() - self._began
+            monitor.first_token.observe(self._timings.first_token_seconds)
+        self.rounds.append(timings)
 
 
 def session_name(id: str) -> str:

@@ -22,8 +22,8 @@ _WATCH_SECONDS = 1.0
 
 
 class Database:
-    def __init__(self, location: Path | str) -> None:
-        """`location` is a SQLite file, or a URL. An earlier format is migrated."""
+    def __init__(self, location: Path | str, check: Callable[[Connection], None] = lambda _: None) -> None:
+        """`location` is a SQLite file, or a URL. An earlier format is migrated, unless `check` then raises."""
         self._dialect = dialect_of(location)
         self.name = self._dialect.name
         # Writers take turns, and those who wait mustn't use up the readers' threads.
@@ -31,8 +31,13 @@ class Database:
         self._readers = ThreadPoolExecutor(_READERS, "msa-catalog-reader")
         self._waits = Waits()
         self._finished = 0
+
+        def prepare(db: Connection) -> None:
+            migrate(db, self.name)
+            check(db)
+
         try:
-            self._transact(True, lambda db: migrate(db, self.name))
+            self._transact(True, prepare)
         except BaseException:
             self.close()
             raise

@@ -13,6 +13,8 @@ from msa_server import limits
 from msa_server.gateway.catalog.schema import api_keys
 
 EVERY_BANK = "*"
+_INSTALLED = "operator"
+_SHORTEST_SECRET = 16
 _NAME = re.compile(limits.NAME_PATTERN)
 
 
@@ -53,6 +55,15 @@ def create(db: Connection, key: api.Key) -> str:
     db.execute(api_keys.insert().values(name=key.name, digest=secret_digest(secret), grants=grants, rate=key.rate))
     _require_an_admin(db, "the first key must have admin on every bank, since all calls need a key from then on")
     return secret
+
+
+def install(db: Connection, secret: str) -> None:
+    """Makes or replaces the key whose secret the operator chose."""
+    if len(secret) < _SHORTEST_SECRET or not (secret.isascii() and secret.isprintable()):
+        raise InvalidArgument(f"an admin key has at least {_SHORTEST_SECRET} characters, all printable ASCII")
+    digest, grants = secret_digest(secret), [[EVERY_BANK, api.Scope.Name(api.SCOPE_ADMIN)]]
+    db.execute(api_keys.delete().where((api_keys.c.name == _INSTALLED) | (api_keys.c.digest == digest)))
+    db.execute(api_keys.insert().values(name=_INSTALLED, digest=digest, grants=grants, rate=0))
 
 
 def delete(db: Connection, name: str) -> None:

@@ -61,6 +61,15 @@ def declare(db: Connection, count: int | None) -> dict[int, ShardRecord]:
     return read(db)
 
 
+def require_drained(db: Connection, count: int | None) -> None:
+    """Before the nodes of the shards from `count` up are taken away."""
+    for shard, record in read(db).items():
+        if count is not None and shard >= count and record.state != State.DRAINED:
+            raise Mismatch(
+                f"shard {shard} is {record.state}, so it can't be removed; run `msa shard drain {shard}` first"
+            )
+
+
 def add(db: Connection, shard: int, nodes: Sequence[str]) -> None:
     record = read(db).get(shard)
     if record is None:

@@ -36,6 +36,8 @@ class BankState:
     trouble: Trouble = field(default_factory=Trouble)
     # A replica that can't catch up holds up nobody.
     repair_trouble: Trouble = field(default_factory=Trouble)
+    # By shard, how far its last replica is behind the log.
+    lags: dict[int, int] = field(default_factory=dict)
     # Loads still arriving. The router waits for them, to be fitted on a fair sample.
     loads: int = 0
     # Set while there is nothing to do: the version and the memory nodes that this was true of, and since when.
@@ -75,6 +77,9 @@ class Indexer:
                 bank, version = latest, latest.version
             self.states[bank.uuid].trouble.raise_if_lasting(began, _STORED)
 
+    def active(self) -> list[BankState]:
+        return [self.states[uuid] for uuid in self._stepped]
+
     async def catch_up(self, bank: Bank) -> None:
         """Does all the work of a bank that the loop leaves alone."""
         while await self._step(await self._context.catalog.read(banks.again, bank)):
@@ -108,6 +113,7 @@ class Indexer:
 
     async def _feed(self, bank: Bank, state: BankState) -> bool:
         replicas = await self._feeder.replicas(bank)
+        state.lags = {r.shard: max(0, bank.version - r.position) for r in sorted(replicas, key=lambda r: -r.position)}
         furthest = {r.shard: r.position for r in sorted(replicas, key=lambda replica: replica.position)}
         after, visible = min(furthest.values(), default=bank.version), bank.visible_version
         if after > visible:

@@ -1,0 +1,19 @@
+# From the repository's root: docker build -f deploy/docker/cpu.Dockerfile .
+FROM python:3.11-slim AS build
+RUN python -m venv /opt/msa
+ENV PATH=/opt/msa/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /source
+COPY constraints.txt .
+# PyPI's torch brings several GB of CUDA.
+RUN pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
+COPY . .
+RUN pip install -c constraints.txt '.[parquet,postgres,redis,tracing]'
+
+FROM python:3.11-slim
+RUN groupadd --gid 10001 msa && useradd --uid 10001 --gid msa --create-home msa \
+    && install --directory --owner msa --group msa /data /models
+COPY --from=build /opt/msa /opt/msa
+ENV PATH=/opt/msa/bin:$PATH HF_HOME=/models/hub MSA_CACHE_DIR=/models/msa PYTHONUNBUFFERED=1
+USER 10001:10001
+EXPOSE 50051 8000 9090
+ENTRYPOINT ["msa"]

@@ -1,0 +1,28 @@
+# From the repository's root: docker build -f deploy/docker/cuda.Dockerfile .
+# Its major version must be that of the CUDA that constraints.txt's torch was built for.
+ARG CUDA=13.0.1
+FROM nvidia/cuda:${CUDA}-devel-ubuntu24.04 AS build
+RUN apt-get update && apt-get install -y --no-install-recommends python3-dev python3-venv
+RUN python3 -m venv /opt/msa
+ENV PATH=/opt/msa/bin:$PATH PIP_NO_CACHE_DIR=1
+WORKDIR /source
+COPY constraints.txt .
+RUN pip install -c constraints.txt torch ninja packaging psutil setuptools wheel
+# flash-attn compiles for hours, and each job takes several GB. It comes before the source, so that the layer is kept.
+ARG MAX_JOBS=2
+ARG FLASH_ATTN_CUDA_ARCHS="80;90"
+RUN pip install -c constraints.txt --no-build-isolation 'flash-attn>=2.7,<3'
+COPY . .
+RUN pip install -c constraints.txt '.[gpu,parquet,postgres,redis,tracing]'
+
+# torch's wheels bring their own CUDA libraries.
+FROM nvidia/cuda:${CUDA}-base-ubuntu24.04
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 \
+    && rm -rf /var/lib/apt/lists/*
+RUN groupadd --gid 10001 msa && useradd --uid 10001 --gid msa --create-home msa \
+    && install --directory --owner msa --group msa /data /models
+COPY --from=build /opt/msa /opt/msa
+ENV PATH=/opt/msa/bin:$PATH HF_HOME=/models/hub MSA_CACHE_DIR=/models/msa PYTHONUNBUFFERED=1
+USER 10001:10001
+EXPOSE 50051 8000 9090
+ENTRYPOINT ["msa"]

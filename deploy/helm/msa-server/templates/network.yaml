@@ -1,0 +1,34 @@
+{{- if .Values.networkPolicy.enabled }}
+# The release's pods reach each other's gRPC ports, and Prometheus reaches their metrics. What they call isn't limited.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "msa.metadata" (dict "root" $ "role" "nodes") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "msa.release" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: grpc}]
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "msa.release" . | nindent 14 }}
+    - ports: [{port: metrics}]
+      from: {{ toJson .Values.networkPolicy.monitoring }}
+---
+{{- $own := dict "root" $ "role" "gateway" }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "msa.metadata" $own | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "msa.selector" $own | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: grpc}, {port: http}]
+      from: {{ toJson .Values.networkPolicy.clients }}
+{{- end }}

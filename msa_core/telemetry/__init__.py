@@ -1,0 +1,1 @@
+"""What every role tells its operators: traces, logs, and metrics on a port of their own."""

@@ -1,0 +1,64 @@
+"""What a gateway counts and logs of its requests. Where vLLM has a metric, ours has its name after `msa_`."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from msa_core.errors import MsaError
+from msa_core.proto import api
+
+log = logging.getLogger(__name__)
+
+_SECONDS = tuple(round(digit * 10.0**power, 6) for power in range(-3, 3) for digit in (1, 2.5, 5))
+# Progress bars and the web page send these all the time.
+_POLLS = ("ListBanks", "Status")
+_OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DATA_LOSS", "DEADLINE_EXCEEDED")
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def seconds(name: str, help: str) -> Histogram:
+            return Histogram(f"msa_{name}_seconds", help, registry=registry, buckets=_SECONDS)
+
+        def counter(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"msa_{name}_total", help, labels, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From a request's arrival to the model's first token.")
+        self.between_tokens = seconds("inter_token_latency", "Between a request's tokens, further rounds included.")
+        self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts, over all rounds, cached or not.")
+        self.generated_tokens = counter("generation_tokens", "Tokens generated and kept.")
+        self.migrations = counter("migrations", "Moves of a generation to other nodes.")
+        self._total = seconds("e2e_request_latency", "Of questions and generations that finished.")
+        self._queue = seconds("request_queue_time", "Their wait for KV blocks and for a prefill node.")
+        self._routing = seconds("routing_time", "Their wait for routing.")
+        self._rounds = Histogram("msa_request_rounds", "Their rounds.", registry=registry, buckets=(1, 2, 3, 4, 6, 8))
+        self._calls = counter("requests", "Calls of the API, over gRPC or HTTP, by how they ended.", "call", "code")
+
+    def finished(self, timings: api.Timings, rounds: int) -> None:
+        self._total.observe(timings.total_seconds)
+        self._queue.observe(timings.queue_seconds)
+        self._routing.observe(timings.routing_seconds)
+        self._rounds.observe(rounds)
+
+    @contextlib.contextmanager
+    def calling(self, call: str) -> Iterator[dict[str, object]]:
+        """What the block puts into the dict is logged too. An error's message never is."""
+        began, code, fields = time.perf_counter(), "CANCELLED", dict[str, object](call=call)
+        try:
+            yield fields
+            code = "OK"
+        except Exception as error:
+            code = (error if isinstance(error, MsaError) else MsaError).code.name
+            raise
+        finally:
+            self._calls.labels(call, code).inc()
+            level = logging.DEBUG if call in _POLLS and code not in _OUR_FAULTS else logging.INFO
+            fields |= {"code": code, "seconds": round(time.perf_counter() - began, 4)}
+            log.log(level, "a call ended", extra={"fields": fields})

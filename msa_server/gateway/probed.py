@@ -1,0 +1,53 @@
+"""A gateway as its probes and Prometheus see it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from prometheus_client import generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from msa_core.telemetry.node_metrics import exposition
+from msa_server.gateway.catalog.topology import State
+from msa_server.gateway.service import Gateway
+
+_ROLES = ("memory", "prefill", "decode")
+
+
+class ProbedGateway:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+
+    async def is_live(self) -> bool:
+        return True
+
+    async def is_ready(self) -> bool:
+        """Once it has started, a missing node doesn't count: callers are better told of it than turned away."""
+        return not self._gateway.starting and not self._gateway.draining
+
+    async def metrics(self) -> bytes:
+        gateway = self._gateway
+        nodes = [member.status for member in gateway.cluster.members] if gateway.owns_nodes else []
+        return generate_latest(gateway.context.monitor.registry) + generate_latest(self) + exposition(nodes)
+
+    def collect(self) -> Iterator[Metric]:
+        gateway, cluster = self._gateway, self._gateway.cluster
+        shards = [shard for shard, record in cluster.shards.items() if record.state != State.DRAINED]
+        lags = sum((Counter(state.lags) for state in gateway.bank_states()), Counter[int]())
+        yield GaugeMetricFamily("msa_gateway_ready", "1 while every role and shard can serve.", gateway.ready)
+        yield GaugeMetricFamily(
+            "msa_requests_in_flight", "Of those that --max-requests limits.", gateway.requests.count
+        )
+        stuck = sum(bool(state.trouble.error or state.repair_trouble.error) for state in gateway.bank_states())
+        yield GaugeMetricFamily("msa_banks_stuck", "Banks whose encoding or repair is failing.", stuck)
+        yield _by("role", "healthy_nodes", "Nodes that it can use.", {r: len(cluster.healthy(r)) for r in _ROLES})
+        replicas = {str(shard): len(cluster.healthy("memory", shard)) for shard in shards}
+        yield _by("shard", "shard_healthy_replicas", "Replicas that it can use.", replicas)
+        behind = {str(shard): lags[shard] for shard in shards}
+        yield _by("shard", "shard_lag", "Changes in the banks' logs that the slowest healthy replica lacks.", behind)
+
+
+def _by(label: str, name: str, help: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(f"msa_{name}", help, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family

@@ -1,0 +1,17 @@
+"""A node's ports, which are taken before its model loads."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msa_core.rpc.server import Server
+from msa_server.launcher.shutdown import Shutdown
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    server: Server
+    # For metrics and probes.
+    probes: socket.socket | None
+    shutdown: Shutdown
+    on_ready: Callable[[str], None]

@@ -1,0 +1,143 @@
+"""The chart's manifests, against a real API server."""
+
+import copy
+
+import pytest
+import yaml
+
+from msa_server.cli.app import build
+from tests.support.chart import CHART, DEPLOY, helm, of_kind, render
+from tests.support.kubernetes import running_api_server
+
+POSTGRESQL = {"kind": "postgresql", "existingSecret": "catalog"}
+EVERY_OPTION = {
+    "catalog": POSTGRESQL,
+    "image": {"tag": "1", "pullSecrets": ["registry"]},
+    "model": {"tokenSecret": "hub", "cache": {"existingClaim": "models"}},
+    "gateway": {"replicas": 2, "serviceType": "LoadBalancer", "env": {"MSA_MAX_REQUESTS": 2_000_000}},
+    "memory": {"storageClass": "fast", "nodeSelector": {"disk": "ssd"}, "env": {"MSA_KV_PLACEMENT": "host"}},
+    "auth": {"existingSecret": "keys"},
+    "tls": {"gatewaySecret": "edge", "nodeSecret": "nodes"},
+    "networkPolicy": {"clients": [{"podSelector": {}}], "monitoring": [{"namespaceSelector": {}}]},
+    "telemetry": {"otlpEndpoint": "http://collector:4318", "dashboard": True, "labels": {"team": "a"}},
+}
+VARIANTS = {
+    "default": ([], {}),
+    "every option": ([], EVERY_OPTION),
+    **{file.name: ([file], {}) for file in sorted((DEPLOY / "values").iterdir())},
+}
+APPLY = ("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f-")
+
+
+def stand_in_definition(kind):
+    """The Prometheus Operator's own isn't at hand, so these kinds' fields go unchecked."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def api_server(tmp_path_factory):
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    with running_api_server(tmp_path_factory.mktemp("kubernetes")) as server:
+        namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "msa", "labels": labels}}
+        server.create(namespace, *map(stand_in_definition, ("ServiceMonitor", "PrometheusRule")))
+        assert server.kubectl("wait", "--for=condition=established", "crd", "--all").returncode == 0
+        yield server
+
+
+def containers_of(manifests):
+    for workload in of_kind(manifests, "Deployment", "StatefulSet", "Job").values():
+        yield from workload["spec"]["template"]["spec"]["containers"]
+
+
+def variables_of(words):
+    command = build()
+    for word in words:
+        command = command.commands[word]
+    return {parameter.envvar for parameter in command.params} | {"MSA_CACHE_DIR"}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_values_file_is_accepted_at_the_restricted_level(api_server, variant):
+    files, values = VARIANTS[variant]
+    result = api_server.kubectl(*APPLY, manifests=render(*files, **values))
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("field", "named"), [("securityContext", "PodSecurity"), ("imagePullPolicyy", "unknown field")]
+)
+def test_the_api_server_would_refuse_a_slip(api_server, field, named):
+    manifests = copy.deepcopy(render())
+    next(containers_of(manifests))[field] = {}
+    result = api_server.kubectl(*APPLY, manifests=manifests)
+    assert result.returncode and named in result.stderr
+
+
+def test_an_upgrade_keeps_the_generated_secrets(api_server):
+    def secrets(action):
+        result = helm(action, "kept", CHART, f"--kubeconfig={api_server.config}", "--no-hooks")
+        assert result.returncode == 0, result.stderr
+        return api_server.kubectl("get", "secret", "kept-auth", "kept-node-tls", "-o=jsonpath={..data}").stdout
+
+    assert "admin-key" in (first := secrets("install")) and secrets("upgrade") == first
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_variable_is_a_flag_of_its_command(variant):
+    files, values = VARIANTS[variant]
+    for container in containers_of(render(*files, **values)):
+        given = {entry["name"]: entry.get("value", "") for entry in container["env"]}
+        assert {name for name in given if name.startswith("MSA_")} <= variables_of(container["command"][1:])
+        assert given.get("MSA_MAX_REQUESTS", "2000000") == "2000000"
+
+
+def test_composes_commands_parse():
+    for service in yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"].values():
+        command, words = build(), service["command"]
+        while hasattr(command, "commands"):
+            command, words = command.commands[words[0]], words[1:]
+        command.make_context("msa", words)
+
+
+def test_gpus_shards_and_autoscalers_follow_the_values():
+    manifests = render(DEPLOY / "values" / "msa-4b-100m.yaml")
+    for container in containers_of(manifests):
+        gpus = container["resources"].get("limits", {}).get("nvidia.com/gpu", 0)
+        assert gpus == (container["name"] in ("memory", "prefill", "decode")) == container["image"].endswith("-cuda")
+    assert [shard["spec"]["replicas"] for shard in of_kind(manifests, "StatefulSet").values()] == [2, 2]
+    workloads = of_kind(manifests, "Deployment", "StatefulSet")
+    for name, budget in of_kind(manifests, "PodDisruptionBudget").items():
+        assert budget["spec"]["selector"] == workloads.pop(name)["spec"]["selector"]
+    scalers = of_kind(manifests, "HorizontalPodAutoscaler")
+    assert not workloads and scalers.keys() == {"msa-prefill", "msa-decode"}
+    assert not any("replicas" in of_kind(manifests, "Deployment")[name]["spec"] for name in scalers)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"gateway": {"replicas": 2}}, "SQLite catalog serves one gateway"),
+        ({"catalog": {"kind": "postgresql"}}, "needs catalog.existingSecret"),
+        ({"catalog": {"existingSecret": "forgot-the-kind"}}, "sqlite takes none"),
+        ({"model": {"revision": ""}}, "model.revision"),
+        ({"model": {"name": "another/model"}}, "model.revision"),
+        ({"prefill": {"gpus": 1}}, "both prefill and decode"),
+        ({"decode": {"autoscaling": {"minReplicas": 9}}}, "minReplicas"),
+        ({"memory": {"shards": 0}}, "shards"),
+        ({"memory": {"replcas": 2}}, "replcas"),
+    ],
+)
+def test_a_wrong_mix_fails_at_render_time(values, named):
+    result = helm("template", "msa", CHART, **values)
+    assert result.returncode and named in result.stderr
