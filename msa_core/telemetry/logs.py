@@ -24,6 +24,8 @@ class _Formatter(logging.Formatter):
             message += f": {trace(record.exc_info[1])}"
         fields = getattr(record, "fields", {}) | ({"request_id": id} if (id := request_id()) else {})
         if not self.as_json:
+            # A file's name may hold anything, and mustn't pass for another line or move the cursor.
+            message = "".join(c if c.isprintable() else "\n  " if c == "\n" else repr(c)[1:-1] for c in message)
             return f"{level}: {message}" + "".join(f" {name}={value}" for name, value in fields.items())
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         return json.dumps({"time": time, "level": level, "role": self._role, "message": message} | fields)

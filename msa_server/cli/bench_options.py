@@ -94,7 +94,7 @@ class Subject:
     target: Target
     base_url: Annotated[str | None, flag("Any server with OpenAI's API, in place of --server.", metavar="URL")] = None
     backend: Annotated[Kind | None, flag("Default: grpc, or openai-chat with --base-url.")] = None
-    memory: Annotated[bool | None, flag("Answer from the bank (default), or use the model alone.")] = None
+    no_memory: Annotated[bool, flag("Use the model alone, without a bank.", "--no-memory")] = False
     ignore_eos: Annotated[bool | None, flag("Go on past end of sequence. Default: unless --questions.")] = None
     temperature: Annotated[float, flag("0 always takes the most likely token.", min=0)] = 0.0
     extra_body: Annotated[str, flag("A JSON object to add to each request to --base-url.", metavar="JSON")] = "{}"
@@ -106,14 +106,14 @@ class Subject:
             raise InvalidArgument("--backend openai, openai-chat and --extra-body go with --base-url, and grpc without")
         if not self.base_url:
             async with open_target(or_default_server(target), attempts=1) as gateway:
-                yield GrpcBackend(gateway, target.bank, self.memory is not False, ignore_eos, self.temperature)
+                yield GrpcBackend(gateway, target.bank, not self.no_memory, ignore_eos, self.temperature)
             return
 
         from msa_server.bench.openai_backend import OpenAiBackend, http_session  # Slow to import.
 
         # Only what was asked for, since a peer may refuse a field that it doesn't know.
         bank = target.local.bank.given_bank
-        memory = {"bank": bank} if bank and self.memory is not False else self.memory
+        memory = False if self.no_memory else {"bank": bank} if bank else None
         given = {"model": target.local.model.model, "memory": memory, "ignore_eos": ignore_eos or None}
         body = {"temperature": self.temperature} | {k: v for k, v in given.items() if v is not None} | self._extra()
         async with http_session(target.credentials.api_key.strip(), target.credentials.tls_ca) as session:

@@ -3,6 +3,7 @@
 import atexit
 import concurrent.futures.thread  # noqa: F401  Its exit hook must be older than ours, to run after it.
 import functools
+import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
@@ -79,16 +80,18 @@ class Client:
 
     def _adopt(self, client: AsyncClient) -> None:
         self._client = loop.run(client.__aenter__())
-        _clients.add(self)
+        _clients[self] = os.getpid()
         weakref.finalize(self, lambda: loop.start(client.close())).atexit = False
 
 
-_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+# With the process that opened each. A forked child can't close its parent's.
+_clients: "weakref.WeakKeyDictionary[Client, int]" = weakref.WeakKeyDictionary()
 
 
 def _close_all() -> None:
-    for client in list(_clients):
-        client.close()
+    for client, process in list(_clients.items()):
+        if process == os.getpid():
+            client.close()
 
 
 # An embedded cluster needs its threads to close, and by `atexit` they take no more work.

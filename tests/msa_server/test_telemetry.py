@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.server
 import json
+import logging
 import re
 import threading
 import time
@@ -19,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api, api_pb2_grpc
 from msa_core.rpc.server import listen
+from msa_core.telemetry.logs import _Formatter
 from msa_core.telemetry.probes import serving_probes
 from msa_server.gateway.decode_stream import DecodeStream
 from msa_server.gateway.probed import ProbedGateway
@@ -252,3 +254,10 @@ def test_each_request_has_a_whole_trace_through_four_roles_and_its_id_in_the_log
     assert all((ended[id]["call"], ended[id]["code"], ended[id]["role"]) == ("Ask", "OK", "gateway") for id in ids)
     assert ended[failed.headers["x-request-id"]]["code"] == "NOT_FOUND"
     assert not any(text in f"{spans} {server.log.read_text()}" for text in (CASE["question"], "private"))
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_no_text_forges_a_line_of_the_log(as_json):
+    record = logging.makeLogRecord({"msg": "%s", "args": ("a\nerror: b\r\x1b[2J\u2028c",), "levelname": "WARNING"})
+    lines = _Formatter("gateway", as_json).format(record).splitlines()
+    assert all(line.isprintable() for line in lines) and all(line.startswith(" ") for line in lines[1:])

@@ -9,6 +9,7 @@
 {{- fail "give model.cache.existingClaim or model.cache.size, not both" }}
 {{- end }}
 {{- $model := .Values.model }}
+{{- /* The default revision is a commit of the default model, and of no other. */}}
 {{- $anothers := and (hasPrefix "a10cc151" $model.revision) (not (hasSuffix "SmolLM2-360M-Instruct" $model.name)) }}
 {{- if and (not (hasPrefix "/" $model.name)) (or (not $model.revision) $anothers) }}
 {{- fail "set model.revision to a commit of model.name, so that every pod loads the same weights" }}
