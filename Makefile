@@ -15,7 +15,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not long"
 
 test-long: .venv/installed-dev
-	$(BIN)/pytest -m long
+	$(BIN)/pytest --numprocesses=2 -m long
 
 lint: .venv/installed-dev $(PROTOC)/installed
 	$(BIN)/ruff check .

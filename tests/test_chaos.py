@@ -14,6 +14,8 @@ from tests.support import tiny
 from tests.support.cluster import eventually
 from tests.support.command import daemon
 
+pytestmark = pytest.mark.long
+
 MODEL = ("--model", tiny.MODEL)
 
 

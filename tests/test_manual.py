@@ -123,7 +123,9 @@ async def _stop(process):
         await process.wait()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [PAGES[0], *(pytest.param(page, marks=pytest.mark.long) for page in PAGES[1:])], ids=lambda page: page.name
+)
 async def test_a_pages_examples_succeed(page, tmp_path):
     examples = list(examples_of(page))
     lay_out(tmp_path)

@@ -37,9 +37,9 @@ async def installed(manifests, folder):
             yield release, client
 
 
-@pytest.mark.parametrize("each", [1, pytest.param(2, marks=pytest.mark.long)])
-async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(each, postgres, tmp_path):
-    """With `each` shards of two replicas, and as many pods of each other role."""
+@pytest.mark.long
+async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(postgres, tmp_path):
+    """With two shards of two replicas, and two pods of each other role."""
 
     async def ask(cases):
         for case in itertools.cycle(cases):
@@ -56,9 +56,9 @@ async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(each, 
 
     manifests = render(
         **QUICK,
-        **dict.fromkeys(("prefill", "decode"), ONE_CORE | {"replicas": each}),
-        memory={"shards": each, "replicas": 2},
-        gateway={"replicas": each, "preStopSeconds": 1},
+        **dict.fromkeys(("prefill", "decode"), ONE_CORE | {"replicas": 2}),
+        memory={"shards": 2, "replicas": 2},
+        gateway={"replicas": 2, "preStopSeconds": 1},
         catalog={"kind": "postgresql", "existingSecret": "catalog"},
     )
     url = base64.b64encode(postgres.new_database().encode()).decode()
@@ -84,13 +84,11 @@ async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(each, 
         assert not [line for line in lines if line["level"] == "error"]
         print(len(done), "requests")
 
-        if each > 1:
-            fewer = render(**QUICK, catalog={"kind": "postgresql", "existingSecret": "catalog"})
-            status, log = await release.run_hook(of_kind(fewer, "Job")["msa-migrate"])
-            assert status and "msa shard drain 1" in log
+        fewer = render(**QUICK, catalog={"kind": "postgresql", "existingSecret": "catalog"})
+        status, log = await release.run_hook(of_kind(fewer, "Job")["msa-migrate"])
+        assert status and "msa shard drain 1" in log
 
 
-@pytest.mark.long
 async def test_the_default_values_answer_and_pass_their_upgrade_hook(tmp_path):
     async with installed(render(**QUICK, prefill=ONE_CORE, decode=ONE_CORE), tmp_path) as (release, client):
         assert (await client.ask(tiny.CASES[0]["question"])).text == "Orla Venn"

@@ -141,6 +141,7 @@ class BankMachine(RuleBasedStateMachine):
             assert_agree(copies, self.live)
 
 
+@pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True)
 def test_any_history_of_writes_compactions_restarts_and_moves_matches_the_model(
     request, catalog, tmp_path, monkeypatch
 ):

@@ -118,7 +118,9 @@ async def test_requests_share_no_block_from_the_first_layer_where_their_selectio
             tables = [sequence.tables for sequence in cluster.decode[0].engine.scheduler.admitted]
             assert [layer for layer, (a, b) in enumerate(zip(*tables, strict=True)) if set(a) & set(b)] == shared_layers
         assert bool(second.prefilled.cached_slots) == bool(shared_layers)
-    selections = {selection.layer: [hit.number for hit in selection.hits] for selection in second.round.selections}
+    selections = {
+        selection.layer: [hit.number for hit in selection.hits] for selection in second.prefilled.round.selections
+    }
     expected = oracle.logits(golden["input_ids"] + ids, golden["first_position"], selections)
     torch.testing.assert_close(logits, expected[len(golden["input_ids"]) - 1 : -1], **tiny.TOLERANCE)
 
