@@ -70,6 +70,9 @@ async def bench(
             with closing(Bars()) as bars:
                 bars.show(name, 0, len(plan))
                 outcomes = await runner.run(plan, lambda done: bars.show(name, done, len(plan)))
+            summary = summarize(outcomes, objectives, percentiles)
+            if sweep:
+                say(f"At {rate:g} requests a second, {summary['attainment']:.0%} met the objectives")
             given = {"request_rate": rate, "burstiness": load.burstiness}
             settings = {key: "inf" if math.isinf(value) else value for key, value in given.items()}  # JSON has none.
             return {
@@ -80,7 +83,7 @@ async def bench(
                 **settings
                 | {"max_concurrency": load.max_concurrency}
                 | ({"request_rate": "trace"} if load.trace else {}),
-                **summarize(outcomes, objectives, percentiles),
+                **summary,
             }
 
         first = 1.0 if sweep and math.isinf(load.request_rate) else load.request_rate

@@ -1,5 +1,7 @@
 """A gateway as its probes and Prometheus see it."""
 
+import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -11,6 +13,7 @@ from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.service import Gateway
 
 _ROLES = ("memory", "prefill", "decode")
+_PROBE_SECONDS = 1
 
 
 class ProbedGateway:
@@ -26,6 +29,9 @@ class ProbedGateway:
 
     async def metrics(self) -> bytes:
         gateway = self._gateway
+        if gateway.owns_nodes:
+            with contextlib.suppress(TimeoutError):  # A silent node keeps its last report.
+                await asyncio.wait_for(gateway.cluster.probe(), _PROBE_SECONDS)
         nodes = [member.status for member in gateway.cluster.members] if gateway.owns_nodes else []
         return generate_latest(gateway.context.monitor.registry) + generate_latest(self) + exposition(nodes)
 

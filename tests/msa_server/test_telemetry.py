@@ -44,7 +44,6 @@ async def watched(tmp_path):
 
 
 async def samples(cluster):
-    await cluster.gateway.cluster.probe()
     text = (await ProbedGateway(cluster.gateway).metrics()).decode()
     return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
