@@ -73,18 +73,7 @@ async def bench(
             summary = summarize(outcomes, objectives, percentiles)
             if sweep:
                 say(f"At {rate:g} requests a second, {summary['attainment']:.0%} met the objectives")
-            given = {"request_rate": rate, "burstiness": load.burstiness}
-            settings = {key: "inf" if math.isinf(value) else value for key, value in given.items()}  # JSON has none.
-            return {
-                "label": label,
-                "date": date,
-                "backend": backend.name,
-                "model_id": model,
-                **settings
-                | {"max_concurrency": load.max_concurrency}
-                | ({"request_rate": "trace"} if load.trace else {}),
-                **summary,
-            }
+            return {"label": label, "date": date, "backend": backend.name, "model_id": model} | load.at(rate) | summary
 
         first = 1.0 if sweep and math.isinf(load.request_rate) else load.request_rate
         result = await (sweep_rates(run, first, sweep_steps, attainment) if sweep else run(first))

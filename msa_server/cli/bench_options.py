@@ -78,6 +78,12 @@ class Load:
         questions = [case.question for case in read_questions(self.questions)] if self.questions else []
         return lambda rate: workload.paced(self.num_prompts or _PROMPTS, rate, self.burstiness, questions)
 
+    def at(self, rate: float) -> dict[str, Any]:
+        """For a result. JSON has no infinity."""
+        given = {"request_rate": "trace" if self.trace else rate, "burstiness": self.burstiness}
+        shown = {name: "inf" if value == math.inf else value for name, value in given.items()}
+        return shown | {"max_concurrency": self.max_concurrency}
+
     def warm_up(self) -> list[Work]:
         """Of other text than the run's."""
         return Workload(hash((self.seed, 1)), Lengths(self.input_len, 8)).paced(self.num_warmups, math.inf, 1)
