@@ -52,9 +52,8 @@ class Listening:
             raise InvalidArgument("--http-port can't go with --no-http")
         if self.http_port and self.http_port == self.grpc_port:
             raise InvalidArgument(f"--grpc-port and --http-port are both {self.grpc_port}")
-        for port in (
-            (self.grpc_port, self.http_port or 0, self.telemetry.metrics_port or 0) if is_loopback(self.host) else ()
-        ):
+        ports = (self.grpc_port, self.http_port or 0, self.telemetry.metrics_port or 0)
+        for port in ports if is_loopback(self.host) else ():
             listen(self.host, port).close()
 
     def serve(self, opening: Opening, corpus: Corpus | None, bank: BankOptions) -> None:
@@ -82,7 +81,6 @@ class Listening:
         shutdown.serve(run)
 
     async def _listen(self, gateway: "Gateway", stack: contextlib.AsyncExitStack) -> Server:
-
         gateway.keyring.required = not (is_loopback(self.host) or self.insecure)
         if gateway.keyring.required and not len(gateway.keyring):
             raise InvalidArgument(

@@ -41,12 +41,9 @@ class Edge:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = _Exchange(scope, receive, send)
-        parents, is_call = (
-            tracing.parents_of(exchange.headers.getlist(tracing.HEADER)[:1]),
-            scope["path"].startswith("/v1/"),
-        )
-        name = f"{scope['method']} {_route_of(scope['path'])}"
-        with contextlib.suppress(MsaError), tracing.span(name, parents * is_call, begins=is_call):
+        is_call, name = scope["path"].startswith("/v1/"), f"{scope['method']} {_route_of(scope['path'])}"
+        parents = tracing.parents_of([exchange.headers.get(tracing.HEADER, "")]) if is_call else ()
+        with contextlib.suppress(MsaError), tracing.span(name, parents, begins=is_call):
             try:
                 if is_call or scope["path"] == "/metrics":
                     self._admit(exchange.headers)
@@ -112,10 +109,9 @@ class _Exchange:
 
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            identity = [(tracing.REQUEST_ID_HEADER.encode(), tracing.request_id().encode())] * bool(
-                tracing.request_id()
-            )
-            self._started, message = True, {**message, "headers": [*message["headers"], *_HEADERS, *identity]}
+            self._started, message = True, {**message, "headers": [*message["headers"], *_HEADERS]}
+            if request_id := tracing.request_id():
+                message["headers"].append((tracing.REQUEST_ID_HEADER.encode(), request_id.encode()))
         else:
             self._finished = not message.get("more_body")
         try:

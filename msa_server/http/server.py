@@ -31,6 +31,8 @@ class HttpServer:
     ) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http{'s' * bool(tls)}://{f'[{host}]' if ':' in host else host}:{port}"
+        # asyncio doesn't set this on a socket that it is handed, and a token could then wait 40 ms for an ACK.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._listener = listener
         self._requests = Waits()
         config = uvicorn.Config(

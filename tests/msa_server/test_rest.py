@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import re
+import socket
 import ssl
 
 import httpx
@@ -239,3 +240,9 @@ async def test_openapi_describes_bodies_and_errors_and_refers_only_to_what_it_de
     assert set(re.findall(r"#/components/schemas/([\w-]+)", response.text)) == schemas.keys()
     assert {"question", "filter", "history"} <= schemas["AskBody"]["properties"].keys()
     assert "Failure" in schemas and "HTTPValidationError" not in schemas
+
+
+async def test_small_writes_are_sent_at_once(web, http):
+    await http.get("/health")
+    sockets = [connection.transport.get_extra_info("socket") for connection in web._server.server_state.connections]
+    assert sockets and all(own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY) for own in sockets)
