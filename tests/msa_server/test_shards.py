@@ -11,10 +11,10 @@ from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
 from msa_core.tasks import running
-from msa_server.gateway.catalog import moving
+from msa_server.gateway.catalog import banks, moving, topology
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
-from tests.support.cluster import ask, behind_port, eventually, listed, put, scores, start_cluster
+from tests.support.cluster import ask, behind_port, eventually, hold, listed, put, scores, start_cluster
 from tests.support.command import msa
 from tests.support.segments import assert_agree, segments
 
@@ -66,6 +66,29 @@ async def test_writes_during_a_drain_are_kept(tmp_path, catalog, monkeypatch):
                 break
         await draining
         assert turn > 1 and [id for id, _ in sorted(await scores(cluster.api))] == sorted(await listed(cluster.api))
+    assert not segments(tmp_path / "memory" / "replica-0" / "shard-1")
+
+
+async def test_a_round_that_began_before_a_drains_end_does_not_fill_the_shard_again(tmp_path, monkeypatch):
+    def release(db, shard):
+        return began.is_set() and real_release(db, shard)
+
+    real_release, began = topology.release, asyncio.Event()
+    monkeypatch.setattr(topology, "release", release)
+    async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, grpc=False) as cluster:
+        catalog, draining = cluster.gateway.context.catalog, asyncio.create_task(drain(cluster.api, 1))
+
+        async def emptied():
+            bank = await catalog.read(banks.get, "default")
+            return not bank.shards[1].chunks and bank.horizon == bank.version
+
+        await eventually(emptied)
+        began, gate = hold(monkeypatch, cluster.gateway._indexer._feeder, "replicas")
+        writing = asyncio.create_task(put(cluster.api, {"new": "text"}))
+        await asyncio.wait([draining], timeout=1)
+        gate.set()
+        await asyncio.gather(writing, draining)
+        await put(cluster.api, {"later": "text"})
     assert not segments(tmp_path / "memory" / "replica-0" / "shard-1")
 
 

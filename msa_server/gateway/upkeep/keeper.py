@@ -125,6 +125,13 @@ class Keeper:
             if record.state == State.JOINING and level:
                 await catalog.write(topology.set_state, shard, State.ACTIVE, record.state)
             elif record.state == State.DRAINING and await catalog.write(topology.release, shard):
+                await self._retire(shard, every)
+
+    async def _retire(self, shard: int, every: list[Bank]) -> None:
+        """Between the indexer's rounds: one that still counted the shard would find it empty, and fill it again."""
+        catalog = self._context.catalog
+        async with self._indexer.rounds.turn:
+            if (await catalog.read(topology.read))[shard].state == State.DRAINING:
                 for member in self._context.cluster.healthy("memory", shard):
                     await self.compactor.drop(member.address, [bank.uuid for bank in every])
-                await catalog.write(topology.set_state, shard, State.DRAINED, record.state)
+                await catalog.write(topology.set_state, shard, State.DRAINED, State.DRAINING)

@@ -18,6 +18,8 @@ class Rounds:
     def __init__(self, work: Callable[[], Awaitable[bool]]) -> None:
         """`work` returns True to be run again at once."""
         self.trouble = Trouble()
+        # Held throughout a round, so whoever else holds it acts between two.
+        self.turn = asyncio.Lock()
         self._work = work
         self._wake = asyncio.Event()
         self._news = asyncio.Event()
@@ -41,7 +43,8 @@ class Rounds:
             self._wake.clear()
             busy, earlier = False, str(self.trouble)
             with self.trouble.noting():
-                busy = await self._work()
+                async with self.turn:
+                    busy = await self._work()
             if self.trouble.error and str(self.trouble) != earlier:
                 log.warning("%s", self.trouble)
             self._watched.clear()
