@@ -41,7 +41,7 @@ def full_disk(pid):
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
-@pytest.mark.parametrize("catalog", ["sqlite", pytest.param("postgresql", marks=pytest.mark.long)], indirect=True)
+@pytest.mark.long
 @pytest.mark.timeout(300 + 60 * ROUNDS)
 async def test_every_acknowledged_write_survives_once_and_replicas_agree(tmp_path, catalog):
     chance, serial, model = random.Random(0), count(), ("--model", tiny.MODEL)

@@ -181,7 +181,8 @@ def test_metadata_comes_from_files_and_flags_and_filters_questions(server, tmp_p
     assert result.returncode and 'has the metadata column "yaer"' in result.stderr
 
 
-@pytest.mark.parametrize("layout", [(), pytest.param(("--memory=1",), marks=pytest.mark.long)], ids=["one", "many"])
+@pytest.mark.long
+@pytest.mark.parametrize("layout", [(), ("--memory=1",)], ids=["one", "many"])
 def test_a_bank_is_saved_restored_reindexed_compacted_and_moved(layout, tmp_path):
     with daemon(tmp_path / "log", "serve", *MODEL, *layout, "--data", tmp_path, "--corpus", tiny.CORPUS_FILE) as own:
         own.wait_for("Ready")

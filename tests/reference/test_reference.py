@@ -21,7 +21,7 @@ from tests.support.steps import greedy, memory_prompt, start_of, take
 LAYOUTS = [
     pytest.param((Layout(), 1, "cpu"), id="embedded"),
     pytest.param((Layout(embedded=False), 1, "cpu"), id="processes-1-shard", marks=pytest.mark.long),
-    pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards"),
+    pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards", marks=pytest.mark.long),
     pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
 
