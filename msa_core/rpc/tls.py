@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import ssl
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ log = logging.getLogger(__name__)
 
 # Nodes are reached by whatever address they have, so their certificates share this name.
 NODE_NAME = "msa-node"
+_HANDSHAKE_START_SECONDS = 0.25
 
 
 class _Pems(NamedTuple):
@@ -61,14 +63,24 @@ class Tls:
 
     def for_server(self) -> grpc.ServerCredentials:
         """Each new connection gets what the files then hold. With an authority, clients need certificates too."""
+        served = self._pems
 
         def configuration() -> grpc.ServerCertificateConfiguration:
-            pems = self.current()
-            return grpc.ssl_server_certificate_configuration(
-                [(pems.key or b"", pems.certificate or b"")], pems.authority
-            )
+            pair = (served.key or b"", served.certificate or b"")
+            return grpc.ssl_server_certificate_configuration([pair], served.authority)
 
-        return grpc.dynamic_ssl_server_credentials(configuration(), configuration, bool(self._files.authority))
+        def renewal() -> grpc.ServerCertificateConfiguration | None:
+            # Any answer but None makes gRPC free the last configuration, which the connections before this one
+            # take up outside its lock. It holds the lock while we wait for them, so no more can follow.
+            nonlocal served
+            if served == (current := self.current()):
+                return None
+            served = current
+            time.sleep(_HANDSHAKE_START_SECONDS)
+            return configuration()
+
+        mutual = bool(self._files.authority)
+        return grpc.dynamic_ssl_server_credentials(configuration(), renewal, mutual)  # type: ignore[arg-type]
 
     def for_https(self) -> ssl.SSLContext:
         """Each new connection gets what the files then hold."""

@@ -12,9 +12,7 @@ import itertools
 import os
 import random
 import re
-import signal
 import sys
-import warnings
 from pathlib import Path
 
 import httpx
@@ -128,19 +126,10 @@ class Release:
         spec = self.workloads[name]["spec"]
         claims = [claim["metadata"]["name"] for claim in spec.get("volumeClaimTemplates", ())]
         address = self._addresses[name][2 * index + generation]
-        for may_crash in (True, False):
-            pod = self._running[name, index] = await self._spawn(spec["template"], address, f"{name}-{index}", claims)
-            try:
-                for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-                    await eventually(lambda: pod.passes(probe), 200)  # noqa: B023
-            except AssertionError:
-                # A known fault, in docs/deployment.md. The kubelet would restart it too. Any other exit fails the test.
-                if not (may_crash and pod.process.returncode == -signal.SIGSEGV):
-                    raise
-                warnings.warn(f"{name} crashed with SIGSEGV as it started, and is restarted", stacklevel=1)
-            else:
-                pod.serving = True
-                return
+        pod = self._running[name, index] = await self._spawn(spec["template"], address, f"{name}-{index}", claims)
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            await eventually(lambda: pod.passes(probe), 200)  # noqa: B023
+        pod.serving = True
 
     async def _spawn(self, template, address, name, claims=()):
         own = self._folder / f"{name}-{len(self.pods)}-{address}"
