@@ -14,7 +14,7 @@ demo: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not long"
 
-test-long: .venv/installed-dev
+test-long: .venv/installed-triton
 	$(BIN)/pytest --numprocesses=2 -m long
 
 lint: .venv/installed-dev $(PROTOC)/installed
@@ -35,13 +35,18 @@ proto: $(PROTOC)/installed
 	buf build --exclude-source-info --output proto/baseline.binpb
 	$(PROTOC)/bin/python scripts/generate_stubs.py
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml setup.py constraints.txt $(wildcard msa_core/kernels/*.cpp msa_core/kernels/*.h)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e .
 	touch $@
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# It takes a gigabyte, and is made only for Linux.
+.venv/installed-triton: .venv/installed-dev
+	[ "$$(uname)" != Linux ] || $(BIN)/pip install --quiet -c constraints.txt 'triton>=3.4'
 	touch $@
 
 $(PROTOC)/installed:
