@@ -6,13 +6,16 @@ the pool, one step at a time.
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice, zip_longest
 
 from torch import Tensor
 
 from decode_node.pool import Pool
 from decode_node.runner import forward
+from decode_node.speculation import Lookup, StepCosts
 from msa_core.blocks import BlockManager
 from msa_core.errors import Exhausted, InvalidArgument
 from msa_core.model.loader import Model
@@ -37,6 +40,7 @@ class Request:
     sampling: Sampling
     # Of the first token after the prompt.
     first_position: int
+    lookup: Lookup
     return_logits: bool = False
     # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
@@ -56,6 +60,7 @@ class Engine:
             Limits(step_tokens(model, settings), watermark=watermark, prefill_first=prefill_first),
         )
         self._model = model
+        self._costs = StepCosts() if settings.speculation else None
         self._max_waiting = settings.max_waiting
         self._worker = worker
         self._requests: dict[Sequence, Request] = {}
@@ -99,6 +104,7 @@ class Engine:
         """Records a sampled token and sends it. The prefill node's first one starts the decoding."""
         if reason := _REASONS[request.sequence.append(token.id)]:
             token.finish_reason = reason
+        request.lookup.append(token.id)
         request.outbox.put_nowait(node.GenerateResponse(token=token))
 
     async def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
@@ -106,6 +112,7 @@ class Engine:
         while not request.supplied.is_set():  # The KV that is on its way is that of the tokens as they are.
             await request.supplied.wait()
         goes_on = self.scheduler.rewind(request.sequence, keep, token_ids, stopping)
+        request.lookup.rewrite(keep, token_ids)
         request.outbox.put_nowait(node.GenerateResponse(rewound=node.Rewound(full=not goes_on)))
         self._wake.set()
 
@@ -115,7 +122,7 @@ class Engine:
             await self._wake.wait()
             await self._worker.prompts.give_way(PREFILL_FIRST_SECONDS)
             self._admit(scheduler.make_way())
-            batch = [(work, self._requests[work.sequence]) for work in scheduler.schedule()]
+            batch = [(work, self._requests[work.sequence]) for work in self._with_drafts(scheduler.schedule())]
             transfers, scheduler.residency.transfers = scheduler.residency.transfers, []
             self._wake.clear()
             if not transfers and not batch:
@@ -127,29 +134,54 @@ class Engine:
                 self._fail(list(self._requests) if transfers else [work.sequence for work, _ in batch], error)
             self._wake.set()
 
+    def _with_drafts(self, batch: list[Work]) -> list[Work]:
+        if not self._costs:
+            return batch
+        odds = self._costs.least_odds(len(batch))
+        return self.scheduler.extend(batch, [self._requests[work.sequence].lookup.draft(odds) for work in batch])
+
     def _step(self, transfers: list[Transfer], batch: list[tuple[Work, Request]]) -> list[node.Token]:
-        """Empties `transfers` once they are done."""
+        """A token for each row of `forward`. Empties `transfers` once they are done."""
         for transfer in transfers:
             self.pool.carry_out(transfer)
         transfers.clear()
         if not batch:
             return []
+        began = time.perf_counter()
         logits = forward(self._model, self.pool, [w for w, _ in batch], [r.first_position for _, r in batch])
-        positions = [request.first_position + work.start + len(work.token_ids) for work, request in batch]
-        tokens = sample(logits, [request.sampling for _, request in batch], positions)
+        rows = [
+            (request, request.first_position + work.start + len(work.token_ids) + i)
+            for work, request in batch
+            for i in range(1 + len(work.draft))
+        ]
+        tokens = sample(logits, [request.sampling for request, _ in rows], [position for _, position in rows])
+        if self._costs and all(len(work.token_ids) == 1 for work, _ in batch):
+            self._costs.observe(len(rows), time.perf_counter() - began)
         return [
             node.Token(id=token, logits=frames_of(logits[row]) if request.return_logits else None)
-            for row, (token, (_, request)) in enumerate(zip(tokens, batch, strict=True))
+            for row, (token, (request, _)) in enumerate(zip(tokens, rows, strict=True))
         ]
 
     def _conclude(self, batch: list[tuple[Work, Request]], tokens: list[node.Token]) -> None:
         self.stats.steps += bool(batch)
         self.stats.chunked_steps += not all(work.samples for work, _ in batch)
-        for (work, request), token in zip(batch, tokens, strict=True):
+        remaining = iter(tokens)
+        for work, request in batch:
+            own = list(islice(remaining, 1 + len(work.draft)))
             if not work.stale:
-                self.scheduler.computed(work)
-                if work.samples:
-                    self.emit(request, token)
+                self.scheduler.computed(work, self._emit_run(request, own, work.draft) if work.samples else 0)
+
+    def _emit_run(self, request: Request, tokens: list[node.Token], draft: list[int]) -> int:
+        """Sends them as far as the first that the draft didn't foresee. Returns how many it did."""
+        accepted = 0
+        for token, guess in zip_longest(tokens, draft):
+            self.emit(request, token)
+            if token.id != guess or request.sequence.finished:
+                break
+            accepted += 1
+        self.stats.draft_tokens += len(draft)
+        self.stats.accepted_tokens += accepted
+        return accepted
 
     def _admit(self, sequences: Iterable[Sequence]) -> None:
         for request in (self._requests[sequence] for sequence in sequences if sequence.state is State.RECEIVING):

@@ -1,14 +1,14 @@
 """The KV pool: one tensor of blocks that all layers share, and the blocks that are swapped out of it."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from msa_core import pages
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.model.loader import Model
-from msa_core.quantization import SCALE_BYTES, dequantize, quantize
+from msa_core.quantization import SCALE_BYTES, quantize
 from msa_core.residency import Copy, Fill, SwapIn, SwapOut, Transfer
 from msa_core.settings import NodeSettings
 from msa_core.sizing import cache_tokens, free_host_memory
@@ -22,7 +22,7 @@ class Pool:
         if settings.kv_dtype not in ("auto", "int8"):
             raise InvalidArgument(f"the KV dtype must be auto or int8, not {quoted(settings.kv_dtype)}")
         decoder, self.block_size = model.decoder, model.attention.block_size
-        self._model, self.quantized, depth = model, settings.kv_dtype == "int8", decoder.config.depth
+        self.quantized, depth = settings.kv_dtype == "int8", decoder.config.depth
         *heads, head_dim = decoder.config.slot_shape
         slot = (*heads, head_dim + SCALE_BYTES * self.quantized)
         dtype = torch.int8 if self.quantized else decoder.dtype
@@ -33,9 +33,9 @@ class Pool:
         if swap_tokens is None:
             swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // token_bytes)
         self.total, self.swap_total = (math.ceil(count / self.block_size) * depth for count in (tokens, swap_tokens))
-        # flash-attn may read a page's unused slots, so on a GPU they must not hold NaN.
-        allocate = torch.empty if decoder.device.type == "cpu" else torch.zeros
-        self.blocks = allocate((self.total, self.block_size, *slot), dtype=dtype, device=decoder.device)
+        self.blocks = pages.empty((self.total, self.block_size, *slot), dtype, decoder.device)
+        if not self.blocks.is_cpu:  # flash-attn may read a page's unused slots, so they must not hold NaN.
+            self.blocks.zero_()
         self._slots = self.blocks.flatten(0, 1)
         self._swapped: dict[object, Tensor] = {}
 
@@ -45,13 +45,6 @@ class Pool:
 
     def write(self, slots: Tensor, kv: Tensor) -> None:
         self._slots.index_copy_(0, slots, quantize(kv) if self.quantized else kv)
-
-    def attend(self, q: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Tensor:
-        blocks = self.blocks
-        if self.quantized:  # The backends take the model's precision, so they get a copy of the blocks they read.
-            used, places = tables.unique(return_inverse=True)
-            blocks, tables = dequantize(blocks[used], q.dtype), places.to(tables.dtype)
-        return self._model.attention.paged(q, blocks, tables, query_lengths, key_lengths)
 
     def carry_out(self, transfer: Transfer) -> None:
         device = self.blocks.device

@@ -4,48 +4,60 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import numpy
-import numpy.typing
 import torch
 from torch import Tensor
 
 from decode_node.pool import Pool
+from msa_core.attention.compiled import MAX_QUERIES, CompiledAttention, Sequences
 from msa_core.model.loader import Model
+from msa_core.model.rope import Rotation
 from msa_core.sequence import Work
 
 
 def forward(model: Model, pool: Pool, batch: Sequence[Work], first_positions: Sequence[int]) -> Tensor:
-    """Writes the tokens' KV to the pool. Returns one row of logits per sequence.
+    """Writes the tokens' KV to the pool. Returns a row of logits for each sequence's last token and for its draft's.
 
     `first_positions` are those of each sequence's first token after its prompt. Positions and slots
     differ, since memory chunks take slots and no positions.
     """
-    decoder = model.decoder
-    query_lengths = [len(work.token_ids) for work in batch]
-    owners = numpy.repeat(numpy.arange(len(batch)), query_lengths)
-    offsets = numpy.concatenate([work.start + numpy.arange(len(work.token_ids)) for work in batch])
+    decoder, fed = model.decoder, [work.token_ids + work.draft for work in batch]
+    counts = list(map(len, fed))
+    starts = [first + work.start for first, work in zip(first_positions, batch, strict=True)]
+    positions = [start + i for start, count in zip(starts, counts, strict=True) for i in range(count)]
+    hidden, rotation = decoder.embed([token for tokens in fed for token in tokens], positions)
 
-    contexts = numpy.array([work.context for work in batch]).T  # [layers, sequences]
-    key_lengths = contexts + [work.start + len(work.token_ids) for work in batch]
-    tables = _tables(batch, -(-int(key_lengths.max()) // pool.block_size))
-    block, within = numpy.divmod(contexts[:, owners] + offsets, pool.block_size)  # [layers, tokens]
-    slots = tables[numpy.arange(len(tables))[:, None], owners, block].astype(numpy.int64) * pool.block_size + within
+    ends = [[slots + work.start + count for slots in work.context] for work, count in zip(batch, counts, strict=True)]
+    lengths = torch.from_numpy(numpy.array(ends, numpy.int32)).T  # [layers, sequences]
+    tables = _tables(batch, -(-max(map(max, ends)) // pool.block_size))
+    if decoder.stack and isinstance(model.attention, CompiledAttention) and max(counts) <= MAX_QUERIES:
+        decoder.stack.step(hidden, rotation, pool.blocks, Sequences(counts, lengths, tables))
+    else:
+        hidden = _by_layer(model, pool, hidden, rotation, counts, lengths, tables)
+    last = zip(accumulate(counts), batch, strict=True)
+    rows = [row for end, work in last for row in range(end - 1 - len(work.draft), end)]
+    return decoder.logits(hidden if len(rows) == len(hidden) else hidden[rows])
 
-    hidden, rotation = decoder.embed(
-        [token for work in batch for token in work.token_ids], (numpy.array(first_positions)[owners] + offsets).tolist()
-    )
-    per_layer = (torch.from_numpy(slots).to(decoder.device), torch.from_numpy(tables).to(decoder.device))
-    for layer, layer_slots, layer_tables, lengths in zip(decoder.layers, *per_layer, key_lengths.tolist(), strict=True):
+
+def _by_layer(
+    model: Model, pool: Pool, hidden: Tensor, rotation: Rotation, counts: list[int], lengths: Tensor, tables: Tensor
+) -> Tensor:
+    owners = torch.tensor([i for i, count in enumerate(counts) for _ in range(count)])
+    places = lengths[:, owners] + torch.tensor([i for count in counts for i in range(-count, 0)])  # [layers, tokens]
+    blocks = tables[torch.arange(len(tables))[:, None], owners, places // pool.block_size]
+    slots = blocks.long() * pool.block_size + places % pool.block_size
+    per_layer = (slots.to(hidden.device), tables.to(hidden.device), lengths.tolist())
+    for layer, layer_slots, layer_tables, key_lengths in zip(model.decoder.layers, *per_layer, strict=True):
         projection = layer.project(hidden, rotation)
         pool.write(layer_slots, projection.kv)
-        attended = pool.attend(projection.q, layer_tables, query_lengths, lengths)
+        attended = model.attention.paged(projection.q, pool.blocks, layer_tables, counts, key_lengths)
         hidden = layer.finish(hidden, attended)
-    return decoder.logits(hidden[[end - 1 for end in accumulate(query_lengths)]])
+    return hidden
 
 
-def _tables(batch: Sequence[Work], width: int) -> numpy.typing.NDArray[numpy.int32]:
-    """[layers, sequences, width], padded with block 0."""
+def _tables(batch: Sequence[Work], width: int) -> Tensor:
+    """int32 [layers, sequences, width], padded with block 0."""
     tables = numpy.zeros((len(batch[0].tables), len(batch), width), numpy.int32)
     for i, work in enumerate(batch):
         for layer, table in enumerate(work.tables):
             tables[layer, i, : len(table)] = table[:width]
-    return tables
+    return torch.from_numpy(tables)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable
 
 from decode_node.engine import Engine, Request
 from decode_node.handoff import Handoff
+from decode_node.speculation import Lookup
 from msa_core.caching.block_keys import BlockKeys
 from msa_core.caching.keys import Chain
 from msa_core.caching.retention import Session
@@ -107,7 +108,9 @@ class DecodeNode:
             start.urgency.priority,
             Session.from_proto(prompt.session),
         )
-        return Request(sequence, Sampling.from_proto(start.sampling), end, start.return_logits)
+        checkpoint.require_tokens(prompt.token_ids)
+        lookup = Lookup(prompt.token_ids)
+        return Request(sequence, Sampling.from_proto(start.sampling), end, lookup, start.return_logits)
 
     async def _obey(self, request: Request, commands: AsyncIterator[node.GenerateRequest]) -> None:
         """Applies rewinds until the caller closes its side."""

@@ -1,88 +1,58 @@
-"""A shard's routing keys on the device, in tiles, and the scan for the best passages."""
+"""A shard's routing keys on the device, in tiles, and the search for the best passages.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+One pass over the tiles gives each query the passages whose scores may be highest. With int8 keys those are
+bounds, so the stored keys are read, best first, until no other passage could beat the top-k.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from memory_node.scoring import score_chunks, score_passages
+from memory_node.keys import Keys
+from memory_node.query import Probe, Query
+from memory_node.scoring import in_pytorch
 from memory_node.segment import Addition, Removal
-from msa_core.routing import Hit, Reductions, best
+from memory_node.tile import NEVER, Tile
+from msa_core.routing import Hit, best
 
-TILE_CHUNKS = 16384
-NEVER = 2**63 - 1
+# A tile is copied to grow or to be purged, and a pass holds a score for each of its chunks and queries.
+_TILE_BYTES, _TILE_CHUNKS = 1 << 29, 1 << 19
+_QUERIES_PER_PASS = 32
+# A tile is copied without its removed passages once they are this share of it.
+_DEAD_SHARE = 1 / 16
+# Candidates that a pass keeps for each hit. If a query needs more, it takes another pass.
+_DEPTH = 16
+_RESCORED_TOGETHER = 16
 
-
-@dataclass(frozen=True)
-class Query:
-    vectors: Tensor  # [tokens, group, heads, head size]
-    version: int
-    top_k: int
-    reductions: Reductions
-    # A bit per passage number. Those past its end aren't allowed.
-    allowed: bytes | None = None
-
-
-@dataclass
-class Tile:
-    """Whole passages, so that a tile's scores are final and only its best need to be kept."""
-
-    keys: Tensor  # [layers, chunks, heads, head size]
-    owners: Tensor  # [chunks]: an index into the three below
-    numbers: Tensor
-    added: Tensor
-    removed: Tensor
-
-    def __len__(self) -> int:
-        return len(self.owners)
-
-    def joined(self, other: "Tile") -> "Tile":
-        return Tile(
-            torch.cat([self.keys, other.keys], 1),
-            torch.cat([self.owners, other.owners + len(self.numbers)]),
-            torch.cat([self.numbers, other.numbers]),
-            torch.cat([self.added, other.added]),
-            torch.cat([self.removed, other.removed]),
-        )
-
-    def only(self, kept: Tensor) -> "Tile":
-        chunks, places = kept[self.owners], kept.cumsum(0) - 1
-        columns = (self.numbers[kept], self.added[kept], self.removed[kept])
-        return Tile(self.keys[:, chunks], places[self.owners[chunks]], *columns)
-
-    def best(self, layer: int, query: Query, vectors: Tensor, allowed: Tensor | None) -> list[Hit]:
-        """Its top-k, and any that tie with the last of them."""
-        visible = (self.added <= query.version) & (query.version < self.removed)
-        if allowed is not None:
-            visible &= (allowed[(self.numbers >> 3).clamp(max=len(allowed) - 1)] >> (self.numbers & 7) & 1).bool()
-            if not visible.any():
-                return []
-        chunk_scores = score_chunks(self.keys[layer], vectors, query.reductions)
-        scores = score_passages(chunk_scores, self.owners, len(self.numbers), query.reductions)
-        lowest = scores.masked_fill_(~visible, -torch.inf).topk(min(query.top_k, len(scores))).values[-1]
-        kept = visible & (scores >= lowest)
-        return list(map(Hit, self.numbers[kept].tolist(), scores[kept].tolist()))
+# Gives passages' stored keys at a layer, each [chunks, heads, head size].
+Reader = Callable[[int, Sequence[int]], list[Tensor]]
 
 
 class KeyTable:
-    def __init__(self, device: torch.device, tile_chunks: int = TILE_CHUNKS) -> None:
+    def __init__(
+        self, device: torch.device, read: Reader, indexed: bool = False, tile_chunks: int = _TILE_CHUNKS
+    ) -> None:
         self._device = device
+        self._read = read
+        self._indexed = indexed
         self._tile_chunks = tile_chunks
         self._tiles: list[Tile] = []
+        # True once a score from the tiles may differ from the stored keys'.
+        self._rounded = False
 
     @property
     def nbytes(self) -> int:
-        return sum(tile.keys.nbytes for tile in self._tiles)
+        return sum(tile.keys.values.nbytes for tile in self._tiles)
 
-    def add(self, additions: Sequence[Addition], keys: Tensor) -> None:
-        start = 0
-        for run in self._runs(additions):
-            numbers, versions, chunks = torch.tensor(run, device=self._device).T
-            owners = torch.repeat_interleave(chunks)
-            rows = keys[:, start : start + len(owners)].to(self._device, copy=True)
-            start += len(owners)
-            self._push(Tile(rows, owners, numbers, versions, torch.full_like(numbers, NEVER)))
+    def add(self, additions: Sequence[Addition], keys: Keys) -> None:
+        self._rounded |= keys.values.dtype == torch.int8
+        self._tile_chunks, start = min(self._tile_chunks, _TILE_BYTES // max(1, keys.values[:, :1].nbytes)), 0
+        for run, chunks in self._runs(additions):
+            numbers, versions, sizes = torch.tensor(run, device=self._device).T
+            rows = torch.stack([numbers, versions, torch.full_like(numbers, NEVER)])
+            part = keys.part(slice(None), slice(start, start := start + chunks))
+            self._room_for(part, chunks).append(part, rows, sizes)
 
     def remove(self, removals: Sequence[Removal]) -> None:
         """Hides passages from their removal's version on. Older versions still see them.
@@ -93,46 +63,76 @@ class KeyTable:
             first = dict(sorted(removals, reverse=True))
             numbers, versions = torch.tensor(sorted(first.items()), device=self._device).T.contiguous()
             for tile in self._tiles:
-                place = torch.searchsorted(numbers, tile.numbers.contiguous()).clamp(max=len(numbers) - 1)
-                ended = (numbers[place] == tile.numbers) & (tile.added < versions[place]) & (tile.removed == NEVER)
-                tile.removed = torch.where(ended, versions[place], tile.removed)
+                tile.remove(numbers, versions)
             removals = [removal for removal in removals if removal.version != first[removal.number]]
 
     def purge(self, horizon: int) -> None:
-        """Frees the keys of the passages that were removed at or before `horizon`."""
-        tiles, self._tiles = self._tiles[::-1], []
-        while tiles:
-            tile = tiles.pop()
-            if (kept := tile.removed > horizon).any():
-                self._push(tile if kept.all() else tile.only(kept))
+        """Frees the keys of passages that were removed at or before `horizon`, where there are enough of them."""
+        for index in reversed(range(len(self._tiles))):
+            tile = self._tiles[index]
+            kept = tile.rows[2] > horizon
+            if not kept.any():
+                del self._tiles[index]
+            elif int(kept.sum()) <= (1 - _DEAD_SHARE) * tile.passages:
+                self._tiles[index] = tile.copy(int(kept[tile.owners].sum()), kept)
 
     def search(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
         """Each query's top-k. `layer` counts router layers."""
-        vectors = [query.vectors.to(self._device, torch.float32) for query in queries]
-        allowed = [None if query.allowed is None else self._bits(query.allowed) for query in queries]
-        hits: list[list[Hit]] = [[] for _ in queries]
+        probes = [Probe(query, self._device) for query in queries]
+        found: dict[Probe, list[Hit]] = {}
+        depths = {probe: _DEPTH * (probe.query.top_k + 8) for probe in probes}
+        while batch := [probe for probe in probes if probe not in found][:_QUERIES_PER_PASS]:
+            for probe, bounds in self._pass(layer, {probe: depths[probe] for probe in batch}).items():
+                hits = self._rescore(layer, probe.query, bounds) if self._rounded else best([bounds], probe.query.top_k)
+                if len(bounds) < depths[probe] or not (hits and bounds[-1].score >= hits[-1].score):
+                    found[probe] = hits
+                depths[probe] *= _DEPTH
+        return [found[probe] for probe in probes]
+
+    def _pass(self, layer: int, depths: dict[Probe, int]) -> dict[Probe, list[Hit]]:
+        """The highest bounds, in order."""
+        kept: dict[Probe, tuple[Tensor, Tensor]] = {}
         for tile in self._tiles:
-            for i, query in enumerate(queries):
-                hits[i] = best([hits[i], tile.best(layer, query, vectors[i], allowed[i])], query.top_k)
-        return hits
+            for probe, new in tile.score(layer, [*depths]).items():
+                numbers, bounds = map(torch.cat, zip(new, kept[probe], strict=True)) if probe in kept else new
+                top = bounds.topk(min(depths[probe], len(bounds)))
+                kept[probe] = (numbers[top.indices], top.values)
+        hits = {probe: map(Hit, numbers.tolist(), bounds.tolist()) for probe, (numbers, bounds) in kept.items()}
+        return {probe: [hit for hit in hits.get(probe, ()) if hit.score != -torch.inf] for probe in depths}
 
-    def _bits(self, allowed: bytes) -> Tensor:
-        """With a zero at the end, which stands for every later number."""
-        return torch.frombuffer(bytearray(allowed) + b"\0", dtype=torch.uint8).to(self._device)
+    def _rescore(self, layer: int, query: Query, bounds: list[Hit]) -> list[Hit]:
+        """In float64, so that equal passages tie whatever they are scored beside."""
+        probe, hits, step = Probe(query, torch.device("cpu"), torch.float64), list[Hit](), query.top_k
+        while True:
+            least = hits[-1].score if hits else -torch.inf
+            if not (numbers := [hit.number for hit in bounds[:step] if hit.score >= least]):
+                return hits
+            stored = self._read(layer, numbers)
+            owners = torch.repeat_interleave(torch.tensor(list(map(len, stored))))
+            [scores] = in_pytorch(Keys.full(torch.cat(stored)[None]).part(0), owners, len(numbers), [probe])
+            hits = best([hits, map(Hit, numbers, scores.float().tolist())], query.top_k)
+            bounds, step = bounds[step:], max(query.top_k, _RESCORED_TOGETHER)
 
-    def _push(self, tile: Tile) -> None:
-        """Joining only tiles of like size keeps them few, and copies each key a few times in all."""
-        while self._tiles and len(self._tiles[-1]) <= min(2 * len(tile), self._tile_chunks - len(tile)):
-            tile = self._tiles.pop().joined(tile)
-        self._tiles.append(tile)
+    def _room_for(self, like: Keys, chunks: int) -> Tile:
+        """The last tile doubles until it is full, so each key is copied about twice."""
+        last = self._tiles[-1] if self._tiles else None
+        if last is None or last.chunks + chunks > self._tile_chunks:
+            # Host memory costs nothing until it is written.
+            whole = last is not None and self._device.type == "cpu"
+            self._tiles.append(Tile(like, max(chunks, self._tile_chunks * whole), self._device, self._indexed))
+        elif last.chunks + chunks > last.capacity:
+            capacity = 2 * (last.chunks + chunks)
+            self._tiles[-1] = last.copy(capacity if 2 * capacity < self._tile_chunks else self._tile_chunks)
+        return self._tiles[-1]
 
-    def _runs(self, additions: Sequence[Addition]) -> Iterator[list[Addition]]:
+    def _runs(self, additions: Sequence[Addition]) -> Iterator[tuple[list[Addition], int]]:
         run: list[Addition] = []
         chunks = 0
         for addition in additions:
             if run and chunks + addition.chunks > self._tile_chunks:
-                yield run
+                yield run, chunks
                 run, chunks = [], 0
             run.append(addition)
             chunks += addition.chunks
-        yield run
+        if run:
+            yield run, chunks

@@ -1,11 +1,12 @@
-"""Decides whether pooled K/V sit on the device or stay on the host, mapped from their files."""
+"""Decides how routing keys are held, and whether pooled K/V sit on the device or stay in their files."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from msa_core.errors import InvalidArgument, quoted
+from msa_core.errors import InvalidArgument, Unsupported, quoted
+from msa_core.settings import NodeSettings
 
 
 @dataclass(eq=False)
@@ -15,9 +16,6 @@ class PooledKV:
     host: Tensor
     on_device: Tensor | None = None
 
-    def rows(self, layer: int, start: int, count: int) -> Tensor:
-        return (self.host if self.on_device is None else self.on_device)[layer, start : start + count]
-
 
 class Placement:
     """`auto` keeps pooled K/V on the device while they fit beside the keys, which always come first.
@@ -25,9 +23,19 @@ class Placement:
     Without a budget, as on a CPU, `auto` is `host`: the page cache does the same job.
     """
 
-    def __init__(self, mode: str, device: torch.device, budget: int | None) -> None:
+    def __init__(self, settings: NodeSettings, device: torch.device, budget: int | None) -> None:
+        mode, on_cpu = settings.kv_placement, device.type == "cpu"
         if mode not in ("auto", "device", "host"):
             raise InvalidArgument(f"the K/V placement must be auto, device or host, not {quoted(mode)}")
+        if settings.key_dtype not in ("auto", "int8", "full"):
+            raise InvalidArgument(f"the key dtype must be auto, int8 or full, not {quoted(settings.key_dtype)}")
+        if settings.routing_index and not on_cpu:
+            raise Unsupported("the routing index is for memory nodes on a CPU")
+        # A GPU scans faster than the host could read the candidates' stored keys.
+        self.rounds_keys = settings.key_dtype == "int8" or (settings.key_dtype == "auto" and on_cpu)
+        # Nothing is copied out of a segment but the passages that are asked for.
+        self.reads_lazily = self.rounds_keys and (mode == "host" or (mode == "auto" and not budget))
+        self.indexed = settings.routing_index
         self.device = device
         self._mode = mode
         self._free = budget or 0

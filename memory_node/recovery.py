@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 
 from memory_node.segment import NAME
-from memory_node.stored import Stored
+from memory_node.stored import SIDECAR_SUFFIX, Stored
 from msa_core.errors import Corrupt
 
 log = logging.getLogger(__name__)
 
 
-def recover(folder: Path) -> list[Stored]:
+def recover(folder: Path, lazily: bool = False) -> list[Stored]:
     """The sound segments in order, perhaps with gaps between them. The rest are deleted.
 
     A compaction that was interrupted leaves its result beside its inputs. The result is the one that
@@ -24,10 +24,11 @@ def recover(folder: Path) -> list[Stored]:
             path.unlink()
             continue
         try:
-            sound.append(Stored.open(path))
+            sound.append(Stored.open(path, lazily))
         except Corrupt as error:
             log.warning("%s; its passages will be copied from a replica or encoded again", error)
             path.unlink()
-    for draft in folder.glob("*.draft"):
-        draft.unlink()
+    orphans = [path for path in folder.glob(f"*{SIDECAR_SUFFIX}") if not path.with_suffix(".segment").exists()]
+    for path in (*folder.glob("*.draft"), *orphans):
+        path.unlink()
     return sound

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from memory_node.shard import Shard
 from memory_node.stored import Stored
 from msa_core.errors import Corrupt, Unavailable
 from msa_core.worker import Worker
+
+Result = TypeVar("Result")
 
 # How recent a check of a segment must be before its content goes to another node, and at all.
 _EXPORT_SECONDS = 60
@@ -49,8 +52,17 @@ class Replica:
         async with self._changing():
             if self.loaded and segment.after == self.shard.position:
                 self.shard.check(segment)
-                await self._worker.run(self.shard.apply, await asyncio.to_thread(Stored.create, self._folder, segment))
+                await self._apply(await asyncio.to_thread(Stored.create, self._folder, segment))
                 await self._adopt()
+
+    async def read(self, job: Callable[[Shard], Result]) -> Result:
+        """On the worker. If it meets damage, another replica may answer while this one is repaired."""
+        shard = self.shard
+        try:
+            return await self._worker.run(job, shard)
+        except Corrupt as error:
+            await asyncio.shield(self._fall_back(shard))
+            raise Unavailable(f"{self._name} is being repaired: {error}") from None
 
     async def export(self, numbers: Iterable[int]) -> dict[int, list[Tensor]]:
         async with self._changing():
@@ -64,9 +76,10 @@ class Replica:
         async with self._changing():
             shard = self.shard
             if span := compaction.choose(shard.parts, horizon, thorough):
-                inputs = [part.stored.path for part in shard.parts[span]]
+                inputs = [part.stored for part in shard.parts[span]]
                 segment = await asyncio.to_thread(compaction.merge, shard, span, horizon)
                 merged = await asyncio.to_thread(Stored.create, self._folder, segment)
+                await asyncio.to_thread(merged.keys, self._placement.rounds_keys)  # For its sidecar.
                 await self._worker.run(shard.replace, span, merged, horizon)
                 await asyncio.to_thread(_delete, inputs)
                 return True
@@ -93,7 +106,7 @@ class Replica:
                 raise Unavailable(f"can't use {self._folder.parent}: {error.strerror}") from None
 
     async def _reload(self) -> None:
-        self._stranded = await asyncio.to_thread(recover, self._folder)
+        self._stranded = await asyncio.to_thread(recover, self._folder, self._placement.reads_lazily)
         await self._worker.run(self.shard.release)
         self.shard, self.loaded = Shard(self._name, self._placement), False
         await self._adopt()
@@ -103,11 +116,20 @@ class Replica:
         while self._stranded and self._stranded[0].segment.after <= self.shard.position:
             stored = self._stranded.pop(0)
             if stored.segment.after == self.shard.position:
-                await self._worker.run(self.shard.apply, stored)
+                await self._apply(stored)
             else:
-                await asyncio.to_thread(_delete, [stored.path])
+                await asyncio.to_thread(stored.delete)
+
+    async def _apply(self, stored: Stored) -> None:
+        keys = await asyncio.to_thread(stored.keys, self._placement.rounds_keys)
+        await self._worker.run(self.shard.apply, stored, keys)
+
+    async def _fall_back(self, damaged: Shard) -> None:
+        async with self._changing():
+            if self.shard is damaged:
+                await self._reload()
 
 
-def _delete(paths: Iterable[Path]) -> None:
-    for path in paths:
-        path.unlink(missing_ok=True)
+def _delete(segments: Iterable[Stored]) -> None:
+    for stored in segments:
+        stored.delete()

@@ -1,40 +1,78 @@
-"""The scoring kernel: a folded query against routing keys, in strips of bounded size."""
+"""Scores passages against queries, by whichever kernel suits them. All take the keys once for the whole batch."""
 
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+
+import torch
 from torch import Tensor
+from torch.nn import functional
 
-from msa_core.routing import Reductions
+from memory_node.keys import Keys
+from memory_node.query import Probe
+from msa_core.kernels import structures
+from msa_core.kernels.library import address, kernels
 
 # The most elements in any temporary. On a CPU a strip should stay in cache; a GPU wants few calls.
 _CPU_ELEMENTS = 1 << 19
 _ACCELERATOR_ELEMENTS = 1 << 26
 
 
-def score_chunks(keys: Tensor, query: Tensor, reductions: Reductions) -> Tensor:
-    """Scores [chunks] of `keys` [chunks, heads, head size], reduced over heads and tokens.
+def score_passages(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> list[Tensor]:
+    """For each probe, [passages] of scores that those of the stored keys don't exceed. With full keys they are equal.
 
-    `query` is float32 [tokens, group, heads, head size], already scaled. With head `mean` its
-    sender has summed each group and divided by the number of query heads, so the mean over heads
-    is part of one product of width heads x head size.
+    `keys` are one layer's. `owners` is int32, gives each chunk's passage, and rises from 0 without gaps.
     """
-    tokens, group, heads, head_dim = query.shape
-    folded = reductions.head == "mean"
-    per_chunk = max(tokens if folded else tokens * group * heads, heads * head_dim)
-    strip = max(1, (_CPU_ELEMENTS if keys.is_cpu else _ACCELERATOR_ELEMENTS) // per_chunk)
-    columns = query.sum(1).flatten(1).T if folded else query.permute(2, 3, 0, 1).flatten(2)
+    scores: dict[Probe, Tensor] = {}
+    if (fused := _fused_kernel(keys)) and (folded := [probe for probe in probes if probe.folded]):
+        scores.update(zip(folded, fused(keys, owners, passages, folded), strict=True))
+    if rest := [probe for probe in probes if probe not in scores]:
+        scores.update(zip(rest, in_pytorch(keys, owners, passages, rest), strict=True))
+    return [scores[probe] for probe in probes]
 
-    scores = query.new_empty(len(keys))
-    for start in range(0, len(keys), strip):
-        rows = keys[start : start + strip].float()
-        if folded:
-            by_token = rows.flatten(1) @ columns
-        else:
-            by_token = (rows.transpose(0, 1) @ columns).amax(0).view(-1, tokens, group).amax(2)
-        # With `last`, only the last token was sent.
-        scores[start : start + strip] = by_token.mean(1) if reductions.query == "mean" else by_token.amax(1)
+
+def in_pytorch(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
+    chunks, width = keys.values.shape
+    per_chunk = max(width, *(len(p.rows) * (1 if p.folded else p.vectors.shape[2]) for p in probes))
+    strip = max(1, (_CPU_ELEMENTS if owners.is_cpu else _ACCELERATOR_ELEMENTS) // per_chunk)
+    by_chunk = probes[0].rows.new_empty(len(probes), chunks)
+    for start in range(0, chunks, strip):
+        rows = keys.values[start : start + strip, : probes[0].rows.shape[1]].to(by_chunk.dtype)
+        for probe, out in zip(probes, by_chunk, strict=True):
+            out[start : start + strip] = _score_chunks(rows, probe)
+    scores, index = by_chunk.new_zeros(len(probes), passages), owners.long()
+    for probe, own, out in zip(probes, by_chunk, scores, strict=True):
+        bounds = own.mul_(keys.scales).add_(keys.errors, alpha=probe.reach)
+        out.scatter_reduce_(0, index, bounds, "mean" if probe.mean_of_chunks else "amax", include_self=False)
     return scores
 
 
-def score_passages(chunk_scores: Tensor, owners: Tensor, passages: int, reductions: Reductions) -> Tensor:
-    """Scores [passages], where `owners` gives each chunk's passage."""
-    method = "amax" if reductions.chunk == "max" else "mean"
-    return chunk_scores.new_zeros(passages).scatter_reduce_(0, owners, chunk_scores, method, include_self=False)
+def compiled(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
+    library, rows = kernels(), torch.cat([probe.rows for probe in probes])
+    assert library and rows.shape[1] <= keys.values.shape[1] and owners[-1] == passages - 1
+    spans = pairwise(accumulate((len(probe.rows) for probe in probes), initial=0))
+    queries = (structures.Query * len(probes))(
+        *(structures.Query(*s, p.mean_of_tokens, p.mean_of_chunks, p.reach) for s, p in zip(spans, probes, strict=True))
+    )
+    matrix = structures.Matrix(address(keys.values), address(keys.scales), None, *keys.values.shape)
+    scores = rows.new_empty(len(probes), passages)
+    library("scan", matrix, keys.errors, owners, rows, rows.shape[1], queries, len(probes), scores)
+    return scores
+
+
+def _fused_kernel(keys: Keys) -> Callable[[Keys, Tensor, int, Sequence[Probe]], Tensor] | None:
+    if keys.values.is_cuda and torch.cuda.get_device_capability(keys.values.device) >= (8, 0) and find_spec("triton"):
+        from memory_node.triton_scan import in_triton
+
+        return in_triton
+    return compiled if keys.values.is_cpu and keys.values.dtype == torch.int8 and kernels() else None
+
+
+def _score_chunks(rows: Tensor, probe: Probe) -> Tensor:
+    tokens, group, heads, _ = probe.vectors.shape
+    if probe.folded:
+        by_token = functional.linear(rows, probe.rows)
+    else:
+        by_head = rows.unflatten(1, (heads, -1)).transpose(0, 1) @ probe.vectors.permute(2, 3, 0, 1).flatten(2)
+        by_token = by_head.amax(0).view(-1, tokens, group).amax(2)
+    return by_token.mean(1) if probe.mean_of_tokens else by_token.amax(1)

@@ -20,6 +20,7 @@ from msa_core.fingerprint import Fingerprint
 
 FORMAT_VERSION = 2
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
+_HEADER_BYTES = 1 << 20
 
 
 class Addition(NamedTuple):
@@ -140,6 +141,29 @@ def map_segment(path: Path) -> Segment:
             header.get("oldest", 0),
         )
     except (SafetensorError, InvalidArgument, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise Corrupt(f"{path} isn't a segment: {error}") from None
+
+
+class Outline(NamedTuple):
+    # Of the file's name and size, and of all that it holds but the keys and K/V.
+    checksum: int
+    # Where each tensor begins.
+    offsets: dict[str, int]
+
+
+def read_outline(path: Path) -> Outline:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            header = file.read(min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES))
+            spans = {name: entry["data_offsets"] for name, entry in json.loads(header).items() if name[0] != "_"}
+            checksum = zlib.crc32(f"{path.name} {size} ".encode() + header)
+            for start, end in (spans["additions"], spans["removals"]):
+                checksum = zlib.crc32(
+                    os.pread(file.fileno(), min(end - start, size), 8 + len(header) + start), checksum
+                )
+            return Outline(checksum, {name: 8 + len(header) + start for name, (start, _) in spans.items()})
+    except (AttributeError, LookupError, OSError, OverflowError, TypeError, ValueError) as error:
         raise Corrupt(f"{path} isn't a segment: {error}") from None
 
 

@@ -4,27 +4,29 @@ import asyncio
 import contextlib
 import os
 import re
-import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from memory_node.key_table import Query
 from memory_node.placement import Placement
+from memory_node.query import Query
 from memory_node.replica import Replica
+from memory_node.scans import Scans
 from memory_node.segment import Addition, Removal, Segment, join_chunks
+from memory_node.shard import Shard
 from msa_core.device import memory_budget, pick_device
 from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api, node
-from msa_core.routing import Hit, Reductions, selection_of
+from msa_core.routing import Reductions, selection_of
 from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
 from msa_core.rpc.tensors import pack, tensor_of, unpack
 from msa_core.settings import NodeSettings
+from msa_core.staging import download
 from msa_core.worker import Worker
 
 _UUID = re.compile(r"[0-9a-f]{32}")
@@ -34,10 +36,11 @@ class MemoryNode:
     def __init__(self, data: Path, index: int, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
         device = pick_device(settings.device)
         self.replicas: dict[str, Replica] = {}
-        self._placement = Placement(settings.kv_placement, device, memory_budget(device, settings.memory_fraction))
+        self._placement = Placement(settings, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
         self._stats = api.MemoryStats()
+        self._scans = Scans(self._stats)
         self._peers = peers
         self._worker = worker
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -113,25 +116,17 @@ class MemoryNode:
         head, tensors = await unpack(requests)
         if len(tensors) != len(head.queries):
             raise InvalidArgument(f"{len(head.queries)} queries came with {len(tensors)} tensors")
-        shard, queries = (await self._open(head.bank)).shard, list(map(_query, head.queries, tensors))
-
-        def scan() -> tuple[list[list[Hit]], float]:
-            began = time.perf_counter()
-            return shard.score(head.layer, queries), time.perf_counter() - began
-
-        rankings, seconds = await self._worker.run(scan)
-        self._stats.queries += len(queries)
-        self._stats.scan_seconds += seconds
+        replica, queries = await self._open(head.bank), list(map(_query, head.queries, tensors))
+        with self._scans.waiting(replica.shard, head.layer, queries) as scan:
+            rankings = await replica.read(scan)
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
 
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
-        shard = (await self._open(request.bank)).shard
-
-        def read() -> list[node.FetchResponse]:
+        def read(shard: Shard) -> list[node.FetchResponse]:
             found = shard.fetch(request.layer, [(p.number, p.version) for p in request.passages])
-            return pack(node.FetchResponse(numbers=found), found.values())
+            return pack(node.FetchResponse(numbers=found), download(list(found.values())))
 
-        for message in await self._worker.run(read):
+        for message in await (await self._open(request.bank)).read(read):
             self._stats.fetch_bytes += message.ByteSize()
             yield message
 

@@ -2,13 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Literal
 
 from torch import Tensor
 
-from memory_node.key_table import NEVER, KeyTable, Query
+from memory_node.key_table import KeyTable
+from memory_node.keys import Keys
 from memory_node.placement import Placement, PooledKV
+from memory_node.query import Query
 from memory_node.segment import Addition, Removal, Segment
 from memory_node.stored import Stored
+from memory_node.tile import NEVER
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.fingerprint import Fingerprint
 from msa_core.routing import Hit
@@ -31,8 +36,16 @@ class Stay:
 
     addition: Addition
     part: Part
+    # Among its part's passages, and among its chunks.
+    place: int
     start: int
     removed: int = NEVER
+
+    def read(self, name: Literal["keys", "kv"], layer: int) -> Tensor:
+        pooled, chunks = self.part.pooled, self.addition.chunks
+        if name == "kv" and pooled and pooled.on_device is not None:
+            return pooled.on_device[layer, self.start : self.start + chunks]
+        return self.part.stored.read(name, layer, self.place, self.start, chunks)
 
     def tensors(self) -> list[Tensor]:
         segment, end = self.part.stored.segment, self.start + self.addition.chunks
@@ -49,10 +62,10 @@ class Shard:
         self._placement = placement
         self._fingerprint: Fingerprint | None = None
         self._oldest = 0
-        self._keys = KeyTable(placement.device)
         self._key_shape: tuple[int, ...] = ()
         self._form: object = None
         self._stays: dict[int, list[Stay]] = {}
+        self._keys = KeyTable(placement.device, partial(_stored_keys, self._stays), placement.indexed)
 
     def require_fingerprint(self, fingerprint: Fingerprint) -> None:
         if self._fingerprint:
@@ -63,12 +76,12 @@ class Shard:
         if segment.keys is not None and self._form not in (None, _form(segment)):
             raise InvalidArgument(f"the passages differ in layers, shape or precision from those of {self._name}")
 
-    def apply(self, stored: Stored) -> None:
+    def apply(self, stored: Stored, keys: Keys | None) -> None:
         segment = stored.segment
-        if segment.keys is not None:
+        if segment.keys is not None and keys is not None:
             self.layers, self._key_shape, self._form = segment.layers, segment.keys.shape[2:], _form(segment)
-            self._placement.make_room_for_keys(segment.keys.nbytes)
-            self._keys.add(segment.additions, segment.keys)
+            self._placement.make_room_for_keys(keys.values.nbytes)
+            self._keys.add(segment.additions, keys)
         self.parts.append(self._index(stored, [NEVER] * len(segment.additions)))
         self.chunks += sum(addition.chunks for addition in segment.additions)
 
@@ -100,13 +113,18 @@ class Shard:
     def stays_of(self, number: int) -> Sequence[Stay]:
         return self._stays.get(number, ())
 
-    def score(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
+    def require_answerable(self, queries: Sequence[Query]) -> None:
         for query in queries:
             self._require_version(query.version)
             if query.top_k < 1 or query.vectors.dim() != 4:
                 raise InvalidArgument("a query needs a positive top-k and four dimensions")
             if self.layers and query.vectors.shape[2:] != self._key_shape:
                 raise InvalidArgument(f"a query of shape {list(query.vectors.shape)} doesn't fit {self._name}")
+            if not query.vectors.is_floating_point() or not query.vectors.isfinite().all():
+                raise InvalidArgument("a query must be finite floating-point numbers")
+
+    def score(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
+        """For queries that are answerable."""
         return self._keys.search(self._index_of(layer), queries)
 
     def fetch(self, layer: int, wanted: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
@@ -116,14 +134,14 @@ class Shard:
             self._require_version(version)
             for stay in self.stays_of(number):
                 if stay.part.pooled and stay.addition.version <= version < stay.removed:
-                    found[number] = stay.part.pooled.rows(index, stay.start, stay.addition.chunks)
+                    found[number] = stay.read("kv", index)
         return found
 
     def _index(self, stored: Stored, removed: Iterable[int]) -> Part:
         kv = stored.segment.kv
         part, start = Part(stored, None if kv is None else self._placement.place(kv)), 0
         for addition, version in zip(stored.segment.additions, removed, strict=True):
-            part.stays.append(Stay(addition, part, start, version))
+            part.stays.append(Stay(addition, part, len(part.stays), start, version))
             self._stays.setdefault(addition.number, []).append(part.stays[-1])
             start += addition.chunks
         part.ended = [stay for stay in part.stays if stay.removed != NEVER]
@@ -148,6 +166,10 @@ class Shard:
             raise Unavailable(f"{self._name} is catching up: it has version {self.position} of {version}")
         if version < self._oldest:
             raise Unavailable(f"{self._name} has purged version {version}, which this request reads; send it again")
+
+
+def _stored_keys(stays: dict[int, list[Stay]], layer: int, numbers: Sequence[int]) -> list[Tensor]:
+    return [stays[number][0].read("keys", layer) for number in numbers]
 
 
 def _form(segment: Segment) -> object:

@@ -3,6 +3,7 @@
 import torch
 
 from msa_core.errors import InvalidArgument, Unsupported, quoted
+from msa_core.kernels.library import kernels
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -34,6 +35,22 @@ def pick_dtype(name: str, stored: str, device: torch.device) -> torch.dtype:
     else:
         fast = device.type == "cpu" and stored == "bfloat16" and torch.cpu._is_amx_tile_supported()
     return DTYPES.get(stored, torch.float32) if fast else torch.float32
+
+
+def pick_precision(dtype: str, weights: str, stored: str, device: torch.device) -> tuple[torch.dtype, bool]:
+    """The dtype, and whether weights are rounded to int8.
+
+    Left to itself it rounds a checkpoint of 16 bits on a CPU that has the kernels and would otherwise widen it.
+    """
+    picked = pick_dtype(dtype, stored, device)
+    if weights not in ("auto", "int8", "full"):
+        raise InvalidArgument(f"the weights must be auto, int8 or full, not {quoted(weights)}")
+    if weights == "int8":
+        if device.type != "cpu" or dtype not in ("auto", "float32"):
+            raise Unsupported("int8 weights need a CPU, and float32 as the dtype")
+        return torch.float32, True
+    widened = device.type == "cpu" and picked == torch.float32 and stored in ("float16", "bfloat16")
+    return picked, weights == dtype == "auto" and widened and kernels() is not None
 
 
 def dtype_name(dtype: torch.dtype) -> str:

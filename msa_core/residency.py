@@ -97,10 +97,12 @@ class Residency:
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Makes the slots of its next `tokens` tokens its own to write. False if too few blocks are free."""
+        if sequence.computed + tokens <= sequence.writable:
+            return True
         blocks, size, needs = self.blocks, self.blocks.block_size, 0
         layers = list(zip(sequence.tables, sequence.slots(sequence.computed), strict=True))
         for table, start in layers:
-            self._trim(table, start + len(sequence.tokens) - sequence.computed)  # After a rewind.
+            self._trim(table, start + max(tokens, len(sequence.tokens) - sequence.computed))  # After a rewind.
             written = table[start // size : blocks.blocks_for(start + tokens)]
             needs += max(0, blocks.blocks_for(start + tokens) - len(table))
             needs += sum(blocks.references(block) > 1 for block in written)
@@ -114,6 +116,7 @@ class Residency:
                     self.transfers.append(Copy(table[index], own))
                     table[index] = own
                     self.counters.copied_blocks += 1
+        sequence.writable = sequence.computed + tokens + min(-(start + tokens) % size for _, start in layers)
         return True
 
     def publish(self, sequence: Sequence) -> None:
@@ -165,6 +168,7 @@ class Residency:
 
     def _release(self, sequence: Sequence) -> None:
         self.blocks.release(_last_first(sequence.tables))
+        sequence.writable = 0
         sequence.tables = []  # A step in flight still reads the tables themselves.
 
 

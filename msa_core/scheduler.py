@@ -96,8 +96,21 @@ class Scheduler:
                 budget -= count
         return [work for work in batch if not work.stale]  # With `prefill_first`, a later one may preempt it.
 
-    def computed(self, work: Work) -> None:
-        work.sequence.computed = work.start + len(work.token_ids)
+    def extend(self, batch: list[Work], drafts: list[list[int]]) -> list[Work]:
+        """Adds what it can of each draft. They get only the budget and the blocks that nobody else wants."""
+        extended, budget = [], self._limits.step_tokens - sum(len(work.token_ids) for work in batch)
+        spare = not self.waiting and not self._stalled and self.blocks.free > self._limits.watermark
+        for work, draft in zip(batch, drafts, strict=True):
+            s = work.sequence
+            draft = draft[: min(budget, s.tokens_left - 1)] if spare and work.samples else []
+            if draft and self.residency.grow(s, len(work.token_ids) + len(draft)):
+                work, budget = replace(work, draft=draft), budget - len(draft)
+            extended.append(work)
+        return extended
+
+    def computed(self, work: Work, accepted: int = 0) -> None:
+        """`accepted` counts the tokens of its draft that proved right, and that the sequence now has."""
+        work.sequence.computed = work.start + len(work.token_ids) + accepted
         self.residency.publish(work.sequence)
 
     def rewind(self, sequence: Sequence, keep: int, token_ids: list[int], stopping: Stopping) -> bool:
@@ -106,7 +119,7 @@ class Scheduler:
             raise InvalidArgument(f"can't keep {keep} of {len(sequence.tokens)} tokens and append {len(token_ids)}")
         sequence.tokens[keep:] = token_ids
         sequence.keys.rewrite(keep, token_ids)
-        sequence.computed = min(sequence.computed, keep)
+        sequence.computed, sequence.writable = min(sequence.computed, keep), 0
         whole = (slots // self.blocks.block_size for slots in sequence.slots(sequence.computed))
         sequence.published = list(map(min, sequence.published, whole))
         sequence.stopping, sequence.generated, sequence.rewinds = stopping, 0, sequence.rewinds + 1
@@ -119,6 +132,7 @@ class Scheduler:
         """Another sequence with the same tokens. They share their blocks until one of them writes."""
         if parent.state is not State.RESIDENT:
             raise InvalidArgument("only a sequence whose KV is in the pool can be forked")
+        parent.writable = 0
         own = {"context": list(parent.context), "published": list(parent.published), "tokens": list(parent.tokens)}
         lengths = map(self.blocks.blocks_for, parent.slots(parent.computed))
         tables = [self.blocks.share(table[:length]) for table, length in zip(parent.tables, lengths, strict=True)]

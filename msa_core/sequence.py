@@ -47,9 +47,15 @@ class Sequence:
     # Generated and appended; the first `computed` have KV.
     tokens: list[int] = field(default_factory=list)
     computed: int = 0
+    # Every layer has slots of its own to write for so many.
+    writable: int = 0
     # Since the start or the last rewind.
     generated: int = 0
     rewinds: int = 0
+
+    @property
+    def tokens_left(self) -> int:
+        return min(self.stopping.max_tokens - self.generated, self.room - len(self.tokens))
 
     def slots(self, tokens: int) -> list[int]:
         """At each layer, with so many tokens after the prompt."""
@@ -62,7 +68,7 @@ class Sequence:
         finish = None
         if token in self.stopping.stop_token_ids:
             finish = Finish.STOP
-        elif self.generated >= self.stopping.max_tokens or len(self.tokens) >= self.room:
+        elif self.tokens_left <= 0:
             finish = Finish.LENGTH
         self.finished = finish is not None
         return finish
@@ -80,6 +86,8 @@ class Work:
     tables: list[list[int]]
     # These are its last tokens, so the step samples the next.
     samples: bool
+    # Guesses at the tokens after those, which the step checks.
+    draft: list[int] = field(default_factory=list)
 
     @property
     def stale(self) -> bool:

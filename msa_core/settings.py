@@ -10,6 +10,8 @@ GPU_KV_UTILIZATION = 0.8
 class NodeSettings:
     device: str = "auto"
     dtype: str = "auto"
+    # auto, int8 or full.
+    weights: str = "auto"
     attention: str = "auto"
     # None: the attention backend's own.
     block_size: int | None = None
@@ -28,6 +30,12 @@ class NodeSettings:
     # None: the device's default.
     step_tokens: int | None = None
     scheduling: str = "fcfs"
+    # Guess tokens from the prompt, while that pays.
+    speculation: bool = True
+    # Routing keys in memory: auto, int8 or full.
+    key_dtype: str = "auto"
+    # Approximate routing for large shards.
+    routing_index: bool = False
     # Where a memory node keeps pooled K/V: device, host or auto.
     kv_placement: str = "auto"
     # The share of a GPU's memory that this node may fill.

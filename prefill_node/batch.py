@@ -17,13 +17,14 @@ from torch import Tensor
 
 from msa_core.caching.keys import PAGE_TOKENS
 from msa_core.errors import NotFound
-from msa_core.model.decoder import Projection
+from msa_core.model.layer import Projection
 from msa_core.model.loader import Model
 from msa_core.proto import api, node
 from msa_core.quantization import quantize
 from msa_core.routing import round_of
 from msa_core.rpc.tensors import frames_of, pack
 from msa_core.sampler import sample
+from msa_core.staging import upload
 from msa_core.tasks import all_of
 from msa_core.worker import Worker
 from prefill_node.forward import Lane, Slice, cut
@@ -173,6 +174,8 @@ class Batch:
             if layer in memory.layers
         }
         found = await self._shards.fetch(layer, {(n, self._memories[i].version) for i in chosen for n in chosen[i]})
+        if (device := self._node.model.decoder.device).type != "cpu":
+            found = dict(zip(found, await self._node.worker.run(upload, list(found.values()), device), strict=True))
         for i, numbers in chosen.items():
             if missing := [number for number in numbers if number not in found]:
                 self._jobs[i].outbox.put_nowait(NotFound(f"no shard has pooled K/V for passage {missing[0]}"))

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from msa_core.errors import InvalidArgument
-from msa_core.model.decoder import Projection
+from msa_core.model.layer import Projection
 from msa_core.model.loader import Model
 from prefill_node.router import Router
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from msa_core.caching.keys import PAGE_TOKENS
-from msa_core.model.decoder import Projection
+from msa_core.model.layer import Projection
 from msa_core.model.loader import Model
 from prefill_node.prefix_cache import Page
 from prefill_node.prompt import Prompt
@@ -47,7 +47,7 @@ class Lane:
         kv, memory, prefix = self.kv[layer], self.memory.get(layer), self.prefix
         if not memory or end <= prefix:
             return [(end - start, [kv[:end]])]
-        routed = (end - max(start, prefix), [kv[:prefix], *(chunks.to(kv.device) for chunks in memory), kv[prefix:end]])
+        routed = (end - max(start, prefix), [kv[:prefix], *memory, kv[prefix:end]])
         return [(prefix - start, [kv[:prefix]]), routed] if start < prefix else [routed]  # The prefix sees no memory.
 
     def _page(self, index: int, layers: range) -> list[Tensor]:

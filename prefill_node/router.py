@@ -11,7 +11,8 @@ from torch.nn import functional
 
 from msa_core.checkpoint import NativeRouting
 from msa_core.errors import Corrupt, Mismatch
-from msa_core.model.decoder import Decoder, Projection
+from msa_core.model.decoder import Decoder
+from msa_core.model.layer import Projection
 from msa_core.model.weights import Weights
 from msa_core.routing import Reductions
 

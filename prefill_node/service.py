@@ -45,7 +45,8 @@ class PrefillNode:
         self._cache_epoch = secrets.randbits(64)
         self._stats = stats = api.EngineStats()
         capacity = cache_tokens(model, settings, token_bytes(model), share) * token_bytes(model) * settings.prefix_cache
-        shared = SharedCache(settings.shared_cache, model.fingerprint) if settings.shared_cache else None
+        url = settings.shared_cache
+        shared = SharedCache(url, model.fingerprint, model.decoder.int8) if url else None
         self._pooled = PooledCache(int(capacity * _POOLED_SHARE), stats)
         self._prefixes = PrefixCache(model, capacity - self._pooled.entries.capacity, shared, stats)
         prefixes = self._prefixes if settings.prefix_cache else None

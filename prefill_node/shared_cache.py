@@ -24,7 +24,7 @@ _QUEUE_BYTES = 256 << 20
 
 
 class SharedCache:
-    def __init__(self, url: str, fingerprint: Fingerprint) -> None:
+    def __init__(self, url: str, fingerprint: Fingerprint, int8_weights: bool) -> None:
         try:
             from redis import RedisError
             from redis.asyncio import Redis
@@ -36,7 +36,7 @@ class SharedCache:
             raise InvalidArgument("--shared-cache takes a URL such as redis://HOST:6379/0") from None
         self.errors = 0
         self._failures = (RedisError, OSError, TimeoutError)
-        model = (fingerprint.weights, fingerprint.config, fingerprint.tokenizer, fingerprint.dtype)
+        model = (fingerprint.weights, fingerprint.config, fingerprint.tokenizer, fingerprint.dtype, int8_weights)
         self._prefix = _NAMESPACE + digest(repr(model).encode()).hex()[:16].encode() + b":"
         self._down_until = 0.0
         self._queue: asyncio.Queue[tuple[bytes, bytes]] = asyncio.Queue()

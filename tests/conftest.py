@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
+from msa_core.kernels.library import kernels, usable_builds
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep import keeper
 from prefill_node import ingest
@@ -46,6 +47,15 @@ def private_environment(tmp_path_factory):
             torch.set_num_threads(1)
         patch.setattr(keeper, "HURRIED_GRACE_SECONDS", 0.0)
         yield
+
+
+@pytest.fixture(params=[*usable_builds(), "none"])
+def build(request, monkeypatch):
+    """Each build of the kernels that runs here, and then none."""
+    monkeypatch.setenv("MSA_KERNELS", request.param)
+    kernels.cache_clear()
+    yield kernels()
+    kernels.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from memory_node.stored import Stored
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import node
 from msa_core.rpc.tensors import TensorReader
+from msa_core.settings import NodeSettings
 from msa_server.cli.conditions import parse_conditions
 from msa_server.gateway.filters import Group, Test, parse_filter
 from tests.support import stored
@@ -58,8 +59,8 @@ def open_segment(folder, data):
     path = folder / f"{0:016}-{1:016}-{zlib.crc32(data):08x}.segment"
     path.write_bytes(data)
     with contextlib.suppress(Corrupt, Mismatch):
-        opened, shard = Stored.open(path), Shard("fuzzed", Placement("host", torch.device("cpu"), None))
-        shard.apply(opened)
+        opened, shard = Stored.open(path), Shard("fuzzed", Placement(NodeSettings(), torch.device("cpu"), None))
+        shard.apply(opened, opened.keys(rounded=True))
         assert shard.position == opened.segment.through
     path.unlink()
 

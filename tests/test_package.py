@@ -5,19 +5,27 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
+from msa_core.kernels.library import usable_builds
 from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 
 
-def test_the_wheel_works_outside_the_checkout(tmp_path):
+@pytest.mark.parametrize("compiler", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_wheel_works_outside_the_checkout(compiler, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests"))
-    subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests", "*.so")
     )
-    [wheel] = (source / "dist").iterdir()
+    variables = os.environ | ({} if compiler else {"CC": "no-such-compiler", "CXX": "no-such-compiler"})
+    # By way of the source package, which must then hold all that the kernels need.
+    command = [sys.executable, "-m", "build", *([] if compiler else ["--wheel"]), "--no-isolation", source]
+    subprocess.run(command, env=variables, check=True, capture_output=True)
+    [wheel] = source.glob("dist/*.whl")
     zipfile.ZipFile(wheel).extractall(site)
+    assert bool([*site.rglob("*.so")]) == (compiler and bool(usable_builds()))
     page = Path("msa_server/http/page")
     assert {file.name for file in (site / page).iterdir()} == {file.name for file in (ROOT / page).iterdir()}
 

@@ -4,16 +4,18 @@ import importlib
 
 import torch
 
+from msa_core.attention.compiled import HEAD_DIMS, CompiledAttention
 from msa_core.attention.flash import FlashAttention
 from msa_core.attention.interface import Attention
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.errors import InvalidArgument, Unsupported, quoted
+from msa_core.kernels.library import kernels
 
 
 def choose_attention(
     name: str, device: torch.device, dtype: torch.dtype, head_dim: int, block_size: int | None
 ) -> Attention:
-    """`auto` is flash-attn wherever it can run."""
+    """`auto` is flash-attn or the compiled kernel, wherever one can run."""
     if name not in ("auto", "torch", "flash"):
         raise InvalidArgument(f"the attention backend must be auto, torch or flash, not {quoted(name)}")
     if name != "torch":
@@ -22,6 +24,8 @@ def choose_attention(
             return FlashAttention(block_size)
         if name == "flash":
             raise Unsupported(f"flash-attn needs {lacking}")
+        if device.type == "cpu" and head_dim in HEAD_DIMS and (compiled := kernels()):
+            return CompiledAttention(compiled, block_size)
     return TorchAttention(block_size)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from msa_core.errors import InvalidArgument
+from msa_core.quantization import dequantize
 
 PAGE_MULTIPLE = 256
 
@@ -26,6 +27,9 @@ class FlashAttention:
     def paged(
         self, q: Tensor, pool: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]
     ) -> Tensor:
+        if pool.dtype == torch.int8:  # It takes only the model's precision, so it gets a copy of the blocks it reads.
+            used, places = tables.unique(return_inverse=True)
+            pool, tables = dequantize(pool[used], q.dtype), places.to(tables.dtype)
         if len(q) > len(query_lengths):
             return self._varlen(q, pool, tables, query_lengths, key_lengths)
         out: Tensor = self._library.flash_attn_with_kvcache(

@@ -24,5 +24,6 @@ class Attention(Protocol):
         """The same, with the slots in `pool` [blocks, block size, *slot].
 
         `tables` is int32 [sequences, blocks]. Slots past a sequence's length may hold anything.
+        The pool may be quantised.
         """
         ...

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from msa_core.quantization import dequantize
+
 # Queries per call when a mask is needed, which bounds the mask's size.
 _QUERY_STRIP = 512
 # Sequences decode together while padding stays below their own length plus this.
@@ -20,7 +22,8 @@ class TorchAttention:
 
     def packed(self, q: Tensor, kv: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Tensor:
         pairs = zip(q.split(list(query_lengths)), kv.split(list(key_lengths)), strict=True)
-        return torch.cat([_causal(queries, slots) for queries, slots in pairs])
+        parts = [_causal(queries, slots) for queries, slots in pairs]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
 
     def paged(
         self, q: Tensor, pool: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]
@@ -34,11 +37,24 @@ class TorchAttention:
         for group in groups:
             rows = [starts[i] for i in group]
             out[rows] = _decode(q[rows], pool, tables[group], [key_lengths[i] for i in group])
-        for i, (queries, keys) in enumerate(zip(query_lengths, key_lengths, strict=True)):
-            if queries > 1:
-                span = slice(starts[i], starts[i + 1])
-                out[span] = _causal(q[span], _gather(pool, tables[i : i + 1], keys)[0])
+        attend_long_runs(q, pool, tables, query_lengths, key_lengths, 1, out)
         return out
+
+
+def attend_long_runs(
+    q: Tensor,
+    pool: Tensor,
+    tables: Tensor,
+    query_lengths: Sequence[int],
+    key_lengths: Sequence[int],
+    short: int,
+    out: Tensor,
+) -> None:
+    """Fills in `out` for the sequences with more than `short` queries, from a copy of their slots."""
+    for table, end, queries, keys in zip(tables, accumulate(query_lengths), query_lengths, key_lengths, strict=True):
+        if queries > short:
+            slots = pool.index_select(0, table[: -(-keys // pool.shape[1])]).flatten(0, 1)[:keys]
+            out[end - queries : end] = _causal(q[end - queries : end], dequantize(slots, q.dtype))
 
 
 def _causal(q: Tensor, kv: Tensor) -> Tensor:
@@ -63,7 +79,7 @@ def _decode(q: Tensor, pool: Tensor, tables: Tensor, lengths: Sequence[int]) -> 
     columns, within, mask = _layout(tuple(lengths), pool.shape[1], q.device, q.dtype)
     slots = within.add(tables.gather(1, columns), alpha=pool.shape[1])
     kv = pool.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape)
-    k, v = kv.permute(2, 0, 3, 1, 4)
+    k, v = dequantize(kv, q.dtype).permute(2, 0, 3, 1, 4)
     # The query heads that share a KV head stand in as its query positions.
     grouped = q.unflatten(1, (k.shape[1], -1))
     return scaled_dot_product_attention(grouped, k, v, mask).flatten(1, 2)
@@ -82,12 +98,6 @@ def _layout(
     if min(lengths) < max(lengths):
         mask = torch.where(places < ends, 0, -torch.inf).to(dtype)[:, None, None]
     return used // block_size, used % block_size, mask
-
-
-def _gather(pool: Tensor, tables: Tensor, length: int) -> Tensor:
-    """A copy of each sequence's first `length` slots: [sequences, length, *slot]."""
-    blocks = tables[:, : -(-length // pool.shape[1])]
-    return pool.index_select(0, blocks.flatten()).view(len(tables), -1, *pool.shape[2:])[:, :length]
 
 
 def _similar_lengths(query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Iterator[list[int]]:

@@ -779,7 +779,7 @@ class DrainShardResponse(_message.Message):
     def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
 
 class EngineStats(_message.Message):
-    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes", "hedged_reads")
+    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes", "hedged_reads", "draft_tokens", "accepted_tokens")
     PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
@@ -802,6 +802,8 @@ class EngineStats(_message.Message):
     COPIED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
     HEDGED_READS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prefix_cache_queries: int
     prefix_cache_hits: int
     prefix_cache_hit_rate: float
@@ -824,7 +826,9 @@ class EngineStats(_message.Message):
     copied_blocks: int
     handoff_bytes: int
     hedged_reads: int
-    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., hedged_reads: _Optional[int] = ...) -> None: ...
+    draft_tokens: int
+    accepted_tokens: int
+    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., hedged_reads: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class GetCacheStatsRequest(_message.Message):
     __slots__ = ()
@@ -897,16 +901,18 @@ class NodeStatus(_message.Message):
     def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ...) -> None: ...
 
 class MemoryStats(_message.Message):
-    __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes")
+    __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes", "scans")
     SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     QUERIES_FIELD_NUMBER: _ClassVar[int]
     SCAN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     FETCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCANS_FIELD_NUMBER: _ClassVar[int]
     segment_bytes: int
     queries: int
     scan_seconds: float
     fetch_bytes: int
-    def __init__(self, segment_bytes: _Optional[int] = ..., queries: _Optional[int] = ..., scan_seconds: _Optional[float] = ..., fetch_bytes: _Optional[int] = ...) -> None: ...
+    scans: int
+    def __init__(self, segment_bytes: _Optional[int] = ..., queries: _Optional[int] = ..., scan_seconds: _Optional[float] = ..., fetch_bytes: _Optional[int] = ..., scans: _Optional[int] = ...) -> None: ...
 
 class Progress(_message.Message):
     __slots__ = ("stage", "done_tokens", "total_tokens")

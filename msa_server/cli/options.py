@@ -50,6 +50,7 @@ class ModelOptions:
 class NodeOptions:
     device: Annotated[str, flag("auto, cpu, cuda or cuda:N.")] = NodeSettings.device
     dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
+    weights: Annotated[str, flag("auto, int8 (CPU only) or full. With --dtype, auto is full.")] = NodeSettings.weights
     attention: Annotated[str, flag("auto, torch or flash.")] = NodeSettings.attention
     block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
     kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool or cache. Default: from the memory.")] = None
@@ -65,6 +66,13 @@ class NodeOptions:
     shared_cache: Annotated[str | None, flag("Valkey or Redis, for prefill nodes to share KV.", metavar="URL")] = None
     step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
     scheduling: Annotated[str, flag("fcfs, prefill-first or priority.")] = NodeSettings.scheduling
+    speculation: Annotated[bool, flag("Guess tokens from the prompt, and check them.")] = NodeSettings.speculation
+    key_dtype: Annotated[str, flag("Routing keys in memory: auto, int8 or full. Scores are exact with each.")] = (
+        NodeSettings.key_dtype
+    )
+    routing_index: Annotated[bool, flag("Route large shards through an index: faster, and approximate.")] = (
+        NodeSettings.routing_index
+    )
     kv_placement: Annotated[str, flag("Where pooled K/V sit: auto, device or host.")] = NodeSettings.kv_placement
     memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
         NodeSettings.memory_fraction

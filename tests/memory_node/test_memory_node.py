@@ -1,10 +1,13 @@
+import asyncio
 import contextlib
+import threading
 import uuid
 
 import pytest
 import torch
 
 from memory_node import segment as segment_module
+from memory_node import sidecar, stored
 from memory_node.placement import Placement
 from memory_node.service import MemoryNode
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
@@ -14,6 +17,7 @@ from msa_core.rpc.tensors import pack, unpack
 from msa_core.settings import NodeSettings
 from msa_core.tasks import stream_of
 from msa_core.worker import Worker
+from tests.support.cluster import eventually
 from tests.support.segments import DAMAGES, segments
 
 BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights="w", dtype="float32"), pooled_kv=True)
@@ -81,6 +85,65 @@ async def test_a_damaged_segment_is_all_that_a_replica_must_be_sent_again(damage
         assert [await append(memory, 1), await numbers(memory, 3)] == [3, [2, 1, 0]]
 
 
+@pytest.fixture
+def verified(monkeypatch):
+    """Gives every segment a sidecar, and lists the segments that are read whole."""
+    paths, verify = [], stored.verify_segment
+    monkeypatch.setattr(stored, "SIDECAR_BYTES", 0)
+    monkeypatch.setattr(stored, "verify_segment", lambda path: paths.append(path) or verify(path))
+    return paths
+
+
+@pytest.mark.parametrize("damage", [None, "later format", *DAMAGES])
+async def test_a_restart_reads_only_the_segments_whose_sidecar_is_unusable(damage, verified, tmp_path, monkeypatch):
+    async with opened(tmp_path) as memory:
+        for number in range(3):
+            with monkeypatch.context() as patch:
+                patch.setattr(sidecar, "FORMAT_VERSION", 1 + ((damage, number) == ("later format", 1)))
+                await append(memory, number)
+    if damage in DAMAGES:
+        DAMAGES[damage](segments(tmp_path)[1].with_suffix(".keys"))
+    for expected in (segments(tmp_path)[1:2] if damage else [], []):
+        verified.clear()
+        async with opened(tmp_path) as memory:
+            assert await numbers(memory, 3) == [2, 1, 0] and verified == expected
+            assert await fetch(memory, 1, 3) == [torch.ones(2, 2, 1, 4).tolist()]
+
+
+async def test_no_damaged_byte_of_a_segment_that_was_opened_unread_reaches_an_answer(verified, tmp_path):
+    async with opened(tmp_path) as memory:
+        for number in range(2):
+            await append(memory, number)
+    files = {path: path.read_bytes() for path in tmp_path.rglob("0*.*")}
+    victim, found = segments(tmp_path)[1], set()
+    for place in range(len(files[victim]) - 1, 0, -13):
+        for path, data in files.items():
+            path.write_bytes(data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :] if path == victim else data)
+        async with opened(tmp_path) as memory:
+            with pytest.raises(Unavailable) as error:
+                assert await numbers(memory, 2) == [1, 0]
+                await fetch(memory, 1, 2)
+            found.add("repaired" in str(error.value))
+            assert not list(tmp_path.rglob(f"{victim.stem}.*"))
+            assert [await append(memory, 1), await numbers(memory, 2)] == [2, [1, 0]]
+    assert found == {False, True}  # Some on opening, and some on reading.
+
+
+async def test_calls_that_wait_together_share_a_scan_and_fail_alone(tmp_path):
+    async with opened(tmp_path) as memory:
+        for number in range(2):
+            await append(memory, number)
+        gate = threading.Event()
+        busy = asyncio.create_task(memory._worker.run(gate.wait, 20))
+        calls = asyncio.gather(*(numbers(memory, version) for version in (9, 2, 9, 1, 2)), return_exceptions=True)
+        await eventually(lambda: len(memory._scans._calls) == 5)
+        gate.set()
+        outcomes = [outcome if isinstance(outcome, list) else type(outcome) for outcome in await calls]
+        assert await busy and outcomes == [Unavailable, [1, 0], Unavailable, [0], [1, 0]]
+        stats = (await memory.info(node.InfoRequest())).status.memory_stats
+        assert (stats.queries, stats.scans) == (3, 1)
+
+
 async def test_a_segment_of_a_later_format_is_refused_and_kept(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(segment_module, "FORMAT_VERSION", 99)
@@ -107,7 +170,7 @@ async def test_what_does_not_belong_is_refused_before_it_is_written(tmp_path):
 
 
 def test_auto_placement_fills_the_device_and_gives_way_to_keys():
-    placement, kv = Placement("auto", torch.device("cpu"), budget=1000), torch.zeros(100)
+    placement, kv = Placement(NodeSettings(), torch.device("cpu"), budget=1000), torch.zeros(100)
     placed = [placement.place(kv) for _ in range(3)]
     assert [pooled.on_device is not None for pooled in placed] == [True, True, False]
     placement.make_room_for_keys(500)

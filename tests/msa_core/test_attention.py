@@ -5,9 +5,12 @@ import torch
 from torch.testing import assert_close
 
 from msa_core.attention import choose
+from msa_core.attention.compiled import HEAD_DIMS, CompiledAttention
 from msa_core.attention.flash import FlashAttention
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.errors import InvalidArgument, Unsupported
+from msa_core.kernels.library import Kernels, usable_builds
+from msa_core.quantization import quantize
 from tests.support import flash_stand_in, tiny
 from tests.support.cluster import ask, start_cluster
 
@@ -20,6 +23,7 @@ BATCHES = {
     "decode-equal": [(1, 40), (1, 40)],
     "decode-ragged": [(1, 300), (1, 1), (1, 256), (1, 257), (1, 1500)],
     "decode-and-append": [(1, 70), (12, 290), (1, 9)],
+    "drafts-across-spans": [(16, 65), (17, 130), (5, 5), (3, 64)],
 }
 
 
@@ -31,6 +35,7 @@ def stand_in(monkeypatch):
 @pytest.fixture(
     params=[
         "torch-cpu",
+        *usable_builds(),
         "flash-stand-in",
         pytest.param("torch-cuda", marks=pytest.mark.gpu),
         pytest.param("flash-cuda", marks=pytest.mark.gpu),
@@ -39,6 +44,8 @@ def stand_in(monkeypatch):
 def backend(request):
     """The attention, its tensors' options, and how close it must come."""
     device = "cuda" if request.param.endswith("cuda") else "cpu"
+    if path := usable_builds().get(request.param):
+        return CompiledAttention(Kernels(request.param, path)), {"device": device, "dtype": torch.float32}, 1e-5
     if request.param.startswith("torch"):
         return TorchAttention(), {"device": device, "dtype": torch.float32}, 1e-5
     if device == "cuda":
@@ -77,6 +84,19 @@ def test_paged_attention_reads_scattered_blocks_and_nothing_else(backend, batch)
         for block, part in zip(table, kv.split(size), strict=False):
             pool[block, : len(part)] = part
     assert_close(attention.paged(q, pool, tables, *zip(*batch, strict=True)), expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("head_dim", HEAD_DIMS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.int8])
+def test_the_kernel_reads_every_kind_of_pool(build, dtype, head_dim):
+    torch.manual_seed(0)
+    q, pool = 3 * torch.randn(21, 6, head_dim), torch.randn(60, 7, 2, 3, head_dim)
+    pool = quantize(pool) if dtype == torch.int8 else pool.to(dtype)
+    rest = (torch.randperm(60, dtype=torch.int32).view(3, 20), [1, 4, 16], [140, 66, 31])
+    expected = TorchAttention().paged(q, pool if dtype == torch.int8 else pool.float(), *rest)
+    if build:
+        assert_close(CompiledAttention(build).paged(q, pool, *rest), expected, atol=2e-5, rtol=0)
+    assert isinstance(choose.choose_attention("auto", q.device, q.dtype, head_dim, 7), CompiledAttention) == bool(build)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

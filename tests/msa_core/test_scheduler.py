@@ -46,10 +46,10 @@ class Simulation:
         self.scheduler.admit()
         return sequence
 
-    def slots(self, sequence, layer, count):
+    def slots(self, sequence, layer, count, draft=()):
         """What the layer must hold with `count` tokens after the prompt."""
         bank, prompt, passage = self.live[sequence]
-        tokens = (*PREFIX, *prompt, *sequence.tokens[:count])
+        tokens = (*PREFIX, *prompt, *sequence.tokens[:count], *draft)
         own = [
             (bank, layer, tokens[:end], passage if layer > ROUTER and end > len(PREFIX) else None)
             for end in range(1, len(tokens) + 1)
@@ -68,15 +68,16 @@ class Simulation:
         if not sequence.tokens:
             sequence.append(1)
 
-    def begin_step(self):
+    def begin_step(self, draft=()):
         self.scheduler.make_way()
-        self.in_flight = self.scheduler.schedule()
+        batch = self.scheduler.schedule()
+        self.in_flight = self.scheduler.extend(batch, [list(draft)] * len(batch))
         for transfer in self.residency.transfers:
             self.carry_out(transfer)
         self.residency.transfers = []
         for work in self.in_flight:
             for layer, (context, table) in enumerate(zip(work.context, work.tables, strict=True)):
-                slots = self.slots(work.sequence, layer, work.start + len(work.token_ids))
+                slots = self.slots(work.sequence, layer, work.start + len(work.token_ids), work.draft)
                 for index, slot in enumerate(slots):
                     block = table[index // SIZE]
                     if index >= context + work.start:
@@ -87,9 +88,10 @@ class Simulation:
     def end_step(self, token):
         for work in self.in_flight:
             if not work.stale:
-                self.scheduler.computed(work)
-                if work.samples:
-                    work.sequence.append(token)
+                accepted = 0
+                while work.samples and not work.sequence.append(token) and work.draft[accepted:][:1] == [token]:
+                    accepted += 1
+                self.scheduler.computed(work, accepted)
         self.in_flight = []
 
     def step(self, token=1):
@@ -158,13 +160,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         if sequence := self.pick(data, self.run.among(State.RECEIVING)):
             self.run.supply(sequence)
 
-    @rule(token=st.sampled_from([STOP, 1, 1, 2, 2]), steps=st.integers(1, 4))
-    def step(self, token, steps):
+    @rule(token=st.sampled_from([STOP, 1, 1, 2, 2]), steps=st.integers(1, 4), draft=st.just([]) | tokens)
+    def step(self, token, steps, draft):
         """The last is left in flight, under whatever comes next."""
         for _ in range(steps):
             self.run.end_step(token)
-            self.run.begin_step()
-            assert sum(len(work.token_ids) for work in self.run.in_flight) <= self.budget
+            self.run.begin_step(draft)
+            assert sum(len(work.token_ids + work.draft) for work in self.run.in_flight) <= self.budget
 
     @rule(data=st.data(), appended=tokens)
     def rewind(self, data, appended):

@@ -1,10 +1,12 @@
 """Replicas that are new, behind or damaged."""
 
+import contextlib
 import shutil
 
 import pytest
 
 from memory_node import stored
+from memory_node.segment import read_outline
 from msa_core.errors import Unavailable
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, compact, delete, eventually, put, scores, start_cluster
@@ -121,3 +123,20 @@ async def test_a_delete_needs_no_prefill_node(tmp_path, monkeypatch):
         monkeypatch.setattr(cluster.prefill[0], "encode", down)
         await delete(cluster.api, "0")
         assert list(await scores(cluster.api)) == [("1", 1)]
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+async def test_damage_that_a_question_meets_is_repaired_and_changes_no_answer(replicas, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "SIDECAR_BYTES", 0)
+    async with start_cluster(tmp_path, replicas=replicas, grpc=False) as cluster:
+        await load_in_parts(cluster.api)
+        before, path = await scores(cluster.api), segments(tmp_path / "memory" / "replica-0")[1]
+        with path.open("r+b") as file:
+            file.seek(read_outline(path).offsets["keys"])
+            file.write(b"damage")
+        while path.exists() and b"damage" in path.read_bytes():
+            with contextlib.suppress(*([Unavailable] if replicas == 1 else [])):
+                assert await scores(cluster.api) == pytest.approx(before, abs=1e-5)
+        await eventually(lambda: level(cluster))
+        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        assert_agree(tmp_path.glob("memory/*"), set(range(40)))

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import shutil
+from importlib.resources import files
 
 import pytest
 import torch
@@ -11,7 +12,13 @@ from torch.testing import assert_close
 
 from msa_core.checkpoint import Architecture, Checkpoint
 from msa_core.model.config import DecoderConfig
+from msa_core.model.loader import load_model
 from msa_core.proto import api, node
+from msa_core.quantization import round_rows
+from msa_core.settings import NodeSettings
+from msa_server.gateway.text.tokenizer import Tokenizer
+from prefill_node.forward import Lane, Piece, Slice
+from prefill_node.prompt import read_prompt
 from tests.support import tiny
 from tests.support.cluster import generate, start_cluster
 from tests.support.steps import greedy
@@ -64,6 +71,36 @@ async def test_logits_match_at_every_step(name, device, tmp_path):
         with torch.no_grad():
             expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
         assert_close(logits, expected, **tiny.TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases"])
+async def test_int8_weights_give_the_logits_of_the_rounded_model(name, build, tmp_path):
+    family, overrides = ARCHITECTURES[name]
+    # One head size that the attention kernel takes, and one that it doesn't.
+    model = random_model(tmp_path / "model", family, overrides | {"head_dim": 32 if family == "qwen3" else 24})
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight.data = torch.mul(*round_rows(module.weight.data))
+    checkpoint, prompts = Checkpoint.open(str(tmp_path / "model")), [[7], torch.randint(590, (210,)).tolist()]
+    async with start_cluster(tmp_path, checkpoint, grpc=False, weights="int8", kv_tokens=4096) as cluster:
+        results = await asyncio.gather(*(greedy(cluster.gateway, node.Prompt(token_ids=p), 20) for p in prompts))
+    for prompt, (ids, logits) in zip(prompts, results, strict=True):
+        with torch.no_grad():
+            expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+        assert_close(logits, expected, atol=3e-3 if build else 1e-3, rtol=0)  # The kernel rounds inputs to 16 bits.
+
+
+@pytest.mark.long
+def test_int8_weights_keep_a_pretrained_models_perplexity(smol):
+    def perplexity(weights):
+        model = load_model(smol, NodeSettings(device="cpu", dtype="float32", weights=weights))
+        lane = Lane(model, read_prompt(node.Prompt(token_ids=ids), model), lambda *_: None)
+        hidden = Slice(model, [Piece(lane, 0, len(ids))], 0).run_to(smol.depth)
+        return torch.nn.functional.cross_entropy(model.decoder.logits(hidden[:-1]), torch.tensor(ids[1:])).exp()
+
+    prose = files("msa_server.gateway.upkeep").joinpath("calibration.txt").read_text(encoding="utf-8")
+    ids = Tokenizer(smol).ids(prose)[:384]
+    assert 1e-5 < abs(perplexity("int8") / perplexity("full") - 1) < 0.02
 
 
 async def test_greedy_text_matches_for_a_pretrained_model(smol, tmp_path):

@@ -1,0 +1,35 @@
+"""A routing query, as a shard gets it and as the kernels take it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from msa_core.routing import Reductions
+
+
+@dataclass(frozen=True)
+class Query:
+    # [tokens, group, heads, head size], already scaled. With `last`, only the last token was sent. With head
+    # `mean`, its sender has divided by the number of query heads.
+    vectors: Tensor
+    version: int
+    top_k: int
+    reductions: Reductions
+    # A bit per passage number. Those past its end aren't allowed.
+    allowed: bytes | None = None
+
+
+class Probe:
+    """A query on the device."""
+
+    def __init__(self, query: Query, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        self.query = query
+        self.vectors = query.vectors.to(device, dtype)
+        # The mean over heads is then part of one product, of each of `rows` with a whole key.
+        self.folded = query.reductions.head == "mean"
+        self.rows = self.vectors.sum(1).flatten(1) if self.folded else self.vectors.flatten(0, 1).flatten(1)
+        self.mean_of_tokens = query.reductions.query == "mean"
+        self.mean_of_chunks = query.reductions.chunk == "mean"
+        # A score is off by at most this times its key's error.
+        self.reach = float(self.rows.norm(dim=1).max())

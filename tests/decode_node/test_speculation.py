@@ -1,0 +1,73 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from decode_node.speculation import Lookup, StepCosts
+from msa_core.proto import api
+from tests.support import tiny
+from tests.support.cluster import ask, generate, start_cluster, stats
+
+
+@given(prompt=st.lists(st.sampled_from([0, 1, 0xD800, 150_000]), min_size=1, max_size=30), data=st.data())
+def test_a_draft_follows_a_longest_match(prompt, data):
+    lookup, text = Lookup(prompt[:1]), list(prompt)
+    for token in prompt[1:]:
+        lookup.append(token)
+    if data.draw(st.booleans()):
+        keep = data.draw(st.integers(0, len(prompt) - 1))
+        lookup.rewrite(keep, [1, 0])
+        text[1 + keep :] = [1, 0]
+    ends = {n: [e for e in range(n, len(text)) if text[e - n : e] == text[-n:]] for n in range(6, 0, -1)}
+    assert lookup.draft(0) in ([text[end : end + 12] for end in next(filter(None, ends.values()), ())] or [[]])
+
+
+def test_guessing_stops_when_it_fails_and_resumes_when_the_text_is_quoted():
+    lookup = Lookup([*range(100, 140), 1, 2, 3])
+    for token in range(200, 230):  # After 1 and 2, always something new.
+        for each in (1, 2, token):
+            lookup.append(each)
+    lookup.append(1), lookup.append(2)
+    lookup.append(999), lookup.append(1), lookup.append(2)
+    fresh = Lookup([1, 2, 999, 1, 2])
+    assert fresh.draft(0.15) and not lookup.draft(0.15)
+    for token in range(100, 115):
+        lookup.append(token)
+    assert lookup.draft(0.15)[:6] == list(range(115, 121))
+
+
+def test_a_guess_must_be_likelier_where_tokens_cost_more():
+    def least_odds(fixed, each, sequences):
+        costs = StepCosts()
+        for tokens in [1, 9, 4, 12] * 30:
+            costs.observe(tokens, fixed + each * tokens)
+        return costs.least_odds(sequences)
+
+    assert least_odds(9, 1, 1) == pytest.approx(0.1, abs=0.01)
+    assert least_odds(9, 1, 9) == pytest.approx(0.5, abs=0.03)
+    assert least_odds(0, 1, 1) > 0.7
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"weights": "int8", "kv_dtype": "int8", "block_size": 4}], ids=["full", "int8"]
+)
+async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path, monkeypatch):
+    async def run(speculation):
+        async with start_cluster(
+            tmp_path, grpc=False, corpus=tiny.CORPUS, speculation=speculation, **settings
+        ) as cluster:
+            answers = await asyncio.gather(*(ask(cluster.api, case["question"]) for case in tiny.CASES[10:16]))
+            completions = [
+                await generate(cluster.api, text=tiny.CORPUS[3] * 3, sampling=sampling, stopping=stopping)
+                for sampling in (api.Sampling(), api.Sampling(temperature=0.8, seed=3))
+                for stopping in (api.Stopping(max_tokens=n, ignore_eos=True) for n in (2, 60))
+            ]
+            outputs = [(a.transcript, a.usage.completion_tokens) for a in answers], [c.token_ids for c in completions]
+            assert cluster.blocks_in_use == 0
+            return outputs, (await stats(cluster.api)).decode
+
+    monkeypatch.setattr(StepCosts, "least_odds", lambda *_: 0.01)
+    (plain, without), (guessed, counts) = await run(False), await run(True)
+    assert guessed == plain and not without.draft_tokens
+    assert 20 < counts.accepted_tokens < counts.draft_tokens and counts.steps < without.steps

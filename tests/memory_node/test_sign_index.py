@@ -1,0 +1,61 @@
+import numpy
+import pytest
+import torch
+
+from memory_node import sign_index, tile
+from memory_node.query import Query
+from memory_node.scoring import score_passages
+from memory_node.segment import Removal
+from msa_core.routing import Reductions
+from tests.support.tables import Table
+
+WIDTH = 96
+
+
+@pytest.mark.parametrize(("rows", "wanted", "share"), [(1, 100, 1), (3, 7, 0.5), (1, 500, 0.01), (2, 1, 0)])
+def test_the_kernel_shortlists_what_numpy_does(build, rows, wanted, share):
+    if not build:
+        pytest.skip("numpy is the oracle")
+    torch.manual_seed(0)
+    planes = torch.randint(256, (3, 700, sign_index.BLOCK // 8), dtype=torch.uint8)
+    votes = torch.from_numpy(sign_index._votes(torch.randn(rows, 700).numpy()))
+    arguments = (planes, votes, sign_index.mask_of((torch.rand(9001) < share).numpy()), wanted)
+    found = sign_index.compiled(*arguments).tolist()
+    assert found == sign_index.in_numpy(*arguments).tolist() and bool(found) == bool(share)
+
+
+def test_the_index_follows_writes_deletes_and_filters(build, monkeypatch):
+    """Each topic has eight passages near it. All keys share an offset, which signs alone wouldn't see past."""
+
+    def numbers(topic, version, allowed=None):
+        query = Query(topics[topic].view(1, 1, 1, -1), version, 4, Reductions(), allowed)
+        scored.clear()
+        [hits], chunks = indexed.search(0, [query]), sum(scored)
+        assert [hits] == exact.search(0, [query]) and chunks < 400
+        return {hit.number for hit in hits}
+
+    def near(topic):
+        return 5 + topics[topic] + 0.3 * torch.randn(8, 2, 1, WIDTH)
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(sign_index, "MIN_CHUNKS", 1000)
+    scored, topics = [], torch.randn(3, WIDTH)
+    monkeypatch.setattr(tile, "score_passages", lambda *a: scored.append(len(a[1]) * len(a[3])) or score_passages(*a))
+    tables = indexed, exact = Table(indexed=True), Table()
+    batches = [near(0), *(5 + torch.randn(n, 1, 1, WIDTH) for n in (701, 1003, 4500)), near(1), near(2)]
+    first = 0
+    for version, batch in enumerate(batches, 1):
+        for table in tables:
+            table.put(batch.unbind(), first, version)
+        first += len(batch)
+    assert numbers(0, 6) < set(range(8)) and numbers(2, 6) < set(range(first - 8, first))
+    gone = numbers(1, 5)
+
+    for table in tables:
+        table.remove([Removal(number, 7) for number in (*gone, *range(8, 700))])
+    rest = set(range(first - 16, first - 8)) - gone
+    assert numbers(1, 6) == gone and numbers(1, 7) == rest
+    assert numbers(0, 7, numpy.packbits(numpy.arange(first) % 2, bitorder="little").tobytes()) == {1, 3, 5, 7}
+    size = indexed.nbytes
+    indexed.purge(7)
+    assert numbers(1, 7) == rest and indexed.nbytes < size
