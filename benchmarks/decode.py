@@ -9,26 +9,9 @@ from functools import partial
 import torch
 import transformers
 
-from benchmarks.serving import serving
+from benchmarks.engine import NEW_TOKENS, random_prompts, served
+from benchmarks.serving import PROCESSES, serving
 from benchmarks.timing import SMOL, report, side_by_side
-from msa_core.proto import api
-from msa_server.client.connection import connect
-
-PROMPT_TOKENS, NEW_TOKENS = 256, 96
-
-
-async def served(address: str, prompts: list[list[int]]) -> float:
-    """Counts from when the last stream has its first token until the first stream has its last."""
-    async with connect(address) as gateway:
-
-        async def arrivals(prompt: list[int]) -> list[float]:
-            stopping = api.Stopping(max_tokens=NEW_TOKENS, ignore_eos=True)
-            events = gateway.generate(api.GenerateRequest(token_ids=api.TokenIds(ids=prompt), stopping=stopping))
-            return [time.perf_counter() async for event in events if event.delta.token_ids]
-
-        streams = await asyncio.gather(*map(arrivals, prompts))
-    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
-    return sum(start < at <= end for times in streams for at in times) / (end - start)
 
 
 @torch.inference_mode()
@@ -51,12 +34,11 @@ def main() -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
     def ours(address: str, prompts: list[list[int]]) -> float:
-        return asyncio.run(served(address, prompts))
+        return asyncio.run(served(address, prompts))[1]
 
-    torch.manual_seed(0)
-    with serving(name) as embedded, serving(name, "--prefill=1", "--decode=1") as cluster:
+    with serving(name, "--no-speculation") as embedded, serving(name, "--no-speculation", *PROCESSES) as cluster:
         for streams in (1, 8):
-            prompts = torch.randint(100, model.config.vocab_size, (streams, PROMPT_TOKENS)).tolist()
+            prompts = random_prompts(streams)
             contenders = {
                 "transformers": partial(baseline, model, prompts),
                 "embedded": partial(ours, embedded.address, prompts),

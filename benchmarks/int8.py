@@ -1,4 +1,4 @@
-"""What int8 KV does to the logits, at every step of the same continuations of English prose."""
+"""What int8 KV and int8 weights do to the logits, at every step of the same continuations of English prose."""
 
 import argparse
 import asyncio
@@ -42,10 +42,10 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
     return torch.stack(rows)
 
 
-async def run(checkpoint: Checkpoint, kv_dtype: str) -> tuple[Tensor, Tensor]:
+async def run(checkpoint: Checkpoint, **precision: str) -> tuple[Tensor, Tensor]:
     """The logits, and the tokens that truly came next."""
     prose = files("msa_server.gateway.upkeep").joinpath("calibration.txt").read_text(encoding="utf-8")
-    settings = NodeSettings(device="cpu", dtype="float32", kv_dtype=kv_dtype)
+    settings = NodeSettings(device="cpu", dtype="float32", **precision)
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder)
         async with local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout()) as gateway:
@@ -60,7 +60,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     checkpoint = Checkpoint.open(parser.parse_args().model)
-    (exact, truth), (rounded, _) = (asyncio.run(run(checkpoint, dtype)) for dtype in ("auto", "int8"))
+    exact, truth = asyncio.run(run(checkpoint))
+    for setting in ("kv_dtype", "weights"):
+        print(
+            json.dumps({"int8": setting} | compare(exact, asyncio.run(run(checkpoint, **{setting: "int8"}))[0], truth))
+        )
+
+
+def compare(exact: Tensor, rounded: Tensor, truth: Tensor) -> dict[str, float]:
     p, q, error = exact.log_softmax(-1), rounded.log_softmax(-1), (exact - rounded).abs()
     figures = {
         "steps": len(exact),
@@ -71,7 +78,7 @@ def main() -> None:
         "perplexity": torch.nn.functional.nll_loss(p, truth).exp(),
         "perplexity_int8": torch.nn.functional.nll_loss(q, truth).exp(),
     }
-    print(json.dumps({name: round(float(value), 5) for name, value in figures.items()}))
+    return {name: round(float(value), 5) for name, value in figures.items()}
 
 
 if __name__ == "__main__":

@@ -5,8 +5,10 @@ import argparse
 import torch
 from torch import Tensor
 
-from benchmarks.timing import report, seconds, side_by_side
-from memory_node.key_table import KeyTable, Query
+from benchmarks.timing import ceilings, report, seconds, side_by_side
+from memory_node.key_table import KeyTable
+from memory_node.keys import Keys
+from memory_node.query import Query
 from memory_node.segment import Addition
 from msa_core.routing import Reductions
 from prefill_node.router import fold
@@ -29,16 +31,23 @@ def published(q: Tensor, keys: Tensor, owners: Tensor, routing_mask: Tensor) -> 
     return dict(zip(top.indices.tolist(), top.values.tolist(), strict=True))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--passages", type=int, default=8192)
-    passages = parser.parse_args().passages
+def table_of(keys: Tensor, passage_chunks: int, indexed: bool = False) -> KeyTable:
+    """In int8, rescoring from `keys` [chunks, heads, head size]."""
+    passages = keys.split(passage_chunks)
+    table = KeyTable(torch.device("cpu"), lambda _, numbers: [passages[number] for number in numbers], indexed)
+    for first in range(0, len(passages), 1024):
+        part = passages[first : first + 1024]
+        additions = [Addition(first + i, 1, passage_chunks) for i in range(len(part))]
+        table.add(additions, Keys.rounded(torch.cat(part)[None]))
+    return table
 
+
+@torch.inference_mode()
+def measure(passages: int = 8192) -> dict[str, float]:
     torch.manual_seed(0)
     keys = torch.randn(passages * PASSAGE_CHUNKS, KV_HEADS, HEAD_DIM)
     q = torch.randn(TOKENS, GROUP, KV_HEADS, HEAD_DIM) * HEAD_DIM**-0.5
-    table, how = KeyTable(torch.device("cpu")), Reductions("mean", "max", "max")
-    table.add([Addition(number, 1, PASSAGE_CHUNKS) for number in range(passages)], keys[None])
+    table, how = table_of(keys, PASSAGE_CHUNKS), Reductions("mean", "max", "max")
     inputs = (
         q.permute(2, 1, 0, 3).contiguous(),
         keys.transpose(0, 1)[:, None].contiguous(),
@@ -50,10 +59,15 @@ def main() -> None:
         return dict(table.search(0, [Query(fold(q, how), 1, TOP_K, how)])[0])
 
     torch.testing.assert_close(ours(), published(*inputs), atol=1e-4, rtol=0)
-    taken = side_by_side({"ours": lambda: seconds(ours), "published": lambda: seconds(lambda: published(*inputs))}, 9)
-    report(ours_ms=taken["ours"] * 1e3, published_ms=taken["published"] * 1e3, ratio=taken["published"] / taken["ours"])
+    taken = side_by_side({"ours": lambda: seconds(ours), "published": lambda: seconds(lambda: published(*inputs))}, 15)
+    return {f"{name}_ms": time * 1e3 for name, time in taken.items()} | {"ratio": taken["published"] / taken["ours"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--passages", type=int, default=8192)
+    report(**measure(parser.parse_args().passages), **ceilings())
 
 
 if __name__ == "__main__":
-    with torch.inference_mode():
-        main()
+    main()

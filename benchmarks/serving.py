@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+INT8 = "--weights=int8"
+PROCESSES = ("--prefill=1", "--decode=1")
 TINY = Path(__file__).parent.parent / "tests" / "data" / "tiny-msa" / "model"
 
 
@@ -17,11 +19,12 @@ class Served(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(model: str, *flags: str) -> Iterator[Served]:
-    with tempfile.TemporaryDirectory() as data:
+def serving(model: str, *flags: str, data: Path | None = None) -> Iterator[Served]:
+    """In float32, unless the flags round the weights."""
+    with tempfile.TemporaryDirectory() as temporary:
         options = [
             f"--model={model}",
-            f"--data={data}",
+            f"--data={data or temporary}",
             "--grpc-port=0",
             "--no-http",
             "--device=cpu",

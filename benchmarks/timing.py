@@ -20,5 +20,16 @@ def side_by_side(contenders: Mapping[str, Callable[[], float]], turns: int) -> d
     return {name: median(turn[name] for turn in figures) for name in contenders}
 
 
+def ceilings() -> dict[str, float]:
+    """What this machine can read from memory, and multiply in float32."""
+    import torch
+
+    large, square = torch.ones(1 << 27), torch.ones(2048, 2048)
+    return {
+        "read_gb_s": large.nbytes / min(seconds(large.sum) for _ in range(7)) / 1e9,
+        "gflop_s": 2 * 2048**3 / min(seconds(lambda: square @ square) for _ in range(7)) / 1e9,
+    }
+
+
 def report(**figures: float) -> None:
-    print(json.dumps({name: round(value, 2) for name, value in figures.items()}), flush=True)
+    print(json.dumps({name: round(value, 3) for name, value in figures.items()}), flush=True)

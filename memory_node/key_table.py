@@ -4,16 +4,19 @@ One pass over the tiles gives each query the passages whose scores may be highes
 bounds, so the stored keys are read, best first, until no other passage could beat the top-k.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from operator import neg
 
+import numpy
 import torch
 from torch import Tensor
 
 from memory_node.keys import Keys
 from memory_node.query import Probe, Query
-from memory_node.scoring import in_pytorch
+from memory_node.scoring import score_stored
 from memory_node.segment import Addition, Removal
-from memory_node.tile import NEVER, Tile
+from memory_node.tile import NEVER, Candidates, Tile
 from msa_core.routing import Hit, best
 
 # A tile is copied to grow or to be purged, and a pass holds a score for each of its chunks and queries.
@@ -22,8 +25,11 @@ _QUERIES_PER_PASS = 32
 # A tile is copied without its removed passages once they are this share of it.
 _DEAD_SHARE = 1 / 16
 # Candidates that a pass keeps for each hit. If a query needs more, it takes another pass.
-_DEPTH = 16
-_RESCORED_TOGETHER = 16
+_DEPTH = 8
+# Candidates beyond the top-k that are read with them, which usually spares a second reading.
+_SPARE = 12
+# Of any passage that a query can see.
+_LOWEST = torch.finfo(torch.float32).min
 
 # Gives passages' stored keys at a layer, each [chunks, heads, head size].
 Reader = Callable[[int, Sequence[int]], list[Tensor]]
@@ -80,38 +86,32 @@ class KeyTable:
         """Each query's top-k. `layer` counts router layers."""
         probes = [Probe(query, self._device) for query in queries]
         found: dict[Probe, list[Hit]] = {}
-        depths = {probe: _DEPTH * (probe.query.top_k + 8) for probe in probes}
+        depths = {probe: _DEPTH * (probe.query.top_k + _SPARE) for probe in probes}
         while batch := [probe for probe in probes if probe not in found][:_QUERIES_PER_PASS]:
-            for probe, bounds in self._pass(layer, {probe: depths[probe] for probe in batch}).items():
-                hits = self._rescore(layer, probe.query, bounds) if self._rounded else best([bounds], probe.query.top_k)
-                if len(bounds) < depths[probe] or not (hits and bounds[-1].score >= hits[-1].score):
+            for probe, candidates in self._pass(layer, {probe: depths[probe] for probe in batch}).items():
+                numbers, bounds = candidates.numbers.tolist(), candidates.bounds.tolist()
+                hits = self._best(layer, probe.query, numbers, bounds)
+                if len(bounds) < depths[probe] or not (hits and bounds[-1] >= hits[-1].score):
                     found[probe] = hits
                 depths[probe] *= _DEPTH
         return [found[probe] for probe in probes]
 
-    def _pass(self, layer: int, depths: dict[Probe, int]) -> dict[Probe, list[Hit]]:
-        """The highest bounds, in order."""
-        kept: dict[Probe, tuple[Tensor, Tensor]] = {}
+    def _pass(self, layer: int, depths: dict[Probe, int]) -> dict[Probe, Candidates]:
+        kept = dict.fromkeys(depths, Candidates(numpy.empty(0, numpy.int64), numpy.empty(0, numpy.float32)))
         for tile in self._tiles:
-            for probe, new in tile.score(layer, [*depths]).items():
-                numbers, bounds = map(torch.cat, zip(new, kept[probe], strict=True)) if probe in kept else new
-                top = bounds.topk(min(depths[probe], len(bounds)))
-                kept[probe] = (numbers[top.indices], top.values)
-        hits = {probe: map(Hit, numbers.tolist(), bounds.tolist()) for probe, (numbers, bounds) in kept.items()}
-        return {probe: [hit for hit in hits.get(probe, ()) if hit.score != -torch.inf] for probe in depths}
+            for probe, new in tile.search(layer, depths).items():
+                kept[probe] = kept[probe].merged(new, depths[probe])
+        return kept
 
-    def _rescore(self, layer: int, query: Query, bounds: list[Hit]) -> list[Hit]:
-        """In float64, so that equal passages tie whatever they are scored beside."""
-        probe, hits, step = Probe(query, torch.device("cpu"), torch.float64), list[Hit](), query.top_k
+    def _best(self, layer: int, query: Query, numbers: list[int], bounds: list[float]) -> list[Hit]:
+        probe, hits, start = Probe(query, torch.device("cpu"), torch.float64), list[Hit](), 0
         while True:
-            least = hits[-1].score if hits else -torch.inf
-            if not (numbers := [hit.number for hit in bounds[:step] if hit.score >= least]):
+            least = hits[-1].score if hits else _LOWEST
+            end = bisect_right(bounds, -least, start, min(len(bounds), start + query.top_k + _SPARE), key=neg)
+            if end == start:
                 return hits
-            stored = self._read(layer, numbers)
-            owners = torch.repeat_interleave(torch.tensor(list(map(len, stored))))
-            [scores] = in_pytorch(Keys.full(torch.cat(stored)[None]).part(0), owners, len(numbers), [probe])
-            hits = best([hits, map(Hit, numbers, scores.float().tolist())], query.top_k)
-            bounds, step = bounds[step:], max(query.top_k, _RESCORED_TOGETHER)
+            scores = score_stored(self._read(layer, numbers[start:end]), probe) if self._rounded else bounds[start:end]
+            hits, start = best([hits, map(Hit, numbers[start:end], scores)], query.top_k), end
 
     def _room_for(self, like: Keys, chunks: int) -> Tile:
         """The last tile doubles until it is full, so each key is copied about twice."""

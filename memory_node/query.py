@@ -1,10 +1,13 @@
 """A routing query, as a shard gets it and as the kernels take it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy
 import torch
 from torch import Tensor
 
+from memory_node.sign_index import votes_of
 from msa_core.routing import Reductions
 
 
@@ -31,5 +34,12 @@ class Probe:
         self.rows = self.vectors.sum(1).flatten(1) if self.folded else self.vectors.flatten(0, 1).flatten(1)
         self.mean_of_tokens = query.reductions.query == "mean"
         self.mean_of_chunks = query.reductions.chunk == "mean"
-        # A score is off by at most this times its key's error.
-        self.reach = float(self.rows.norm(dim=1).max())
+
+    @cached_property
+    def reach(self) -> float:
+        """A score is off by at most this times its key's error."""
+        return float(torch.linalg.vector_norm(self.rows, dim=1).max())
+
+    @cached_property
+    def votes(self) -> numpy.ndarray:
+        return votes_of(self.rows.numpy())

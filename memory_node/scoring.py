@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from itertools import accumulate, pairwise
 
+import numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -31,6 +32,23 @@ def score_passages(keys: Keys, owners: Tensor, passages: int, probes: Sequence[P
     return [scores[probe] for probe in probes]
 
 
+def score_chosen(keys: Keys, chosen: numpy.ndarray, owners: numpy.ndarray, probe: Probe) -> numpy.ndarray:
+    """The same on a CPU for some of the chunks, whose `owners` these are."""
+    if keys.values.dtype == torch.int8 and kernels():
+        return _compiled(keys, chosen, owners, [probe])[0]  # type: ignore[no-any-return]
+    few = keys.part(torch.from_numpy(chosen))
+    return in_pytorch(few, torch.from_numpy(owners), int(owners[-1]) + 1, [probe])[0].numpy()
+
+
+def score_stored(stored: Sequence[Tensor], probe: Probe) -> list[float]:
+    """A few passages, each [chunks, heads, head size]. A probe in float64 makes equal ones tie wherever they stand."""
+    sizes = numpy.array([keys.shape[0] for keys in stored])
+    rows = torch.cat(list(stored)).to(probe.rows.dtype)
+    by_chunk, starts = _score_chunks(rows.flatten(1), probe).numpy(), sizes.cumsum() - sizes
+    reduced = (numpy.add if probe.mean_of_chunks else numpy.maximum).reduceat(by_chunk, starts)
+    return list((reduced / sizes if probe.mean_of_chunks else reduced).astype(numpy.float32).tolist())
+
+
 def in_pytorch(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
     chunks, width = keys.values.shape
     per_chunk = max(width, *(len(p.rows) * (1 if p.folded else p.vectors.shape[2]) for p in probes))
@@ -48,15 +66,21 @@ def in_pytorch(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe
 
 
 def compiled(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
-    library, rows = kernels(), torch.cat([probe.rows for probe in probes])
-    assert library and rows.shape[1] <= keys.values.shape[1] and owners[-1] == passages - 1
-    spans = pairwise(accumulate((len(probe.rows) for probe in probes), initial=0))
+    return torch.from_numpy(_compiled(keys, None, owners.numpy(), probes))
+
+
+def _compiled(
+    keys: Keys, chosen: numpy.ndarray | None, owners: numpy.ndarray, probes: Sequence[Probe]
+) -> numpy.ndarray:
+    library, rows = kernels(), numpy.concatenate([probe.rows.numpy() for probe in probes])
+    assert library and rows.shape[1] <= keys.values.shape[1] and owners.dtype == numpy.int32
+    spans = pairwise(accumulate((probe.rows.shape[0] for probe in probes), initial=0))
     queries = (structures.Query * len(probes))(
         *(structures.Query(*s, p.mean_of_tokens, p.mean_of_chunks, p.reach) for s, p in zip(spans, probes, strict=True))
     )
-    matrix = structures.Matrix(address(keys.values), address(keys.scales), None, *keys.values.shape)
-    scores = rows.new_empty(len(probes), passages)
-    library("scan", matrix, keys.errors, owners, rows, rows.shape[1], queries, len(probes), scores)
+    matrix = structures.Matrix(address(keys.values), address(keys.scales), None, len(owners), keys.values.shape[1])
+    scores = numpy.empty((len(probes), owners[-1] + 1), numpy.float32)
+    library("scan", matrix, keys.errors, chosen, owners, rows, rows.shape[1], queries, len(probes), scores)
     return scores
 
 

@@ -5,21 +5,23 @@ sign, the largest several times, and only the chunks with most votes are scored.
 so a write is a few more bits, and a delete or a filter is a mask.
 """
 
+import functools
+
 import numpy
-import torch
-from torch import Tensor
+from numpy import ndarray
 
 from memory_node.keys import Keys
-from msa_core import pages
 from msa_core.kernels.library import kernels
 
 # A smaller tile is scanned.
 MIN_CHUNKS = 32768
-# signs.cpp has the same block, takes votes 16 at a time, and counts to 4095.
+# signs.cpp has the same block, and takes votes 16 at a time.
 BLOCK = 4096
-_GROUP, _MOST_VOTES = 16, 4080
-# The shares of the dimensions, from the largest down, that get a first, a second and a third vote.
-_VOTES = (0.5, 0.25, 0.08)
+_GROUP = 16
+# The shares of the dimensions, from the largest down, that get a first and a second vote.
+_VOTES = (0.4, 0.16)
+# Narrower keys still get the votes of this width.
+_NARROW = 112
 # A query's shortlist has so many chunks for each of its top-k, and at least this share of the tile.
 _PER_HIT, _SHARE = 32, 1 / 512
 
@@ -30,7 +32,7 @@ class SignIndex:
         layers, chunks, width = keys.values.shape
         sample = keys.part(slice(None), slice(None, None, max(1, chunks // BLOCK)))
         self._centre = (sample.values * sample.scales[..., None]).mean(1, keepdim=True)
-        self._planes = pages.empty((layers, -(-capacity // BLOCK), width, BLOCK // 8), torch.uint8, torch.device("cpu"))
+        self._planes = numpy.empty((layers, -(-capacity // BLOCK), width, BLOCK // 8), numpy.uint8)
         self._chunks = 0
         self.extend(keys)
 
@@ -41,43 +43,51 @@ class SignIndex:
             block, within = divmod(start, BLOCK)
             new = keys.part(slice(None), slice(start, start := start + min(BLOCK - within, 512)))
             bits = numpy.packbits((new.values * new.scales[..., None] > self._centre).numpy(), 1, "little")
-            self._planes[:, block, :, within // 8 : within // 8 + bits.shape[1]] = torch.from_numpy(bits).mT
+            self._planes[:, block, :, within // 8 : within // 8 + bits.shape[1]] = bits.swapaxes(1, 2)
 
-    def shortlist(self, layer: int, rows: Tensor, allowed: Tensor, top_k: int) -> Tensor:
-        """The chunks worth scoring against any of `rows`, in order. `allowed` is from `mask_of`."""
-        planes, votes = self._planes[layer, : len(allowed)], _votes(rows.numpy())
-        wanted = max(_PER_HIT * top_k, int(_SHARE * self._chunks / len(rows) ** 0.5))
-        return (compiled if kernels() else in_numpy)(planes, torch.from_numpy(votes), allowed, wanted)
+    def shortlist(self, layer: int, votes: ndarray, allowed: ndarray, top_k: int) -> ndarray:
+        """The chunks worth scoring, in order. `votes` are from `votes_of`, and `allowed` from `mask_of`."""
+        wanted = int(max(_PER_HIT * top_k, _SHARE * self._chunks) / len(votes) ** 0.5) + top_k
+        return (compiled if kernels() else in_numpy)(self._planes[layer, : allowed.shape[0]], votes, allowed, wanted)
 
 
-def mask_of(chunks: numpy.ndarray) -> Tensor:
+def mask_of(chunks: ndarray) -> ndarray:
     """Booleans as bits: [blocks, bytes]."""
     bits = numpy.packbits(chunks, bitorder="little")
-    return torch.from_numpy(numpy.pad(bits, (0, -len(bits) % (BLOCK // 8)))).view(-1, BLOCK // 8)
+    return numpy.pad(bits, (0, -len(bits) % (BLOCK // 8))).reshape(-1, BLOCK // 8)
 
 
-def compiled(planes: Tensor, votes: Tensor, allowed: Tensor, wanted: int) -> Tensor:
-    library, out = kernels(), torch.empty(1 + len(planes) * BLOCK, dtype=torch.int32)
+def compiled(planes: ndarray, votes: ndarray, allowed: ndarray, wanted: int) -> ndarray:
+    library, out = kernels(), numpy.empty(1 + len(planes) * BLOCK, numpy.int32)
     assert library
     library("shortlist", planes, *planes.shape[:2], votes, *votes.shape, allowed, wanted, out)
-    return out[1 : 1 + int(out[0])]
+    return out[1 : 1 + out[0]]
 
 
-def in_numpy(planes: Tensor, votes: Tensor, allowed: Tensor, wanted: int) -> Tensor:
-    visible = numpy.unpackbits(allowed.numpy(), bitorder="little").astype(bool)
+def in_numpy(planes: ndarray, votes: ndarray, allowed: ndarray, wanted: int) -> ndarray:
+    visible = numpy.unpackbits(allowed, bitorder="little").astype(bool)
     chosen = numpy.zeros_like(visible)
-    for row in votes.numpy():
+    for row in votes:
         flips = (row[:, None] % 2 * 255).astype(numpy.uint8)
-        agreeing = (numpy.unpackbits(block[row // 2] ^ flips, 1, bitorder="little") for block in planes.numpy())
+        agreeing = (numpy.unpackbits(block[row // 2] ^ flips, 1, bitorder="little") for block in planes)
         counts = numpy.concatenate([bits.sum(0, numpy.int16) for bits in agreeing])
-        chosen |= visible & (counts >= numpy.sort(counts[visible])[-wanted:].min(initial=_MOST_VOTES))
-    return torch.from_numpy(chosen.nonzero()[0]).int()
+        chosen |= visible & (counts >= numpy.sort(counts[visible])[-wanted:].min(initial=len(row)))
+    return chosen.nonzero()[0].astype(numpy.int32)
 
 
-def _votes(rows: numpy.ndarray) -> numpy.ndarray:
-    """For each row: twice a dimension, plus 1 if the row is negative there."""
-    order, width = numpy.argsort(-numpy.abs(rows), 1), rows.shape[1]
-    ranks = numpy.concatenate([numpy.arange(max(1, int(share * width))) for share in _VOTES])
-    dimensions = numpy.sort(order[:, numpy.resize(ranks, min(-(-len(ranks) // _GROUP) * _GROUP, _MOST_VOTES))], 1)
-    votes: numpy.ndarray = 2 * dimensions + (numpy.take_along_axis(rows, dimensions, 1) < 0)
-    return numpy.ascontiguousarray(votes, numpy.int32)
+def votes_of(rows: ndarray) -> ndarray:
+    """For each of a query's rows: twice a dimension, plus 1 if the row is negative there."""
+    dimensions = numpy.argsort(-numpy.abs(rows), 1)[:, _ranks(*rows.shape)]
+    votes: ndarray = (2 * dimensions + (rows[numpy.arange(len(rows))[:, None], dimensions] < 0)).astype(
+        numpy.int32, "C"
+    )
+    votes.sort(1)
+    return votes
+
+
+@functools.lru_cache(256)
+def _ranks(tokens: int, width: int) -> ndarray:
+    """Of the dimension that casts each vote. The best of many tokens stands further out, so each needs fewer."""
+    counts = (int(share * max(width / tokens**0.5, _NARROW)) for share in _VOTES)
+    ranks = numpy.concatenate([numpy.arange(min(count, width)) for count in counts])
+    return numpy.resize(ranks, len(ranks) + -len(ranks) % _GROUP)

@@ -1,7 +1,8 @@
 """Whole passages' keys in arrays of fixed capacity, with the versions at which each is visible."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy
 import torch
@@ -10,11 +11,26 @@ from torch import Tensor
 from memory_node import sign_index
 from memory_node.keys import Keys
 from memory_node.query import Probe, Query
-from memory_node.scoring import score_passages
+from memory_node.scoring import score_chosen, score_passages
 from memory_node.sign_index import SignIndex, mask_of
 from msa_core import pages
 
 NEVER = 2**63 - 1
+# With fewer for each token and hit, the index would shortlist much of the tile.
+_CHUNKS_PER_HIT = 128
+
+
+class Candidates(NamedTuple):
+    """Passages, and bounds on their scores."""
+
+    numbers: numpy.ndarray
+    bounds: numpy.ndarray
+
+    def merged(self, other: Self, depth: int) -> Self:
+        """The highest of both, in order."""
+        numbers, bounds = map(numpy.concatenate, zip(self, other, strict=True))
+        order = numpy.argsort(-bounds)[:depth]
+        return type(self)(numbers[order], bounds[order])
 
 
 @dataclass
@@ -24,7 +40,7 @@ class _View:
     key: tuple[int, bytes | None]
     # By passage. None if it sees them all.
     hidden: Tensor | None
-    chunk_mask: Tensor | None = None
+    chunk_mask: numpy.ndarray | None = None
 
 
 class Tile:
@@ -83,30 +99,37 @@ class Tile:
         tile.append(self.keys.part(slice(None), chunks), self.rows[:, passages], self.owners.bincount()[passages])
         return tile
 
-    def score(self, layer: int, probes: Sequence[Probe]) -> dict[Probe, tuple[Tensor, Tensor]]:
-        """Passages' numbers, and bounds on their scores. One that the query can't see is left out or gets -inf."""
-        found, scanned, keys, numbers = {}, {}, self.keys.part(layer), self.rows[0]
-        for probe in probes:
+    def search(self, layer: int, depths: Mapping[Probe, int]) -> dict[Probe, Candidates]:
+        """For each probe, at least so many of the highest bounds. A passage that it can't see may come, with -inf."""
+        found, scanned, keys = {}, {}, self._keys.part(layer, slice(self.chunks))
+        for probe in depths:
             view = self._view_of(probe.query)
             if view.hidden is not None and view.hidden.all():
                 continue
-            if self._index and probe.folded and not probe.mean_of_chunks and not self._is_many(probe):
-                chunks = self._index.shortlist(layer, probe.rows, self._chunk_mask(view), probe.query.top_k)
-                passages, owners = self.owners.index_select(0, chunks).unique_consecutive(return_inverse=True)
-                if len(passages) >= probe.query.top_k:  # Or a few long passages have taken all the places.
-                    few = Keys(*(tensor.index_select(0, chunks) for tensor in keys))
-                    [bounds] = score_passages(few, owners.int(), len(passages), [probe])
-                    found[probe] = (numbers.index_select(0, passages), bounds)
-                    continue
-            scanned[probe] = view.hidden
-        for probe, bounds in zip(scanned, score_passages(keys, self.owners, self.passages, [*scanned]), strict=True):
-            hidden = scanned[probe]
-            found[probe] = (numbers, bounds if hidden is None else bounds.masked_fill_(hidden, -torch.inf))
+            if shortlisted := self._through_index(layer, keys, probe, view):
+                found[probe] = shortlisted
+            else:
+                scanned[probe] = view.hidden
+        scores = score_passages(keys, self.owners, self.passages, [*scanned]) if scanned else []
+        for (probe, hidden), bounds in zip(scanned.items(), scores, strict=True):
+            visible = bounds if hidden is None else bounds.masked_fill_(hidden, -torch.inf)
+            top = visible.topk(min(depths[probe], self.passages), sorted=False)
+            found[probe] = Candidates(self.rows[0][top.indices].cpu().numpy(), top.values.cpu().numpy())
         return found
 
-    def _is_many(self, probe: Probe) -> bool:
-        """A query of so many tokens, or for so many hits, would shortlist much of the tile."""
-        return len(probe.rows) * probe.query.top_k * 128 > self.chunks or (probe.mean_of_tokens and len(probe.rows) > 1)
+    def _through_index(self, layer: int, keys: Keys, probe: Probe, view: _View) -> Candidates | None:
+        """None if it must be scanned. The index finds good chunks, so it serves only scores that are a best chunk's."""
+        tokens, top_k = probe.rows.shape[0], probe.query.top_k
+        by_best = probe.folded and not probe.mean_of_chunks and not (probe.mean_of_tokens and tokens > 1)
+        if not self._index or not by_best or tokens * top_k * _CHUNKS_PER_HIT > self.chunks:
+            return None
+        chunks = self._index.shortlist(layer, probe.votes, self._chunk_mask(view), top_k)
+        owners = self._owners.numpy()[chunks]
+        firsts = numpy.concatenate([[True], owners[1:] != owners[:-1]])
+        if len(passages := owners[firsts]) < top_k:  # A few long passages have taken all the places.
+            return None
+        bounds = score_chosen(keys, chunks, firsts.cumsum(dtype=numpy.int32) - 1, probe)
+        return Candidates(self._rows.numpy()[0, passages], bounds)
 
     def _view_of(self, query: Query) -> _View:
         """The last is kept, since a question asks at each router layer, and most ask the same."""
@@ -120,7 +143,7 @@ class Tile:
             self._view = _View(key, hidden if hidden.any() else None)
         return self._view
 
-    def _chunk_mask(self, view: _View) -> Tensor:
+    def _chunk_mask(self, view: _View) -> numpy.ndarray:
         if view.chunk_mask is None:
             seen = numpy.ones(self.chunks, bool) if view.hidden is None else ~view.hidden.numpy()[self.owners.numpy()]
             view.chunk_mask = mask_of(seen)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 _BUILDS = {"avx512vnni": (*_AVX512, "avx512_vnni"), "avx512": _AVX512, "avx2": _AVX2}
 
-Argument: TypeAlias = "Tensor | int | ctypes.Structure | ctypes.Array[Any]"
+Argument: TypeAlias = "Tensor | numpy.ndarray | int | ctypes.Structure | ctypes.Array[Any] | None"
 
 
 class Kernels:
@@ -27,7 +28,7 @@ class Kernels:
         self._library = ctypes.CDLL(path)
 
     def __call__(self, function: str, *arguments: Argument) -> None:
-        """Tensors must be contiguous, on the CPU, and of the types and sizes that the function expects."""
+        """Arrays must be contiguous, on the CPU, and of the types and sizes that the function expects."""
         call: Callable[..., object] = getattr(self._library, function)
         call(*map(_argument, (torch.get_num_threads(), *arguments)))
 
@@ -64,4 +65,7 @@ def address(tensor: Tensor | None) -> int | None:
 def _argument(value: Argument) -> object:
     if isinstance(value, int):
         return ctypes.c_int64(value)
-    return ctypes.c_void_p(address(value)) if isinstance(value, Tensor) else ctypes.byref(value)
+    if isinstance(value, numpy.ndarray):
+        assert value.flags.c_contiguous
+        return ctypes.c_void_p(value.ctypes.data)
+    return ctypes.c_void_p(address(value)) if value is None or isinstance(value, Tensor) else ctypes.byref(value)

@@ -68,19 +68,22 @@ static void tiles(int count, const int16_t* x, const int8_t* const* w, Int width
 }
 
 // Every row of `x` by the matrix's block that starts at `first`. Calls sink(row, products, how many of them).
+// With `chosen`, the matrix is only those of its rows.
 template <class Sink>
-INLINE void multiply(const Rows& x, const Matrix& matrix, Int first, Sink sink) {
+INLINE void multiply(const Rows& x, const Matrix& matrix, Int first, Sink sink, const int32_t* chosen = nullptr) {
   int count = std::min<Int>(BLOCK, matrix.rows - first);
   const int8_t* w[BLOCK];
   alignas(64) float scales[BLOCK], out[TILE_ROWS + 1][BLOCK];
   for (int n = 0; n < BLOCK; n++) {
     Int row = first + std::min(n, count - 1);
+    if (chosen) row = chosen[row];
     w[n] = matrix.codes + row * matrix.width;
+    for (Int at = 0; chosen && at < matrix.width; at += 64) __builtin_prefetch(w[n] + at);
     scales[n] = matrix.scales[row];
   }
   for (Int row = 0; row < x.count; row += TILE_ROWS) {
     int rows = std::min<Int>(TILE_ROWS, x.count - row);
-    (row ? tiles<false> : tiles<true>)(rows, x.codes + row * x.width, w, x.width, w[0] + BLOCK * x.width, out[0]);
+    (row || chosen ? tiles<false> : tiles<true>)(rows, x.codes + row * x.width, w, x.width, w[0] + BLOCK * x.width, out[0]);
     for (int m = 0; m < rows; m++) {
       for (int n = 0; n < BLOCK; n++) out[m][n] *= scales[n] * x.scales[row + m];
       sink(row + m, out[m], count);

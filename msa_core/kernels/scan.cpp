@@ -7,22 +7,23 @@ struct Query {
   double reach;  // what a score may gain for each unit of a key's error
 };
 
-// `scores` is [queries, passages]. A passage's chunks are together, and `owners` numbers them from 0.
-EXPORT void scan(Int threads, const Matrix* keys, const float* errors, const int32_t* owners, const float* vectors,
-                 Int length, const Query* queries, Int count, float* scores) {
+// A passage's chunks are together, and `owners` numbers them from 0. With `chosen`, only those chunks are scored, and
+// `keys` and `owners` count only them. `scores` is [queries, passages].
+EXPORT void scan(Int threads, const Matrix* keys, const float* errors, const int32_t* chosen, const int32_t* owners,
+                 const float* vectors, Int length, const Query* queries, Int count, float* scores) {
   static thread_local Scratch<int16_t> for_codes;
   static thread_local Scratch<float> for_scales, for_chunks;
   Int rows = queries[count - 1].last, chunks = keys->rows, passages = owners[chunks - 1] + 1;
   Rows x{for_codes.take(rows * keys->width), for_scales.take(rows), rows, keys->width};
   float* by_chunk = for_chunks.take(count * chunks);
   for (Int row = 0; row < rows; row++) x.set(row, vectors + row * length, length);
-#pragma omp parallel num_threads(threads) if (rows * chunks > 1024)
+#pragma omp parallel num_threads(threads) if (rows * chunks > 512)
   {
-#pragma omp for schedule(dynamic, 32)
+#pragma omp for schedule(guided, 8)
     for (Int first = 0; first < chunks; first += BLOCK) {
       const Query* query = queries;
       float reduced[BLOCK];
-      multiply(x, *keys, first, [&](Int row, const float* products, int n) {
+      auto reduce = [&](Int row, const float* products, int n) {
         if (row == query->first)
           std::copy_n(products, BLOCK, reduced);
         else if (query->mean_of_tokens)
@@ -32,8 +33,9 @@ EXPORT void scan(Int threads, const Matrix* keys, const float* errors, const int
         if (row + 1 < query->last) return;
         float share = query->mean_of_tokens ? 1.f / (query->last - query->first) : 1, reach = query->reach;
         float* out = by_chunk + (query++ - queries) * chunks + first;
-        for (int i = 0; i < n; i++) out[i] = reduced[i] * share + reach * errors[first + i];
-      });
+        for (int i = 0; i < n; i++) out[i] = reduced[i] * share + reach * errors[chosen ? chosen[first + i] : first + i];
+      };
+      multiply(x, *keys, first, reduce, chosen);
     }
 #pragma omp for collapse(2)
     for (Int q = 0; q < count; q++)

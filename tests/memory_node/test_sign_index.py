@@ -4,7 +4,7 @@ import torch
 
 from memory_node import sign_index, tile
 from memory_node.query import Query
-from memory_node.scoring import score_passages
+from memory_node.scoring import score_chosen
 from memory_node.segment import Removal
 from msa_core.routing import Reductions
 from tests.support.tables import Table
@@ -17,8 +17,8 @@ def test_the_kernel_shortlists_what_numpy_does(build, rows, wanted, share):
     if not build:
         pytest.skip("numpy is the oracle")
     torch.manual_seed(0)
-    planes = torch.randint(256, (3, 700, sign_index.BLOCK // 8), dtype=torch.uint8)
-    votes = torch.from_numpy(sign_index._votes(torch.randn(rows, 700).numpy()))
+    planes = torch.randint(256, (3, 700, sign_index.BLOCK // 8), dtype=torch.uint8).numpy()
+    votes = sign_index.votes_of(torch.randn(rows, 700).numpy())
     arguments = (planes, votes, sign_index.mask_of((torch.rand(9001) < share).numpy()), wanted)
     found = sign_index.compiled(*arguments).tolist()
     assert found == sign_index.in_numpy(*arguments).tolist() and bool(found) == bool(share)
@@ -31,7 +31,7 @@ def test_the_index_follows_writes_deletes_and_filters(build, monkeypatch):
         query = Query(topics[topic].view(1, 1, 1, -1), version, 4, Reductions(), allowed)
         scored.clear()
         [hits], chunks = indexed.search(0, [query]), sum(scored)
-        assert [hits] == exact.search(0, [query]) and chunks < 400
+        assert [hits] == exact.search(0, [query]) and 0 < chunks < 400
         return {hit.number for hit in hits}
 
     def near(topic):
@@ -40,7 +40,7 @@ def test_the_index_follows_writes_deletes_and_filters(build, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(sign_index, "MIN_CHUNKS", 1000)
     scored, topics = [], torch.randn(3, WIDTH)
-    monkeypatch.setattr(tile, "score_passages", lambda *a: scored.append(len(a[1]) * len(a[3])) or score_passages(*a))
+    monkeypatch.setattr(tile, "score_chosen", lambda *a: scored.append(len(a[1])) or score_chosen(*a))
     tables = indexed, exact = Table(indexed=True), Table()
     batches = [near(0), *(5 + torch.randn(n, 1, 1, WIDTH) for n in (701, 1003, 4500)), near(1), near(2)]
     first = 0

@@ -1,0 +1,138 @@
+"""A synthetic bank of 1M, 10M and 100M tokens on two memory nodes, restarted cold and asked real questions.
+
+The example notes are encoded by the model. The other passages have random keys and K/V of the same shape, which
+are written straight into the catalog and the shards. The largest size needs 29 GB of disk.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import psutil
+import torch
+from sqlalchemy import Connection
+
+from benchmarks.chart import draw
+from benchmarks.serving import INT8, serving
+from benchmarks.timing import SMOL, report
+from examples.demo import QUESTIONS
+from memory_node.segment import Addition, Segment, map_segment
+from memory_node.stored import Stored
+from msa_core.proto import api
+from msa_server.client.connection import connect
+from msa_server.gateway.catalog import banks, log, writing
+from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.rows import Draft
+from msa_server.launcher.layout import catalog_file, memory_folder
+
+NOTES = Path(__file__).parent.parent / "examples" / "notes"
+FLAGS = (INT8, "--memory=2", f"--corpus={NOTES}")
+PASSAGE_TOKENS, PASSAGE_CHUNKS, STRETCH_PASSAGES = 384, 6, 1360
+OTHER_QUESTIONS = [
+    "How large is the telescope's mirror?",
+    "When was the observatory founded?",
+    "Who keeps the keys to the dome?",
+    "Where did the last eclipse trip go?",
+    "Which days is it open to visitors?",
+    "What is the road like in winter?",
+]
+
+
+def add_stretch(db: Connection, data: Path, passages: int) -> None:
+    bank, draft = banks.get(db, "default"), Draft("Synthetic.", 0, None, PASSAGE_TOKENS, PASSAGE_CHUNKS)
+    documents = [api.Document(id=f"synthetic-{bank.next_number + i}", text=draft.text) for i in range(passages)]
+    version = writing.put(db, bank, documents, lambda *_: [draft], preloaded=False)[1].version
+    stretch = log.stretch(db, bank, [0, 1], log.Reach(bank.version, version, passages * PASSAGE_CHUNKS))
+    like = next(segment for segment in map(map_segment, data.rglob("*.segment")) if segment.additions)
+    for shard, changes in stretch.by_shard.items():
+        additions = [Addition(a.number, a.version, PASSAGE_CHUNKS) for a in changes.additions]
+        size = (len(like.layers), len(additions) * PASSAGE_CHUNKS)
+        keys = torch.nn.functional.normalize(torch.randn(*size, *like.keys.shape[2:]), dim=-1)
+        kv = torch.randn(size[1], *like.kv.shape[2:]).expand(*size, -1, -1, -1).contiguous()
+        segment = Segment(bank.version, version, like.fingerprint, like.layers, additions, [], keys, kv)
+        Stored.create(memory_folder(data, 0) / f"shard-{shard}" / bank.uuid, segment).keys(rounded=True)
+    log.mark_visible(db, bank, version)
+
+
+async def grow(data: Path, tokens: int) -> None:
+    with contextlib.closing(Database(catalog_file(data))) as catalog:
+        while (lacking := tokens // PASSAGE_TOKENS - (await catalog.read(banks.get, "default")).passages) > 0:
+            await catalog.write(add_stretch, data, min(max(16, lacking), STRETCH_PASSAGES))
+
+
+def forget_pages(data: Path) -> None:
+    """As after a reboot."""
+    os.sync()
+    for path in data.rglob("*.*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def exercise(address: str, began: float) -> dict[str, float]:
+    async with connect(address) as gateway:
+        while not (status := await gateway.status(api.StatusRequest())).ready:
+            await asyncio.sleep(0.1)
+        ready, routing = time.perf_counter() - began, []
+        for question, expected, source in (*QUESTIONS, *((question, "", "") for question in OTHER_QUESTIONS)):
+            request = api.AskRequest(question=question, stopping={"max_tokens": 48})
+            answer = [event async for event in gateway.ask(request)][-1].answer
+            assert not source or answer.citations[0].id == source, (question, expected, answer.citations)
+            routing.append(answer.timings.routing_seconds)
+    pids = [node.pid for node in status.nodes if node.role == "memory"]
+    return {
+        "chunks": sum(node.chunks for node in status.nodes),
+        "ready_s": ready,
+        "routing_s": median(routing),
+        "slowest_routing_s": max(routing),
+        "resident_gb": sum(map(peak_resident, pids)) / 1e9,
+    }
+
+
+def peak_resident(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0]) << 10
+    return psutil.Process(pid).memory_info().rss
+
+
+def measure(data: Path, sizes: list[int], flags: list[str]) -> Iterator[dict[str, float]]:
+    if not catalog_file(data).exists():
+        with serving(SMOL, *FLAGS, data=data) as server:
+            asyncio.run(exercise(server.address, 0))
+    for tokens in sizes:
+        asyncio.run(grow(data, tokens))
+        forget_pages(data)
+        began = time.perf_counter()
+        with serving(SMOL, *FLAGS, *flags, data=data) as server:
+            figures = asyncio.run(exercise(server.address, began))
+        yield {"tokens": tokens, **figures}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `msa serve`.")
+    parser.add_argument("--millions", type=int, nargs="+", default=[1, 10, 100], help="of tokens, rising")
+    parser.add_argument("--data", type=Path, help="keep the bank here")
+    parser.add_argument("--plot", type=Path, help="an SVG file to write")
+    (arguments, flags), rows = parser.parse_known_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for row in measure(arguments.data or Path(folder), [n * 10**6 for n in arguments.millions], flags):
+            report(**row)
+            rows.append(row)
+    if arguments.plot:
+        # With their targets.
+        panels = {
+            "routing_s": ("Routing, seconds", 1),
+            "ready_s": ("Ready after a restart, seconds", 30),
+            "resident_gb": ("Memory nodes' peak, GB", 5),
+        }
+        bars = {panel: [row[key] for row in rows] for key, panel in panels.items()}
+        arguments.plot.write_text(draw([f"{n}M" for n in arguments.millions], "tokens in a synthetic bank", bars))
+
+
+if __name__ == "__main__":
+    main()
