@@ -36,7 +36,7 @@ async def served(address: str, prompts: list[list[int]], new_tokens: int = NEW_T
         began = time.perf_counter()
         streams = await asyncio.gather(*map(arrivals, prompts))
     start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
-    if new_tokens > 1 and end <= start:
+    if new_tokens > 16 and end <= start:
         raise RuntimeError("the streams never all decoded at once")
     decoded = sum(start < at <= end for times in streams for at in times)
     return sum(map(len, prompts)) / (start - began), decoded and decoded / (end - start)

@@ -17,9 +17,9 @@ def first_token(server: Served) -> float:
     return PROMPT_TOKENS / asyncio.run(served(server.address, random_prompts(1, PROMPT_TOKENS), 1))[0]
 
 
-def gateway_cpu(server: Served, streams: int) -> float:
+def gateway_cpu(server: Served, streams: int, tokens: int) -> float:
     """Seconds for each token, in all of its threads, with both of its RPCs and whatever it does meanwhile."""
-    process, tokens = psutil.Process(server.pid), 2048 // streams
+    process = psutil.Process(server.pid)
     before = sum(process.cpu_times()[:2])
     asyncio.run(served(server.address, random_prompts(streams, 8), tokens))
     return (sum(process.cpu_times()[:2]) - before) / (streams * tokens)
@@ -28,14 +28,19 @@ def gateway_cpu(server: Served, streams: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
-    model, flags = parser.parse_args().model, (INT8, "--no-speculation")
-    with serving(model, *flags, *PROCESSES) as cluster:
-        with serving(model, *flags) as embedded:
+    parser.add_argument("--only", choices=("handoff", "gateway"))
+    arguments = parser.parse_args()
+    model, flags = arguments.model, (INT8, "--no-speculation")
+    if arguments.only != "gateway":
+        with serving(model, *flags, *PROCESSES) as cluster, serving(model, *flags) as embedded:
             turns = [(first_token(embedded), first_token(cluster)) for _ in range(TURNS + 1)][1:]
         alone, apart = map(median, zip(*turns, strict=True))
         report(embedded_ms=alone * 1e3, processes_ms=apart * 1e3, added=median(b / a for a, b in turns) - 1)
-        for streams in (1, 8, 32):
-            report(streams=streams, gateway_ms_per_token=gateway_cpu(cluster, streams) * 1e3)
+    for together in (1, 16) if arguments.only != "handoff" else ():
+        with serving(model, *flags, *PROCESSES, f"--stream-tokens={together}") as cluster:
+            gateway_cpu(cluster, 8, 2)
+            costs = {f"ms_at_{n}_streams": gateway_cpu(cluster, n, 256 if n > 1 else 1024) * 1e3 for n in (1, 8)}
+        report(stream_tokens=together, **costs)
 
 
 if __name__ == "__main__":

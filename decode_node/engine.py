@@ -42,6 +42,9 @@ class Request:
     first_position: int
     lookup: Lookup
     return_logits: bool = False
+    # As in its Start, and the tokens that wait for that.
+    stream_tokens: int = 0
+    unsent: list[node.Token] = field(default_factory=list)
     # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     supplied: asyncio.Event = field(default_factory=asyncio.Event)
@@ -100,12 +103,27 @@ class Engine:
         request.supplied.set()
         self._wake.set()
 
-    def emit(self, request: Request, token: node.Token) -> None:
-        """Records a sampled token and sends it. The prefill node's first one starts the decoding."""
-        if reason := _REASONS[request.sequence.append(token.id)]:
-            token.finish_reason = reason
-        request.lookup.append(token.id)
-        request.outbox.put_nowait(node.GenerateResponse(token=token))
+    def emit(self, request: Request, tokens: list[node.Token], draft: Iterable[int] = ()) -> int:
+        """Records and sends sampled tokens, as far as the first that the draft didn't foresee. Returns how many it did.
+
+        The prefill node's first token starts the decoding.
+        """
+        sequence, unsent, accepted = request.sequence, request.unsent, 0
+        for token, guess in zip_longest(tokens, draft):
+            if reason := _REASONS[sequence.append(token.id)]:
+                token.finish_reason = reason
+            request.lookup.append(token.id)
+            unsent.append(token)
+            if token.id != guess or sequence.finished:
+                break
+            accepted += 1
+        if len(unsent) >= request.stream_tokens or len(unsent) == sequence.generated == 1 or sequence.finished:
+            # Logits are too large to share a message.
+            together = request.stream_tokens and not request.return_logits
+            for *earlier, last in [unsent] if together else ([token] for token in unsent):
+                request.outbox.put_nowait(node.GenerateResponse(token=last, earlier=earlier))
+            unsent.clear()
+        return accepted
 
     async def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         self._model.checkpoint.require_tokens(token_ids)
@@ -113,6 +131,7 @@ class Engine:
             await request.supplied.wait()
         goes_on = self.scheduler.rewind(request.sequence, keep, token_ids, stopping)
         request.lookup.rewrite(keep, token_ids)
+        request.unsent.clear()
         request.outbox.put_nowait(node.GenerateResponse(rewound=node.Rewound(full=not goes_on)))
         self._wake.set()
 
@@ -169,19 +188,10 @@ class Engine:
         for work, request in batch:
             own = list(islice(remaining, 1 + len(work.draft)))
             if not work.stale:
-                self.scheduler.computed(work, self._emit_run(request, own, work.draft) if work.samples else 0)
-
-    def _emit_run(self, request: Request, tokens: list[node.Token], draft: list[int]) -> int:
-        """Sends them as far as the first that the draft didn't foresee. Returns how many it did."""
-        accepted = 0
-        for token, guess in zip_longest(tokens, draft):
-            self.emit(request, token)
-            if token.id != guess or request.sequence.finished:
-                break
-            accepted += 1
-        self.stats.draft_tokens += len(draft)
-        self.stats.accepted_tokens += accepted
-        return accepted
+                accepted = self.emit(request, own, work.draft) if work.samples else 0
+                self.scheduler.computed(work, accepted)
+                self.stats.draft_tokens += len(work.draft)
+                self.stats.accepted_tokens += accepted
 
     def _admit(self, sequences: Iterable[Sequence]) -> None:
         for request in (self._requests[sequence] for sequence in sequences if sequence.state is State.RECEIVING):

@@ -44,7 +44,7 @@ class Handoff:
         self._learn(request, prompt, last.prefilled)
         request.outbox.put_nowait(node.GenerateResponse(prefilled=last.prefilled))
         self._engine.arrived(request)
-        self._engine.emit(request, last.token)
+        self._engine.emit(request, [last.token])
 
         pin_selections(prompt, last.prefilled.round)
         prompt.ClearField("session")

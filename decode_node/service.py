@@ -110,7 +110,8 @@ class DecodeNode:
         )
         checkpoint.require_tokens(prompt.token_ids)
         lookup = Lookup(prompt.token_ids)
-        return Request(sequence, Sampling.from_proto(start.sampling), end, lookup, start.return_logits)
+        sampling = Sampling.from_proto(start.sampling)
+        return Request(sequence, sampling, end, lookup, start.return_logits, start.stream_tokens)
 
     async def _obey(self, request: Request, commands: AsyncIterator[node.GenerateRequest]) -> None:
         """Applies rewinds until the caller closes its side."""

@@ -83,7 +83,7 @@ class Replica:
                 await self._worker.run(shard.replace, span, merged, horizon)
                 await asyncio.to_thread(_delete, inputs)
                 return True
-            checks = (part.stored.verify(_SCRUB_SECONDS) for part in shard.parts)
+            checks = (part.stored.scrub(_SCRUB_SECONDS) for part in shard.parts)
             return thorough and await asyncio.to_thread(any, checks)
 
     async def drop(self) -> None:
@@ -116,6 +116,8 @@ class Replica:
         while self._stranded and self._stranded[0].segment.after <= self.shard.position:
             stored = self._stranded.pop(0)
             if stored.segment.after == self.shard.position:
+                for later in self._stranded[1:2]:
+                    await asyncio.to_thread(later.prefetch_sidecar)
                 await self._apply(stored)
             else:
                 await asyncio.to_thread(stored.delete)

@@ -12,7 +12,7 @@ from memory_node.keys import Keys
 from memory_node.placement import Placement, PooledKV
 from memory_node.query import Query
 from memory_node.segment import Addition, Removal, Segment
-from memory_node.stored import Stored
+from memory_node.stored import Rows, Stored
 from memory_node.tile import NEVER
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.fingerprint import Fingerprint
@@ -40,12 +40,6 @@ class Stay:
     place: int
     start: int
     removed: int = NEVER
-
-    def read(self, name: Literal["keys", "kv"], layer: int) -> Tensor:
-        pooled, chunks = self.part.pooled, self.addition.chunks
-        if name == "kv" and pooled and pooled.on_device is not None:
-            return pooled.on_device[layer, self.start : self.start + chunks]
-        return self.part.stored.read(name, layer, self.place, self.start, chunks)
 
     def tensors(self) -> list[Tensor]:
         segment, end = self.part.stored.segment, self.start + self.addition.chunks
@@ -129,13 +123,17 @@ class Shard:
 
     def fetch(self, layer: int, wanted: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
         """The pooled K/V of each (number, version) that is here."""
-        index, found = self._index_of(layer), {}
+        index, on_device, on_disk = self._index_of(layer), {}, {}
         for number, version in wanted:
             self._require_version(version)
             for stay in self.stays_of(number):
-                if stay.part.pooled and stay.addition.version <= version < stay.removed:
-                    found[number] = stay.read("kv", index)
-        return found
+                if not (pooled := stay.part.pooled) or not stay.addition.version <= version < stay.removed:
+                    continue
+                if pooled.on_device is None:
+                    on_disk[number] = stay
+                else:
+                    on_device[number] = pooled.on_device[index, stay.start : stay.start + stay.addition.chunks]
+        return on_device | dict(zip(on_disk, _read(on_disk.values(), "kv", index), strict=True))
 
     def _index(self, stored: Stored, removed: Iterable[int]) -> Part:
         kv = stored.segment.kv
@@ -169,7 +167,14 @@ class Shard:
 
 
 def _stored_keys(stays: dict[int, list[Stay]], layer: int, numbers: Sequence[int]) -> list[Tensor]:
-    return [stays[number][0].read("keys", layer) for number in numbers]
+    return _read([stays[number][0] for number in numbers], "keys", layer)
+
+
+def _read(stays: Iterable[Stay], name: Literal["keys", "kv"], layer: int) -> list[Tensor]:
+    wanted = [(stay.part.stored, Rows(name, layer, stay.place, stay.start, stay.addition.chunks)) for stay in stays]
+    for stored, rows in wanted:
+        stored.prefetch(rows)
+    return [stored.read(rows) for stored, rows in wanted]
 
 
 def _form(segment: Segment) -> object:

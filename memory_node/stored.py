@@ -5,12 +5,13 @@ be opened on its word: then each passage is checked as it is read, and the whole
 """
 
 import contextlib
+import io
 import math
 import os
 import time
 import zlib
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy
 import torch
@@ -23,6 +24,19 @@ from msa_core.errors import Corrupt
 
 SIDECAR_BYTES = 4 << 20
 SIDECAR_SUFFIX = ".keys"
+# Linux cuts a longer request short.
+_READ_AHEAD_BYTES = 1 << 20
+
+
+class Rows(NamedTuple):
+    """One passage's keys or K/V at one layer."""
+
+    name: Literal["keys", "kv"]
+    layer: int
+    # Among the segment's passages, and among its chunks.
+    place: int
+    start: int
+    chunks: int
 
 
 class Stored:
@@ -33,6 +47,7 @@ class Stored:
         self.size = stat.st_size
         # When the checksum last held, and the file's modification time then.
         self._verified = (time.monotonic() if verified else -math.inf, stat.st_mtime_ns)
+        self._opened = time.monotonic()
         self._sidecar = path.with_suffix(SIDECAR_SUFFIX)
         self._offsets: dict[str, int] = {}
         self._checksums: numpy.ndarray | None = None
@@ -64,18 +79,26 @@ class Stored:
         self._checksums = sidecar.checksums
         return sidecar.keys
 
-    def read(self, name: Literal["keys", "kv"], layer: int, place: int, start: int, chunks: int) -> Tensor:
-        """One layer of the passage at `place` among the additions, whose chunks begin at `start`."""
-        tensor: Tensor = getattr(self.segment, name)
+    def prefetch(self, rows: Rows) -> None:
+        """So that the disk can fetch many at once, where `read` would wait for one after another."""
+        if self._checksums is not None:
+            _read_ahead(self.path, *self._extent(rows))
+
+    def prefetch_sidecar(self) -> None:
+        for offset in range(0, self.size // 4, _READ_AHEAD_BYTES) if self.size >= SIDECAR_BYTES else ():
+            _read_ahead(self._sidecar, offset, _READ_AHEAD_BYTES)
+
+    def read(self, rows: Rows) -> Tensor:
+        tensor: Tensor = getattr(self.segment, rows.name)
         if self._checksums is None:
-            return tensor[layer, start : start + chunks]
-        row = tensor.stride(1) * tensor.itemsize
-        data = bytearray(chunks * row)
-        with contextlib.suppress(OSError), self.path.open("rb", buffering=0) as file:
-            os.preadv(file.fileno(), [data], self._offsets[name] + (layer * tensor.shape[1] + start) * row)
-        if zlib.crc32(data) != self._checksums[int(name == "kv"), layer, place]:
+            return tensor[rows.layer, rows.start : rows.start + rows.chunks]
+        offset, size = self._extent(rows)
+        data = bytearray(size)
+        with contextlib.suppress(OSError), io.FileIO(self.path) as file:
+            os.preadv(file.fileno(), [data], offset)
+        if zlib.crc32(data) != self._checksums[int(rows.name == "kv"), rows.layer, rows.place]:
             raise self._damaged(f"{self.path} fails a passage's checksum")
-        return torch.frombuffer(data, dtype=tensor.dtype).view(chunks, *tensor.shape[2:])
+        return torch.frombuffer(data, dtype=tensor.dtype).view(rows.chunks, *tensor.shape[2:])
 
     def verify(self, within: float = 0.0) -> bool:
         """Raises if the file is damaged. False if it wasn't read, being untouched and checked `within` seconds."""
@@ -91,12 +114,29 @@ class Stored:
         self._verified = (time.monotonic(), modified)
         return True
 
+    def scrub(self, period: float) -> bool:
+        """As `verify`. Those that were opened unread get their first turn spread over the period, not all at once."""
+        turn = self._opened + period * zlib.crc32(self.path.name.encode()) / 2**32
+        return (self._verified[0] > -math.inf or time.monotonic() >= turn) and self.verify(period)
+
     def delete(self) -> None:
         self._sidecar.unlink(missing_ok=True)
         self.path.unlink(missing_ok=True)
+
+    def _extent(self, rows: Rows) -> tuple[int, int]:
+        """Their offset in the file, and their size."""
+        tensor: Tensor = getattr(self.segment, rows.name)
+        each = math.prod(tensor.shape[2:]) * tensor.itemsize
+        return self._offsets[rows.name] + (rows.layer * tensor.shape[1] + rows.start) * each, rows.chunks * each
 
     def _damaged(self, cause: str) -> Corrupt:
         """Without its sidecar, it is checked whole when it is next opened."""
         with contextlib.suppress(OSError):
             self._sidecar.unlink()
         return Corrupt(cause)
+
+
+def _read_ahead(path: Path, offset: int, size: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), io.FileIO(path) as file:
+            os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)

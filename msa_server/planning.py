@@ -104,7 +104,7 @@ def plan_for(model: Architecture, dtype: str, settings: BankSettings, demand: De
     weights = width * (config.parameters + routers * bool(model.native and model.native.decoupled))
     request = demand.request_tokens * config.depth * slot * width
 
-    shards, memory = _memory_nodes(keys, pooled, demand.replicas, machine)
+    shards, memory = _memory_nodes(keys, keys // width, pooled, demand.replicas, machine)
     roles = [
         memory,
         _model_nodes("prefill", weights, request, 1, demand.replicas, machine),
@@ -122,15 +122,19 @@ def _chunks(demand: Demand, passage_tokens: int, chunk_tokens: int) -> int:
     return math.ceil(max(passages, (demand.tokens + passages * (chunk_tokens - 1) / 2) / chunk_tokens))
 
 
-def _memory_nodes(keys: int, pooled: int, replicas: int, machine: Machine) -> tuple[int, Role]:
-    """Keys must fit on the device. Pooled K/V are mapped from disk, and are fast if the host can cache them."""
+def _memory_nodes(keys: int, rounded: int, pooled: int, replicas: int, machine: Machine) -> tuple[int, Role]:
+    """Keys must fit on the device. Pooled K/V are read from disk, and are fast if the host can cache them.
+
+    A CPU holds the keys `rounded` to int8, which it also keeps on disk.
+    """
     host_room = _room("host memory", machine.host_bytes - _NODE_BYTES)
     if machine.device_bytes:
         shards = math.ceil(max(keys / (machine.device_bytes * NodeSettings.memory_fraction), pooled / host_room))
-        device, host = keys, pooled
+        device, host, stored = keys, pooled, keys + pooled
     else:
-        shards, device, host = math.ceil((keys + pooled) / host_room), 0, keys + pooled
-    disk = math.ceil((keys + pooled) * _DISK_MARGIN / shards)
+        shards = math.ceil((rounded + pooled) / host_room)
+        device, host, stored = 0, rounded + pooled, keys + rounded + pooled
+    disk = math.ceil(stored * _DISK_MARGIN / shards)
     return shards, Role("memory", shards * replicas, device // shards, _NODE_BYTES + host // shards, disk)
 
 

@@ -1,5 +1,7 @@
 # From the repository's root: docker build -f deploy/docker/cpu.Dockerfile .
 FROM python:3.11-slim AS build
+# For the CPU kernels, which use torch's own OpenMP library when they run.
+RUN apt-get update && apt-get install -y --no-install-recommends g++
 RUN python -m venv /opt/msa
 ENV PATH=/opt/msa/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source

@@ -15,9 +15,9 @@ RUN pip install -c constraints.txt --no-build-isolation 'flash-attn>=2.7,<3'
 COPY . .
 RUN pip install -c constraints.txt '.[gpu,parquet,postgres,redis,tracing]'
 
-# torch's wheels bring their own CUDA libraries.
+# torch's wheels bring their own CUDA libraries. Triton compiles a launcher in C when it first runs.
 FROM nvidia/cuda:${CUDA}-base-ubuntu24.04
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 \
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 python3-dev gcc \
     && rm -rf /var/lib/apt/lists/*
 RUN groupadd --gid 10001 msa && useradd --uid 10001 --gid msa --create-home msa \
     && install --directory --owner msa --group msa /data /models

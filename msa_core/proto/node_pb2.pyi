@@ -472,7 +472,7 @@ class Stopping(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits", "urgency")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits", "urgency", "stream_tokens")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -480,6 +480,7 @@ class Start(_message.Message):
     APPEND_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
+    STREAM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
@@ -487,7 +488,8 @@ class Start(_message.Message):
     append_tokens: int
     return_logits: bool
     urgency: Urgency
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ...) -> None: ...
+    stream_tokens: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")
@@ -514,11 +516,13 @@ class Rewound(_message.Message):
     def __init__(self, full: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("prefilled", "token", "rewound")
+    __slots__ = ("prefilled", "token", "rewound", "earlier")
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FIELD_NUMBER: _ClassVar[int]
     prefilled: Prefilled
     token: Token
     rewound: Rewound
-    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ...) -> None: ...
+    earlier: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., earlier: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...

@@ -35,13 +35,16 @@ class GatewayOptions:
     stage_seconds: Annotated[float, flag("The longest wait for routing, or for a token.", min=0.001)] = (
         GatewaySettings.stage_seconds
     )
+    stream_tokens: Annotated[int, flag("Tokens per streamed message: more cost less CPU.", min=1, max=1024)] = (
+        GatewaySettings.stream_tokens
+    )
     admin_key: Annotated[
         str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
     ] = ""
 
     def settings(self, catalog: Path | str, shards: int | None) -> GatewaySettings:
         prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
-        limits = (self.max_requests, self.attempts, self.stage_seconds)
+        limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens)
         return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip())
 
 

@@ -93,7 +93,7 @@ class Dispatcher:
                 await attempts.choose("prefill", start.prompt),
             )
             stack.enter_context(self._cluster.calling(decode))
-            start.prefill_address = prefill.address
+            start.prefill_address, start.stream_tokens = prefill.address, self._settings.stream_tokens
 
             async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
                 stream = DecodeStream(decode, self._peers.decode(decode.address), start)

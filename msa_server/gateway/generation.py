@@ -5,6 +5,7 @@ depends only on the seed and its position, so the stream goes on as it would hav
 """
 
 import contextlib
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeAlias
 
@@ -34,6 +35,12 @@ class Generation:
         self._tokens: list[int] = []
         self._replayed = 0
         self._finished = False
+        self._arrived: deque[node.Token] = deque()
+
+    @property
+    def has_more(self) -> bool:
+        """True if the next token needs no waiting."""
+        return bool(self._arrived)
 
     async def prefill(self) -> None:
         """Waits until a decode node has the prompt's KV."""
@@ -43,13 +50,16 @@ class Generation:
     async def tokens(self) -> AsyncIterator[node.Token]:
         """Up to the one with a finish reason. After a rewind it goes on with the new ones."""
         while not self._finished:
-            stream = self._stream or (await self._begin())[0]
-            try:
-                async with self._attempts.stage("the next token"):
-                    token = (await stream.next()).token
-            except RETRIED as error:
-                await self._lose(error)
-                continue
+            if not self._arrived:
+                stream = self._stream or (await self._begin())[0]
+                try:
+                    async with self._attempts.stage("the next token"):
+                        message = await stream.next()
+                except RETRIED as error:
+                    await self._lose(error)
+                    continue
+                self._arrived.extend((*message.earlier, message.token))
+            token = self._arrived.popleft()
             self._tokens.append(token.id)
             self._start.stopping.max_tokens -= 1
             self._start.urgency.begun = True
@@ -59,6 +69,7 @@ class Generation:
     async def rewind(self, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         """Whatever was decoded past the first `keep` tokens is dropped."""
         self._tokens[keep:] = token_ids
+        self._arrived.clear()
         self._start.stopping.CopyFrom(stopping.to_proto())
         self._finished = len(self._tokens) >= self._room
         if self._stream is None or keep < self._replayed:
@@ -78,6 +89,7 @@ class Generation:
 
     async def close(self) -> None:
         self._stream = None
+        self._arrived.clear()
         await self._stack.aclose()
 
     async def _begin(self) -> tuple[DecodeStream, node.Prefilled]:

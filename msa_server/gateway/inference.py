@@ -14,6 +14,7 @@ from msa_server import limits
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering import raw
 from msa_server.gateway.answering.adapted import AdaptedLoop
+from msa_server.gateway.answering.joining import joined
 from msa_server.gateway.answering.native import NativeLoop
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank
@@ -41,7 +42,7 @@ class Inference:
             run.refresh = view.refresh
             loop = (NativeLoop if self.context.checkpoint.native else AdaptedLoop)(view, run, question)
             with view.pinned():
-                async with aclosing(self._events(loop, view, run, question, request.explain)) as events:
+                async with aclosing(joined(self._events(loop, view, run, question, request.explain), run)) as events:
                     async for event in events:
                         yield event
 

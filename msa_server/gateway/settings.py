@@ -20,5 +20,7 @@ class GatewaySettings:
     attempts: int = 3
     # For routing, for the first token, and for each one after.
     stage_seconds: float = 600.0
+    # The fewest tokens in a streamed message, the first and the last aside.
+    stream_tokens: int = 1
     # The secret of a key with admin on every bank, which is put into the catalog.
     admin_key: str = field(default="", repr=False)

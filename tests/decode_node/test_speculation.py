@@ -71,3 +71,21 @@ async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path,
     (plain, without), (guessed, counts) = await run(False), await run(True)
     assert guessed == plain and not without.draft_tokens
     assert 20 < counts.accepted_tokens < counts.draft_tokens and counts.steps < without.steps
+
+
+async def test_tokens_that_travel_together_give_the_same_answers_in_fewer_messages(loaded, tmp_path):
+    request = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=20, ignore_eos=True))
+    settings = {"gateway": {"stream_tokens": 8}, "speculation": False}
+    async with start_cluster(tmp_path, corpus=tiny.CORPUS, **settings) as cluster:
+        *events, last = [event async for event in cluster.api.generate(request)]
+        assert [(len(e.delta.token_ids), e.usage.completion_tokens) for e in events] == [
+            (1, 1),
+            (8, 9),
+            (8, 17),
+            (3, 20),
+        ]
+        assert "".join(event.delta.text for event in events) == last.completion.text
+        assert last.completion.token_ids == [e async for e in loaded.api.generate(request)][-1].completion.token_ids
+        for case in tiny.CASES[8:14]:  # Their markers fall in the middle of a message.
+            *events, last = [event async for event in cluster.api.ask(api.AskRequest(question=case["question"]))]
+            assert last.answer.transcript == case["transcript"] and last.answer.text == "".join(e.text for e in events)

@@ -129,6 +129,19 @@ async def test_no_damaged_byte_of_a_segment_that_was_opened_unread_reaches_an_an
     assert found == {False, True}  # Some on opening, and some on reading.
 
 
+async def test_segments_that_were_opened_unread_are_checked_within_the_period(verified, tmp_path):
+    async with opened(tmp_path) as memory:
+        for number in range(3):
+            await append(memory, number)
+    async with opened(tmp_path) as memory:
+        request = node.CompactRequest(bank=BANK, thorough=True)
+        assert (await memory.compact(request)).done and not verified
+        for part in memory.replicas[BANK.uuid].shard.parts:
+            part.stored._opened -= 24 * 3600
+        assert [(await memory.compact(request)).done for _ in range(4)] == [False, False, False, True]
+        assert verified == segments(tmp_path)
+
+
 async def test_calls_that_wait_together_share_a_scan_and_fail_alone(tmp_path):
     async with opened(tmp_path) as memory:
         for number in range(2):

@@ -30,7 +30,7 @@ def test_msa_4b_at_100m_tokens_is_near_the_papers_figures(plan):
     assert "57.6 GB" in plan("--tokens", "1e8")
 
 
-@pytest.mark.parametrize(("device", "host", "shards"), [(80, 128, 1), (24, 128, 3), (80, 32, 4), (0, 64, 6)])
+@pytest.mark.parametrize(("device", "host", "shards"), [(80, 128, 1), (24, 128, 3), (80, 32, 4), (0, 64, 5)])
 def test_every_node_fits_its_machine_and_the_shards_hold_the_bank(plan, device, host, shards):
     machine = (f"--device-memory={device}GB", f"--host-memory={host}G")
     result = plan("--tokens=100M", *machine, "--replicas=2", "--concurrency=200", "--json")

@@ -13,6 +13,8 @@ model:
   revision: a10cc1512eabd3dde888204e902eca88bddb4951
   # auto differs between kinds of processor, and all nodes must agree.
   dtype: float32
+  # full, or int8 on CPUs, where it decodes several times faster.
+  weights: full
   # A Secret with the key `token`, for a gated model.
   tokenSecret: ""
   # Mounted at /models. Without a claim, each new pod downloads the model.

@@ -7,6 +7,7 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server import limits
+from msa_server.gateway.answering.joining import joined
 from msa_server.gateway.answering.question import Question, turns_of
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
@@ -32,7 +33,8 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
                 prompt.scope = view.bank.uuid
             for notice in view.notices:
                 yield api.GenerateResponse(notice=notice)
-        async with contextlib.aclosing(_complete(context, run, prompt, request.HasField("memory"))) as events:
+        completing = _complete(context, run, prompt, request.HasField("memory"))
+        async with contextlib.aclosing(joined(completing, run)) as events:
             async for event in events:
                 if missing and event.HasField("completion"):
                     event.completion.missing_shards.extend(sorted(missing))

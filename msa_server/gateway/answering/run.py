@@ -32,6 +32,7 @@ class Run:
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
         self._cached_slots = 0
+        self._generation: Generation | None = None
         self._max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _DEFAULT_MAX_TOKENS
         self._timings = api.Timings()
         self._began = time.perf_counter()
@@ -48,6 +49,11 @@ class Run:
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - self.usage.completion_tokens
+
+    @property
+    def has_more(self) -> bool:
+        """True if its next token has already arrived."""
+        return bool(self._generation and self._generation.has_more)
 
     def urgency(self) -> node.Urgency:
         age, begun = time.perf_counter() - self._began, bool(self._timings.first_token_seconds)
@@ -82,6 +88,7 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
                 generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
+            self._generation = generation
             self._count_round(prompt, generation.prefilled, timings)
             began = time.perf_counter()
             try:

@@ -50,6 +50,7 @@ MSA_TLS_KEY: /tls/gateway/tls.key
 {{- else }}
 MSA_DEVICE: {{ if $own.gpus }}cuda{{ else }}cpu{{ end }}
 MSA_DTYPE: {{ $values.model.dtype }}
+MSA_WEIGHTS: {{ $values.model.weights | default "full" }}
 {{- /* torch would start a thread for each core of the host. */}}
 {{- with dig "requests" "cpu" "" $own.resources | toString }}
 MSA_THREADS: {{ ternary (divf (trimSuffix "m" .) 1000) (float64 .) (hasSuffix "m" .) | ceil | max 1 | quote }}
