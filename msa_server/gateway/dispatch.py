@@ -85,7 +85,7 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
         """A generation whose prompt is prefilled. Leaving the block ends it on every node."""
-        attempts = self._attempts(refresh)
+        attempts, start.stream_tokens = self._attempts(refresh), self._settings.stream_tokens
 
         async def open(start: node.Start, stack: contextlib.AsyncExitStack) -> tuple[DecodeStream, node.Prefilled]:
             decode, prefill = (
@@ -93,7 +93,7 @@ class Dispatcher:
                 await attempts.choose("prefill", start.prompt),
             )
             stack.enter_context(self._cluster.calling(decode))
-            start.prefill_address, start.stream_tokens = prefill.address, self._settings.stream_tokens
+            start.prefill_address = prefill.address
 
             async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
                 stream = DecodeStream(decode, self._peers.decode(decode.address), start)

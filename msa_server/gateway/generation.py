@@ -36,11 +36,15 @@ class Generation:
         self._replayed = 0
         self._finished = False
         self._arrived: deque[node.Token] = deque()
+        self._together = start.stream_tokens > 1
 
     @property
     def has_more(self) -> bool:
-        """True if the next token needs no waiting."""
-        return bool(self._arrived)
+        """True if the next token is here, and is to be streamed with the last.
+
+        By default none is, or the events would depend on which steps happened to guess.
+        """
+        return self._together and bool(self._arrived)
 
     async def prefill(self) -> None:
         """Waits until a decode node has the prompt's KV."""

@@ -64,8 +64,10 @@ async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path,
                 for stopping in (api.Stopping(max_tokens=n, ignore_eos=True) for n in (2, 60))
             ]
             outputs = [(a.transcript, a.usage.completion_tokens) for a in answers], [c.token_ids for c in completions]
+            request = api.GenerateRequest(text=tiny.CORPUS[3] * 3, stopping={"max_tokens": 60, "ignore_eos": True})
+            deltas = [event.delta async for event in cluster.api.generate(request)]
             assert cluster.blocks_in_use == 0
-            return outputs, (await stats(cluster.api)).decode
+            return (*outputs, deltas), (await stats(cluster.api)).decode
 
     monkeypatch.setattr(StepCosts, "least_odds", lambda *_: 0.01)
     (plain, without), (guessed, counts) = await run(False), await run(True)

@@ -33,7 +33,7 @@ async def down(_):
 
 
 def break_streams(patch, cluster, after, times=1):
-    """The next streams die when they have sent so many events in all. Returns the nodes that were called."""
+    """The next streams die when they have sent so many events or tokens in all. Returns the nodes called."""
     called, left = [], {"events": after, "deaths": times}
 
     def breaking(decode, generate):
@@ -41,9 +41,12 @@ def break_streams(patch, cluster, after, times=1):
             called.append(decode)
             async with contextlib.aclosing(generate(requests)) as events:
                 async for event in events:
-                    left["events"] -= 1
+                    room = left["events"]
+                    left["events"] -= 1 + len(event.earlier)
                     if left["events"] < 0 < left["deaths"]:
                         left["deaths"] -= 1
+                        if room > 0:
+                            yield type(event)(earlier=event.earlier[: room - 1], token=event.earlier[room - 1])
                         raise Unavailable("it died")
                     yield event
 

@@ -52,7 +52,7 @@ class Run:
 
     @property
     def has_more(self) -> bool:
-        """True if its next token has already arrived."""
+        """True if its next token is to be streamed with the last."""
         return bool(self._generation and self._generation.has_more)
 
     def urgency(self) -> node.Urgency:
