@@ -5,13 +5,13 @@ import argparse
 import torch
 import transformers
 
+from benchmarks.routers import fitted_router
 from benchmarks.timing import SMOL, report, seconds, side_by_side
 from msa_core.checkpoint import Checkpoint
 from msa_core.model.loader import load_model
 from msa_core.settings import NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
 from prefill_node.encoder import encode, projections
-from prefill_node.whitening import Whitening
 
 PASSAGES, PASSAGE_TOKENS = 4, 256
 
@@ -27,9 +27,7 @@ def main() -> None:
     torch.manual_seed(0)
     token_ids = torch.randint(100, checkpoint.vocabulary, (PASSAGES, PASSAGE_TOKENS))
     passages, bank = token_ids.tolist(), BankSettings.defaults(checkpoint)
-    whitening = Whitening(model, bank.router_layers, bank.router_heads, bank.router_head_dim)
-    whitening.observe(passages)
-    router = whitening.router()
+    router = fitted_router(model, bank.router_layers, passages)
 
     work = {
         "encoding": lambda: encode(model, router, passages, cosine=True),

@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
+from benchmarks.routers import fitted_router
 from benchmarks.routing import TOP_K, table_of
 from benchmarks.timing import SMOL, report, seconds
 from memory_node.query import Query
@@ -30,7 +31,6 @@ from msa_core.routing import Hit, Reductions
 from msa_core.settings import NodeSettings
 from msa_server.files.questions import read_questions
 from prefill_node.encoder import encode, projections
-from prefill_node.whitening import Whitening
 
 PASSAGE_CHUNKS, QUERIES, QUERY_TOKENS = 6, 64, 32
 # A native router keeps a query's tokens apart, and takes the best. An adapted one averages them into one vector.
@@ -79,9 +79,7 @@ def prepare(chunks: int, folders: list[Path] | None, asked: Path | None) -> tupl
     folders = folders or [Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib", "include")]
     held_out, tokens = corpus(checkpoint, folders, chunks * size)
     passages = tokens[: len(tokens) - len(tokens) % (size * PASSAGE_CHUNKS)].view(-1, size * PASSAGE_CHUNKS)
-    whitening = Whitening(model, [0], 1, checkpoint.hidden_size)
-    whitening.observe(passages[:: max(1, len(passages) // 64)].tolist())
-    router = whitening.router()
+    router = fitted_router(model, [0], passages[:: max(1, len(passages) // 64)].tolist())
 
     every_token = [range(checkpoint.vocabulary)]
     vectors = router.keys(0, next(projections(model, every_token, [0]))[1].unit).flatten(1)

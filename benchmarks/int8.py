@@ -4,7 +4,6 @@ import argparse
 import asyncio
 import json
 import tempfile
-from importlib.resources import files
 from pathlib import Path
 
 import torch
@@ -20,6 +19,7 @@ from msa_server.gateway.service import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
+from msa_server.prose import prose
 
 PROMPTS, PROMPT_TOKENS, STEPS = 8, 192, 64
 
@@ -44,12 +44,11 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
 
 async def run(checkpoint: Checkpoint, **precision: str) -> tuple[Tensor, Tensor]:
     """The logits, and the tokens that truly came next."""
-    prose = files("msa_server.gateway.upkeep").joinpath("calibration.txt").read_text(encoding="utf-8")
     settings = NodeSettings(device="cpu", dtype="float32", **precision)
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder)
         async with local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout()) as gateway:
-            texts = torch.tensor(gateway.context.tokenizer.ids(prose)).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
+            texts = torch.tensor(gateway.context.tokenizer.ids(prose())).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
                 :PROMPTS
             ]
             logits = await asyncio.gather(*(forced(gateway, text) for text in texts.tolist()))

@@ -63,19 +63,29 @@ def projections(
         pause()
 
 
-def encode(
-    model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = go_on
-) -> list[Encoded]:
+def chunk_lengths(model: Model, passages: Sequence[Sequence[int]]) -> list[list[int]]:
     size = model.checkpoint.chunk_tokens
-    chunk_lengths = [[min(size, len(p) - start) for start in range(0, len(p), size)] for p in passages]
-    lengths = torch.tensor([*chain(*chunk_lengths)], device=model.decoder.device)
-    owners = torch.repeat_interleave(lengths)
+    return [[min(size, len(passage) - start) for start in range(0, len(passage), size)] for passage in passages]
+
+
+def pooling(model: Model, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
+    """What averages each run of so many rows."""
+    counts = torch.tensor(lengths, device=model.decoder.device)
+    owners = torch.repeat_interleave(counts)
 
     def pool(x: Tensor) -> Tensor:
         rows = x.flatten(1).float()
-        sums = rows.new_zeros(len(lengths), rows.shape[1]).index_add_(0, owners, rows)
-        return (sums / lengths[:, None]).to(x.dtype).view(-1, *x.shape[1:])
+        sums = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, owners, rows)
+        return (sums / counts[:, None]).to(x.dtype).view(-1, *x.shape[1:])
 
+    return pool
+
+
+def encode(
+    model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = go_on
+) -> list[Encoded]:
+    lengths = chunk_lengths(model, passages)
+    pool = pooling(model, [*chain(*lengths)])
     keys, kv = [], []
     for layer, projection in projections(model, passages, router.layers, pause):
         layer_keys = router.keys(layer, pool(router.source(projection))).float()
@@ -84,5 +94,5 @@ def encode(
     stacks = [torch.stack(keys), torch.stack(kv)]
     if not all(stack.isfinite().all() for stack in stacks):
         raise InvalidArgument("its states overflow this precision")
-    chunks = [len(lengths) for lengths in chunk_lengths]
+    chunks = list(map(len, lengths))
     return list(map(Encoded, *(stack.cpu().split(chunks, 1) for stack in stacks)))

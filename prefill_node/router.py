@@ -1,6 +1,5 @@
 """Routers turn a layer's input into routing keys and queries."""
 
-import json
 from typing import Protocol, Self
 
 import safetensors.torch
@@ -14,9 +13,8 @@ from msa_core.errors import Corrupt, Mismatch
 from msa_core.model.decoder import Decoder
 from msa_core.model.layer import Projection
 from msa_core.model.weights import Weights
+from msa_core.router_file import FORMAT_KEY, FORMAT_VERSION, RouterHeader
 from msa_core.routing import Reductions
-
-FORMAT_VERSION = 1
 
 
 class Router(Protocol):
@@ -71,33 +69,30 @@ class AdaptedRouter:
 
     def __init__(self, matrices: dict[int, Tensor]) -> None:
         self.layers = tuple(sorted(matrices))
-        self._matrices = matrices
+        self.matrices = matrices
 
     @classmethod
     def from_bytes(cls, data: bytes, decoder: Decoder) -> Self:
+        header, config = RouterHeader.read(data), decoder.config
+        if header.layers[0] < 0 or header.layers[-1] >= config.depth or header.shape[0] != config.hidden_size:
+            raise Mismatch("the router doesn't fit this model")
         try:
-            tensors = safetensors.torch.load(data)
-            header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-            version = int(header["__metadata__"]["msa_router_format"])
-            matrices = {int(name.removeprefix("layer.")): tensor for name, tensor in tensors.items()}
-        except (SafetensorError, KeyError, ValueError) as error:
+            matrices = {int(name.removeprefix("layer.")): m for name, m in safetensors.torch.load(data).items()}
+        except (SafetensorError, KeyError) as error:
             raise Corrupt(f"the router's file is damaged: {error}") from None
-        if version != FORMAT_VERSION:
-            raise Mismatch(f"the router has format {version}; this release reads {FORMAT_VERSION}")
-        for layer, matrix in matrices.items():
-            if layer >= decoder.config.depth or matrix.dim() != 3 or len(matrix) != decoder.config.hidden_size:
-                raise Mismatch(f"layer {layer} of the router doesn't fit this model")
+        if not all(matrix.float().isfinite().all() for matrix in matrices.values()):
+            raise Corrupt("the router's file is damaged: not all of its numbers are finite")
         return cls({layer: matrix.to(decoder.device, torch.float32) for layer, matrix in matrices.items()})
 
     def to_bytes(self) -> bytes:
-        tensors = {f"layer.{layer}": matrix.cpu().contiguous() for layer, matrix in self._matrices.items()}
-        return safetensors.torch.save(tensors, {"msa_router_format": str(FORMAT_VERSION)})
+        tensors = {f"layer.{layer}": matrix.cpu().contiguous() for layer, matrix in self.matrices.items()}
+        return safetensors.torch.save(tensors, {FORMAT_KEY: str(FORMAT_VERSION)})
 
     def source(self, projection: Projection) -> Tensor:
         return projection.unit
 
     def keys(self, layer: int, pooled: Tensor) -> Tensor:
-        return torch.einsum("ch,hnd->cnd", pooled.float(), self._matrices[layer])
+        return torch.einsum("ch,hnd->cnd", pooled.float(), self.matrices[layer])
 
     def query(self, layer: int, projection: Projection, rows: list[int], how: Reductions, cosine: bool) -> Tensor:
         tokens = projection.unit[rows].float()

@@ -14,24 +14,24 @@ from msa_core.model.weights import Weights
 from msa_core.policy import PRIORITY_SECONDS, Policy
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import FRAME_BYTES, Stream
+from msa_core.rpc.services import Stream, pieces
 from msa_core.sampling import Sampling
 from msa_core.settings import NodeSettings
 from msa_core.sizing import cache_tokens, step_tokens, token_bytes
 from msa_core.tasks import all_of
 from msa_core.worker import Worker
+from prefill_node.adapting.fitting import Fitting
 from prefill_node.batch import Resources
-from prefill_node.encoder import batch_tokens, packs
 from prefill_node.engine import Engine
 from prefill_node.hedging import Hedger
 from prefill_node.ingest import ingest
 from prefill_node.job import Handoff, Job
 from prefill_node.prefix_cache import PrefixCache
 from prefill_node.prompt import read_prompt
+from prefill_node.reranker import Reranker
 from prefill_node.router import AdaptedRouter, NativeRouter, Router
 from prefill_node.shards import PooledCache, Reader
 from prefill_node.shared_cache import SharedCache
-from prefill_node.whitening import Whitening
 
 _ROUTERS_KEPT = 32
 # Of the cache, the part for pooled K/V.
@@ -54,6 +54,7 @@ class PrefillNode:
         resources = Resources(model, worker, step_tokens(model, settings), prefixes, reader, stats)
         self.engine = Engine(resources, settings.max_waiting)
         self._model = model
+        self._reranker = Reranker(model)
         self._peers = peers
         self._worker = worker
         # By content hash, oldest first. A native checkpoint's own is under "".
@@ -134,17 +135,27 @@ class PrefillNode:
                 yield message
 
     async def fit_router(self, request: node.FitRouterRequest) -> Stream[node.FitRouterResponse]:
-        whitening = await self._worker.run(Whitening, self._model, request.layers, request.heads, request.head_dim)
-        passages, done = [passage.ids for passage in request.passages], 0
-        for passage in passages:
-            self._model.checkpoint.require_tokens(passage)
-        for span in packs(passages, batch_tokens(self._model)):
-            await self._worker.run_in_background(whitening.observe, passages[span], self._worker.pause)
-            done += sum(map(len, passages[span]))
+        fitting = Fitting(self._model, self._worker, request)
+        async for done in fitting.read():
             yield node.FitRouterResponse(done_tokens=done)
-        data = await self._worker.run_in_background(lambda: whitening.router(self._worker.pause).to_bytes())
-        for start in range(0, len(data), FRAME_BYTES):
-            yield node.FitRouterResponse(done_tokens=done, data=data[start : start + FRAME_BYTES])
+        for piece in pieces(await self._worker.run(AdaptedRouter(await fitting.fit()).to_bytes)):
+            yield node.FitRouterResponse(done_tokens=done, data=piece)
+
+    async def tune_router(self, request: node.TuneRouterRequest) -> Stream[node.TuneRouterResponse]:
+        self._require_bank(request.bank)
+        if not isinstance(current := self._router(request.bank), AdaptedRouter):
+            raise InvalidArgument("a native checkpoint keeps its own router")
+        fitting = Fitting(self._model, self._worker, request.sample, request.held_out_passages)
+        async for done in fitting.read(current.layers):
+            yield node.TuneRouterResponse(done_tokens=done)
+        trials, best = await fitting.tune(current, request.choose, request.training_steps)
+        yield node.TuneRouterResponse(done_tokens=done, trials=trials)
+        for piece in pieces(await self._worker.run(AdaptedRouter(best).to_bytes)) if best else ():
+            yield node.TuneRouterResponse(done_tokens=done, data=piece)
+
+    async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
+        self._model.fingerprint.require(Fingerprint.from_proto(request.fingerprint), "the prefill node", "the bank")
+        return await self._worker.run(self._reranker.rerank, request)
 
     async def load_router(self, requests: AsyncIterator[node.LoadRouterRequest]) -> node.LoadRouterResponse:
         data = b"".join([request.data async for request in requests])

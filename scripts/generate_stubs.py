@@ -26,6 +26,7 @@ def generate() -> dict[str, str]:
 
 def relocate(source: str) -> str:
     source = source.replace("from msa.v1 import", "from msa_core.proto import")
+    source = source.replace(": bool = ...", ": _Optional[bool] = ...")  # As every other type has it.
     return re.sub(r"'msa\.(?:\w+\.)?v1\.(\w+_pb2)'", r"'msa_core.proto.\1'", source)
 
 

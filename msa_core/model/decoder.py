@@ -26,15 +26,15 @@ class Decoder:
         self.stack = weights.kernels and CompiledStack([CompiledLayer(config, weights, name) for name in names])
         self.layers: Sequence[Layer] = self.stack.layers if self.stack else [Layer(config, weights, n) for n in names]
         shape = (config.vocabulary, config.hidden_size)
-        self._embeddings = weights.tensor("model.embed_tokens.weight", *shape)
+        self.embeddings = weights.tensor("model.embed_tokens.weight", *shape)
         self._norm = weights.tensor("model.norm.weight", config.hidden_size)
-        head = self._embeddings if config.tied_embeddings else weights.tensor("lm_head.weight", *shape)
+        head = self.embeddings if config.tied_embeddings else weights.tensor("lm_head.weight", *shape)
         self._head = weights.linear_of(head)
         self._rope = Rope(config.rope, config.head_dim, self.device, self.dtype)
 
     def embed(self, token_ids: Sequence[int], positions: Sequence[int]) -> tuple[Tensor, Rotation]:
         ids, at = torch.tensor([token_ids, positions], device=self.device)
-        return self._embeddings[ids], self._rope.at(at)
+        return self.embeddings[ids], self._rope.at(at)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(normalise(hidden, self.config.norm_eps) * self._norm).float()

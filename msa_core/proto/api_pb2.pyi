@@ -36,6 +36,7 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_NO_ANSWER: _ClassVar[FinishReason]
     FINISH_REASON_MAX_ROUNDS: _ClassVar[FinishReason]
     FINISH_REASON_MAX_INJECTED_TOKENS: _ClassVar[FinishReason]
+    FINISH_REASON_NOTHING_RELEVANT: _ClassVar[FinishReason]
 
 class ShardState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -61,6 +62,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_NO_ANSWER: FinishReason
 FINISH_REASON_MAX_ROUNDS: FinishReason
 FINISH_REASON_MAX_INJECTED_TOKENS: FinishReason
+FINISH_REASON_NOTHING_RELEVANT: FinishReason
 SHARD_STATE_UNSPECIFIED: ShardState
 SHARD_STATE_JOINING: ShardState
 SHARD_STATE_ACTIVE: ShardState
@@ -155,7 +157,7 @@ class Stopping(_message.Message):
     stop: _containers.RepeatedScalarFieldContainer[str]
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     ignore_eos: bool
-    def __init__(self, max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: bool = ...) -> None: ...
+    def __init__(self, max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class Reductions(_message.Message):
     __slots__ = ("head", "query", "chunk")
@@ -189,16 +191,20 @@ class Selections(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Mapping[int, Numbers]] = ...) -> None: ...
 
 class Routing(_message.Message):
-    __slots__ = ("top_k", "reductions", "selections", "allow_partial")
+    __slots__ = ("top_k", "reductions", "selections", "allow_partial", "rerank", "min_relevance")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     SELECTIONS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    RERANK_FIELD_NUMBER: _ClassVar[int]
+    MIN_RELEVANCE_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     reductions: Reductions
     selections: Selections
     allow_partial: bool
-    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: bool = ...) -> None: ...
+    rerank: bool
+    min_relevance: float
+    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., rerank: _Optional[bool] = ..., min_relevance: _Optional[float] = ...) -> None: ...
 
 class Hit(_message.Message):
     __slots__ = ("number", "score", "id")
@@ -312,7 +318,7 @@ class AskRequest(_message.Message):
     session: Session
     priority: int
     explain: bool
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: bool = ...) -> None: ...
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ...) -> None: ...
 
 class Answer(_message.Message):
     __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards")
@@ -381,18 +387,22 @@ class BatchAskResponse(_message.Message):
     def __init__(self, index: _Optional[int] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class SearchRequest(_message.Message):
-    __slots__ = ("question", "bank", "limit", "routing", "filter")
+    __slots__ = ("question", "bank", "limit", "routing", "filter", "explain", "max_rounds")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     ROUTING_FIELD_NUMBER: _ClassVar[int]
     FILTER_FIELD_NUMBER: _ClassVar[int]
+    EXPLAIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     limit: int
     routing: Routing
     filter: _struct_pb2.Struct
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    explain: bool
+    max_rounds: int
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ...) -> None: ...
 
 class SearchHit(_message.Message):
     __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata")
@@ -415,14 +425,18 @@ class SearchHit(_message.Message):
     def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
-    __slots__ = ("hits", "notices", "missing_shards")
+    __slots__ = ("hits", "notices", "missing_shards", "rounds", "router_hits")
     HITS_FIELD_NUMBER: _ClassVar[int]
     NOTICES_FIELD_NUMBER: _ClassVar[int]
     MISSING_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_HITS_FIELD_NUMBER: _ClassVar[int]
     hits: _containers.RepeatedCompositeFieldContainer[SearchHit]
     notices: _containers.RepeatedScalarFieldContainer[str]
     missing_shards: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, hits: _Optional[_Iterable[_Union[SearchHit, _Mapping]]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ...) -> None: ...
+    rounds: _containers.RepeatedCompositeFieldContainer[Round]
+    router_hits: _containers.RepeatedCompositeFieldContainer[Hit]
+    def __init__(self, hits: _Optional[_Iterable[_Union[SearchHit, _Mapping]]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., router_hits: _Optional[_Iterable[_Union[Hit, _Mapping]]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -480,7 +494,7 @@ class GenerateRequest(_message.Message):
     stopping: Stopping
     session: Session
     priority: int
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: bool = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("token_ids", "text")
@@ -536,7 +550,7 @@ class Document(_message.Message):
     derived_id: bool
     page_starts: _containers.RepeatedScalarFieldContainer[int]
     metadata: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: bool = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class BankSettings(_message.Message):
     __slots__ = ("passage_tokens", "cosine", "pooled_kv", "router_layers", "router_heads", "router_head_dim")
@@ -552,7 +566,7 @@ class BankSettings(_message.Message):
     router_layers: _containers.RepeatedScalarFieldContainer[int]
     router_heads: int
     router_head_dim: int
-    def __init__(self, passage_tokens: _Optional[int] = ..., cosine: bool = ..., pooled_kv: bool = ..., router_layers: _Optional[_Iterable[int]] = ..., router_heads: _Optional[int] = ..., router_head_dim: _Optional[int] = ...) -> None: ...
+    def __init__(self, passage_tokens: _Optional[int] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., router_layers: _Optional[_Iterable[int]] = ..., router_heads: _Optional[int] = ..., router_head_dim: _Optional[int] = ...) -> None: ...
 
 class PutDocumentsRequest(_message.Message):
     __slots__ = ("bank", "settings", "background", "documents", "dry_run")
@@ -566,7 +580,7 @@ class PutDocumentsRequest(_message.Message):
     background: bool
     documents: _containers.RepeatedCompositeFieldContainer[Document]
     dry_run: bool
-    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: bool = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., dry_run: bool = ...) -> None: ...
+    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: _Optional[bool] = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., dry_run: _Optional[bool] = ...) -> None: ...
 
 class Conflict(_message.Message):
     __slots__ = ("id", "held_by")
@@ -607,28 +621,32 @@ class GetDocumentResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[Document, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "source", "ids_only", "after", "limit")
+    __slots__ = ("bank", "source", "ids_only", "after", "limit", "passages")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
     bank: str
     source: str
     ids_only: bool
     after: int
     limit: int
-    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: bool = ..., after: _Optional[int] = ..., limit: _Optional[int] = ...) -> None: ...
+    passages: bool
+    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: _Optional[bool] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., passages: _Optional[bool] = ...) -> None: ...
 
 class ListDocumentsResponse(_message.Message):
-    __slots__ = ("documents", "cursor", "last")
+    __slots__ = ("documents", "cursor", "last", "passages")
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
     documents: _containers.RepeatedCompositeFieldContainer[Document]
     cursor: int
     last: bool
-    def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., cursor: _Optional[int] = ..., last: bool = ...) -> None: ...
+    passages: _containers.RepeatedCompositeFieldContainer[Citation]
+    def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., cursor: _Optional[int] = ..., last: _Optional[bool] = ..., passages: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ...) -> None: ...
 
 class DeleteDocumentsRequest(_message.Message):
     __slots__ = ("bank", "ids")
@@ -702,9 +720,94 @@ class ReindexBankRequest(_message.Message):
     settings: BankSettings
     background: bool
     cancel: bool
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: bool = ..., cancel: bool = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
 
 class ReindexBankResponse(_message.Message):
+    __slots__ = ("bank",)
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    bank: BankStatus
+    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ...) -> None: ...
+
+class LabelledQuestion(_message.Message):
+    __slots__ = ("question", "relevant")
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    RELEVANT_FIELD_NUMBER: _ClassVar[int]
+    question: str
+    relevant: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, question: _Optional[str] = ..., relevant: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class AdaptBankRequest(_message.Message):
+    __slots__ = ("name", "train", "questions", "layers", "max_layer")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TRAIN_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LAYER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    train: bool
+    questions: _containers.RepeatedCompositeFieldContainer[LabelledQuestion]
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    max_layer: int
+    def __init__(self, name: _Optional[str] = ..., train: _Optional[bool] = ..., questions: _Optional[_Iterable[_Union[LabelledQuestion, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., max_layer: _Optional[int] = ...) -> None: ...
+
+class RouterTrial(_message.Message):
+    __slots__ = ("name", "layers", "recall", "mrr", "kept")
+    class RecallEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    MRR_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    recall: _containers.ScalarMap[int, float]
+    mrr: float
+    kept: bool
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., recall: _Optional[_Mapping[int, float]] = ..., mrr: _Optional[float] = ..., kept: _Optional[bool] = ...) -> None: ...
+
+class AdaptBankResponse(_message.Message):
+    __slots__ = ("bank", "trials", "held_out_questions", "passages", "skipped_questions")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    TRIALS_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    bank: BankStatus
+    trials: _containers.RepeatedCompositeFieldContainer[RouterTrial]
+    held_out_questions: int
+    passages: int
+    skipped_questions: int
+    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ..., trials: _Optional[_Iterable[_Union[RouterTrial, _Mapping]]] = ..., held_out_questions: _Optional[int] = ..., passages: _Optional[int] = ..., skipped_questions: _Optional[int] = ...) -> None: ...
+
+class ExportRouterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class ExportRouterResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ImportRouterRequest(_message.Message):
+    __slots__ = ("name", "settings", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    settings: BankSettings
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ImportRouterResponse(_message.Message):
     __slots__ = ("bank",)
     BANK_FIELD_NUMBER: _ClassVar[int]
     bank: BankStatus
@@ -730,7 +833,7 @@ class RestoreBankRequest(_message.Message):
     name: str
     replace: bool
     data: bytes
-    def __init__(self, name: _Optional[str] = ..., replace: bool = ..., data: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., replace: _Optional[bool] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class RestoreBankResponse(_message.Message):
     __slots__ = ("bank",)
@@ -756,7 +859,7 @@ class AddShardRequest(_message.Message):
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     nodes: _containers.RepeatedScalarFieldContainer[str]
     background: bool
-    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., background: bool = ...) -> None: ...
+    def __init__(self, nodes: _Optional[_Iterable[str]] = ..., background: _Optional[bool] = ...) -> None: ...
 
 class AddShardResponse(_message.Message):
     __slots__ = ("shard",)
@@ -770,7 +873,7 @@ class DrainShardRequest(_message.Message):
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     shard: int
     background: bool
-    def __init__(self, shard: _Optional[int] = ..., background: bool = ...) -> None: ...
+    def __init__(self, shard: _Optional[int] = ..., background: _Optional[bool] = ...) -> None: ...
 
 class DrainShardResponse(_message.Message):
     __slots__ = ("shard",)
@@ -862,7 +965,7 @@ class EvictSessionResponse(_message.Message):
     __slots__ = ("found",)
     FOUND_FIELD_NUMBER: _ClassVar[int]
     found: bool
-    def __init__(self, found: bool = ...) -> None: ...
+    def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -898,7 +1001,7 @@ class NodeStatus(_message.Message):
     chunks: int
     stats: EngineStats
     memory_stats: MemoryStats
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: bool = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ...) -> None: ...
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ...) -> None: ...
 
 class MemoryStats(_message.Message):
     __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes", "scans")
@@ -925,7 +1028,7 @@ class Progress(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., done_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class BankStatus(_message.Message):
-    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem", "model", "needs_reindex", "lagging_replicas")
+    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem", "model", "needs_reindex", "lagging_replicas", "router_outgrown")
     NAME_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
@@ -941,6 +1044,7 @@ class BankStatus(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NEEDS_REINDEX_FIELD_NUMBER: _ClassVar[int]
     LAGGING_REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_OUTGROWN_FIELD_NUMBER: _ClassVar[int]
     name: str
     uuid: str
     settings: BankSettings
@@ -956,7 +1060,8 @@ class BankStatus(_message.Message):
     model: str
     needs_reindex: bool
     lagging_replicas: int
-    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: bool = ..., lagging_replicas: _Optional[int] = ...) -> None: ...
+    router_outgrown: bool
+    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: _Optional[bool] = ..., lagging_replicas: _Optional[int] = ..., router_outgrown: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
     __slots__ = ("ready", "model", "nodes", "banks", "shards")
@@ -970,4 +1075,4 @@ class StatusResponse(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     banks: _containers.RepeatedCompositeFieldContainer[BankStatus]
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ...) -> None: ...

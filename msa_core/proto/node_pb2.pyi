@@ -71,7 +71,7 @@ class EvictResponse(_message.Message):
     __slots__ = ("found",)
     FOUND_FIELD_NUMBER: _ClassVar[int]
     found: bool
-    def __init__(self, found: bool = ...) -> None: ...
+    def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class Bank(_message.Message):
     __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon")
@@ -87,7 +87,7 @@ class Bank(_message.Message):
     cosine: bool
     pooled_kv: bool
     horizon: int
-    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: bool = ..., pooled_kv: bool = ..., horizon: _Optional[int] = ...) -> None: ...
+    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., horizon: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("index", "addresses")
@@ -163,7 +163,7 @@ class CopyResponse(_message.Message):
     __slots__ = ("incomplete",)
     INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     incomplete: bool
-    def __init__(self, incomplete: bool = ...) -> None: ...
+    def __init__(self, incomplete: _Optional[bool] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
     __slots__ = ("bank", "numbers")
@@ -189,7 +189,7 @@ class CompactRequest(_message.Message):
     THOROUGH_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     thorough: bool
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., thorough: bool = ...) -> None: ...
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., thorough: _Optional[bool] = ...) -> None: ...
 
 class CompactResponse(_message.Message):
     __slots__ = ("done", "segments", "bytes")
@@ -199,7 +199,7 @@ class CompactResponse(_message.Message):
     done: bool
     segments: int
     bytes: int
-    def __init__(self, done: bool = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, done: _Optional[bool] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Query(_message.Message):
     __slots__ = ("version", "top_k", "reductions", "allowed")
@@ -353,7 +353,7 @@ class Urgency(_message.Message):
     priority: int
     age_seconds: float
     begun: bool
-    def __init__(self, priority: _Optional[int] = ..., age_seconds: _Optional[float] = ..., begun: bool = ...) -> None: ...
+    def __init__(self, priority: _Optional[int] = ..., age_seconds: _Optional[float] = ..., begun: _Optional[bool] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
     __slots__ = ("prompt", "depth", "urgency")
@@ -399,7 +399,7 @@ class PrefillRequest(_message.Message):
     urgency: Urgency
     held_slots: _containers.RepeatedScalarFieldContainer[int]
     int8: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: bool = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: _Optional[bool] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
 
 class Prefilled(_message.Message):
     __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds")
@@ -433,17 +433,93 @@ class PrefillResponse(_message.Message):
     token: Token
     def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
 
+class Indices(_message.Message):
+    __slots__ = ("indices",)
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, indices: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Example(_message.Message):
+    __slots__ = ("token_ids", "relevant", "held_out", "labelled")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    RELEVANT_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
+    LABELLED_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    relevant: _containers.RepeatedCompositeFieldContainer[Indices]
+    held_out: bool
+    labelled: bool
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., relevant: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., held_out: _Optional[bool] = ..., labelled: _Optional[bool] = ...) -> None: ...
+
 class FitRouterRequest(_message.Message):
-    __slots__ = ("passages", "layers", "heads", "head_dim")
+    __slots__ = ("passages", "layers", "heads", "head_dim", "prefix_ids", "examples")
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     HEADS_FIELD_NUMBER: _ClassVar[int]
     HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     passages: _containers.RepeatedCompositeFieldContainer[_api_pb2.TokenIds]
     layers: _containers.RepeatedScalarFieldContainer[int]
     heads: int
     head_dim: int
-    def __init__(self, passages: _Optional[_Iterable[_Union[_api_pb2.TokenIds, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[int] = ..., head_dim: _Optional[int] = ...) -> None: ...
+    prefix_ids: _containers.RepeatedScalarFieldContainer[int]
+    examples: _containers.RepeatedCompositeFieldContainer[Example]
+    def __init__(self, passages: _Optional[_Iterable[_Union[_api_pb2.TokenIds, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., prefix_ids: _Optional[_Iterable[int]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
+
+class TuneRouterRequest(_message.Message):
+    __slots__ = ("sample", "bank", "held_out_passages", "choose", "training_steps")
+    SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    HELD_OUT_PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    CHOOSE_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_STEPS_FIELD_NUMBER: _ClassVar[int]
+    sample: FitRouterRequest
+    bank: Bank
+    held_out_passages: int
+    choose: int
+    training_steps: int
+    def __init__(self, sample: _Optional[_Union[FitRouterRequest, _Mapping]] = ..., bank: _Optional[_Union[Bank, _Mapping]] = ..., held_out_passages: _Optional[int] = ..., choose: _Optional[int] = ..., training_steps: _Optional[int] = ...) -> None: ...
+
+class TuneRouterResponse(_message.Message):
+    __slots__ = ("done_tokens", "data", "trials")
+    DONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    TRIALS_FIELD_NUMBER: _ClassVar[int]
+    done_tokens: int
+    data: bytes
+    trials: _containers.RepeatedCompositeFieldContainer[_api_pb2.RouterTrial]
+    def __init__(self, done_tokens: _Optional[int] = ..., data: _Optional[bytes] = ..., trials: _Optional[_Iterable[_Union[_api_pb2.RouterTrial, _Mapping]]] = ...) -> None: ...
+
+class RerankRequest(_message.Message):
+    __slots__ = ("fingerprint", "word_lengths", "word_token_ids", "questions", "passages", "read")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WORD_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    WORD_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    READ_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: Fingerprint
+    word_lengths: _containers.RepeatedScalarFieldContainer[int]
+    word_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    questions: _containers.RepeatedCompositeFieldContainer[Indices]
+    passages: _containers.RepeatedCompositeFieldContainer[Indices]
+    read: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., word_lengths: _Optional[_Iterable[int]] = ..., word_token_ids: _Optional[_Iterable[int]] = ..., questions: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., passages: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., read: _Optional[int] = ...) -> None: ...
+
+class Matches(_message.Message):
+    __slots__ = ("scores", "coverage")
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    COVERAGE_FIELD_NUMBER: _ClassVar[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    coverage: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, scores: _Optional[_Iterable[float]] = ..., coverage: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class RerankResponse(_message.Message):
+    __slots__ = ("matches",)
+    MATCHES_FIELD_NUMBER: _ClassVar[int]
+    matches: _containers.RepeatedCompositeFieldContainer[Matches]
+    def __init__(self, matches: _Optional[_Iterable[_Union[Matches, _Mapping]]] = ...) -> None: ...
 
 class FitRouterResponse(_message.Message):
     __slots__ = ("done_tokens", "data")
@@ -489,7 +565,7 @@ class Start(_message.Message):
     return_logits: bool
     urgency: Urgency
     stream_tokens: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: bool = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: _Optional[bool] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")
@@ -513,7 +589,7 @@ class Rewound(_message.Message):
     __slots__ = ("full",)
     FULL_FIELD_NUMBER: _ClassVar[int]
     full: bool
-    def __init__(self, full: bool = ...) -> None: ...
+    def __init__(self, full: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("prefilled", "token", "rewound", "earlier")

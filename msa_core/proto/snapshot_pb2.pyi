@@ -50,7 +50,7 @@ class Document(_message.Message):
     preloaded: bool
     first_number: int
     passages: _containers.RepeatedCompositeFieldContainer[Passage]
-    def __init__(self, document: _Optional[_Union[_api_pb2.Document, _Mapping]] = ..., preloaded: bool = ..., first_number: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ...) -> None: ...
+    def __init__(self, document: _Optional[_Union[_api_pb2.Document, _Mapping]] = ..., preloaded: _Optional[bool] = ..., first_number: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ...) -> None: ...
 
 class Passage(_message.Message):
     __slots__ = ("start", "page", "chunks")

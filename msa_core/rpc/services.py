@@ -1,7 +1,7 @@
 """The node protocol as Python interfaces. proto/msa/node/v1/node.proto documents each call."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Protocol, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import MethodDescriptor
@@ -26,6 +26,10 @@ def python_name(method: MethodDescriptor) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
 
 
+def pieces(data: bytes) -> Iterator[bytes]:
+    return (data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES))
+
+
 class NodeService(Protocol):
     async def info(self, request: node.InfoRequest) -> node.InfoResponse: ...
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse: ...
@@ -48,6 +52,8 @@ class PrefillService(Protocol):
     async def warm(self, request: node.WarmRequest) -> node.WarmResponse: ...
     def prefill(self, request: node.PrefillRequest) -> Stream[node.PrefillResponse]: ...
     def fit_router(self, request: node.FitRouterRequest) -> Stream[node.FitRouterResponse]: ...
+    def tune_router(self, request: node.TuneRouterRequest) -> Stream[node.TuneRouterResponse]: ...
+    async def rerank(self, request: node.RerankRequest) -> node.RerankResponse: ...
     async def load_router(self, requests: AsyncIterator[node.LoadRouterRequest]) -> node.LoadRouterResponse: ...
 
 

@@ -25,8 +25,10 @@ class GrpcBackend:
     async def ask(self, outcome: Outcome) -> None:
         work, sampling = outcome.work, api.Sampling(temperature=self.temperature)
         stopping = api.Stopping(max_tokens=work.max_tokens, ignore_eos=self.ignore_eos)
+        ask = api.AskRequest(question=work.text, bank=self.bank, sampling=sampling, stopping=stopping)
+        ask.routing.min_relevance = 0  # A question that is declined is no load.
         events = (
-            self.gateway.ask(api.AskRequest(question=work.text, bank=self.bank, sampling=sampling, stopping=stopping))
+            self.gateway.ask(ask)
             if self.memory
             else self.gateway.generate(api.GenerateRequest(text=work.text, sampling=sampling, stopping=stopping))
         )

@@ -12,6 +12,7 @@ from msa_server.terminal import safe, say
 
 _STAGES = ("routing", "prefill", "decode")
 _UNFINISHED = {
+    "nothing_relevant": "no passage has enough of the question's words; --min-relevance 0 asks the model anyway",
     "length": "the answer was cut short by --max-tokens or by the model's context",
     "no_answer": "the model ended without an answer",
     "max_rounds": "no answer within --max-rounds",

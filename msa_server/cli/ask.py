@@ -14,7 +14,6 @@ from msa_server.cli.options import AskOptions, Json, RoutingOptions, Target, cou
 from msa_server.cli.output import answer_json, hit_json, print_json
 from msa_server.cli.target import open_target
 from msa_server.files.questions import read_questions
-from msa_server.messages import fields
 from msa_server.services import Api
 from msa_server.terminal import safe, say
 
@@ -55,7 +54,8 @@ async def search(
     for notice in response.notices:
         say(f"note: {notice}")
     if as_json:
-        print_json(fields(response) | {"hits": [hit_json(hit) for hit in response.hits]})
+        hits, missing = list(map(hit_json, response.hits)), list(response.missing_shards)
+        print_json({"hits": hits, "notices": list(response.notices), "missing_shards": missing})
         return
     for hit in response.hits:
         print(f"{hit.score:7.3f}  {source(hit)}")

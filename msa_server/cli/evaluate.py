@@ -1,115 +1,179 @@
 """`msa eval`."""
 
-import asyncio
-from collections.abc import Iterable
-from contextlib import aclosing, closing
-from dataclasses import replace
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from msa_core.errors import InvalidArgument, MsaError, quoted
+from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from msa_core.tasks import all_of
-from msa_server import metrics
+from msa_server import limits
+from msa_server.cli import loading
 from msa_server.cli.commands import flag
-from msa_server.cli.options import AskOptions, Json, Target, count
+from msa_server.cli.options import AskOptions, Json, Target, count, integers
 from msa_server.cli.output import print_json
+from msa_server.cli.scores import print_paper, print_report
 from msa_server.cli.target import open_target
+from msa_server.client.uploading import streamed
+from msa_server.evaluation import paper, retrievers
+from msa_server.evaluation.needles import Haystack
 from msa_server.files.questions import Case, read_questions
-from msa_server.progress import Bars
+from msa_server.progress import Bars, watching
+from msa_server.prose import prose
 from msa_server.services import Api
 from msa_server.terminal import say
 
-# Enough passages to find sixteen documents among, even if each has several.
-_HITS = 128
-_ANSWER_METRICS = (metrics.contains, metrics.f1, metrics.exact_match)
+if TYPE_CHECKING:
+    from msa_server.evaluation.judge import Judge
+
+_NEEDLES_ASKED = 100
+
+
+class Baseline(StrEnum):
+    none = "none"
+    bm25 = "bm25"
+    dense = "dense"
+    all = "all"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    ask: AskOptions
+    retrieval_only: Annotated[bool, flag("Score the search, and generate nothing.", "--retrieval-only")] = False
+    baseline: Annotated[
+        list[Baseline] | None, flag("Also answer with no documents, BM25's or a dense model's. May be repeated.")
+    ] = None
+    baseline_passages: Annotated[str, flag("The numbers of passages that baselines try.")] = "1,2,3,5"
+    dense_model: Annotated[str, flag("The dense baseline's model.")] = retrievers.DENSE_MODEL
+    judge_url: Annotated[str, flag("An OpenAI-style API that marks answers from 0 to 5.", metavar="URL")] = ""
+    judge_model: Annotated[str, flag("The judge's model.")] = ""
+    judge_key: Annotated[str, flag("The judge's API key. Prefer MSA_JUDGE_KEY.")] = ""
+
+    def __post_init__(self) -> None:
+        if self.wants(Baseline.bm25):
+            retrievers.require_bm25()
+        if self.baseline and (self.ask.routing.filter or self.ask.select is not None):
+            raise InvalidArgument("baselines rank the whole bank, so they can't go with --filter or --select")
+        if not self.counts or not min(self.counts):
+            raise InvalidArgument("--baseline-passages takes numbers from 1 up, such as 1,2,3")
+        if bool(self.judge_url) != bool(self.judge_model):
+            raise InvalidArgument("a judge needs both --judge-url and --judge-model")
+        if self.judge_url and self.retrieval_only:
+            raise InvalidArgument("with --retrieval-only there are no answers for a judge to mark")
+
+    @property
+    def counts(self) -> list[int]:
+        return sorted(set(integers(self.baseline_passages, "--baseline-passages", limits.TOP_K)))
+
+    def wants(self, baseline: Baseline) -> bool:
+        return bool({baseline, Baseline.all}.intersection(self.baseline or ()))
+
+    async def run(self, gateway: Api, bank: str, cases: list[Case]) -> dict[str, Any]:
+        from msa_server.evaluation.report import report  # These are slow to import.
+        from msa_server.evaluation.trial import Retriever, Trial
+
+        rankers: dict[Baseline, Retriever] = {
+            Baseline.bm25: retrievers.bm25,
+            Baseline.dense: partial(retrievers.dense, self.dense_model),
+        }
+        async with self.judge() as judge:
+            with contextlib.closing(Bars()) as bars:
+                request, answering = self.ask.request("", bank), not self.retrieval_only
+                trial = await Trial(gateway, cases, request, answering, self.ask.concurrency, judge, bars).with_ids()
+                baselines = {
+                    name.value: await trial.baseline(name, rankers[name], self.counts)
+                    for name in reversed(rankers)  # A dense model that won't load should say so early.
+                    if self.wants(name)
+                }
+                if self.wants(Baseline.none) and answering:
+                    baselines["none"] = await trial.without_documents()
+                return {"questions": len(cases)} | report(await trial.ours(), dict(sorted(baselines.items())))
+
+    @contextlib.asynccontextmanager
+    async def judge(self) -> AsyncIterator["Judge | None"]:
+        if not self.judge_url:
+            yield None
+            return
+        from msa_server.bench.openai_backend import http_session
+        from msa_server.evaluation.judge import Judge
+
+        async with http_session(self.judge_key.strip(), None) as session:
+            yield Judge(session, self.judge_url, self.judge_model)
 
 
 async def evaluate(
     *,
-    questions: Annotated[Path, flag('A JSON or JSON Lines file of {"question", "answers", "relevant"}.')],
-    retrieval_only: Annotated[bool, flag("Score the search, and generate nothing.", "--retrieval-only")] = False,
-    limit: Annotated[int | None, count("Use only the first N questions.")] = None,
+    questions: Annotated[Path | None, flag('A JSON or JSON Lines file of {"question", "answers", "relevant"}.')] = None,
+    needles: Annotated[int | None, count("Make a needle-in-a-haystack bank of so many tokens, and ask it.")] = None,
+    haystack: Annotated[Path | None, flag("Documents to hide the needles in. Default: built-in prose.")] = None,
+    paper_data: Annotated[
+        Path | None, flag("Run the MSA paper's benchmarks, which are in this folder or are downloaded into it.")
+    ] = None,
+    benchmark: Annotated[list[str] | None, flag("Only this one of them. May be repeated.", metavar="NAME")] = None,
+    limit: Annotated[int | None, count("Use only the first N questions, or ask for N needles (default 100).")] = None,
     as_json: Json = False,
-    options: AskOptions,
+    scoring: Scoring,
     target: Target,
 ) -> None:
-    """Score retrieval and answers against a questions file."""
-    cases = read_questions(questions)[:limit]
-    to_find = [case for case in cases if case.relevant or case.references]
-    to_answer = [case for case in cases if case.answers and not retrieval_only]
-    if not to_find and not to_answer:
-        keys = '"relevant"' if retrieval_only else '"relevant" or "answers"'
-        raise InvalidArgument(f"no question in {questions} has {keys}, so there is nothing to score")
-    async with open_target(target) as gateway:
-        to_find = await _with_ids(gateway, to_find, target.bank)
-        with closing(Bars()) as bars:
-            rankings = await _search(gateway, to_find, options, target.bank, bars)
-            replies = await _ask(gateway, to_answer, options, target.bank, bars)
-
-    recall = {
-        str(k): _mean(metrics.recall(ids, case.relevant, k) for ids, case in zip(rankings, to_find, strict=True))
-        for k in metrics.RECALL_AT
-    }
-    answers = {
-        metric.__name__: _mean(metric(reply, case.answers) for reply, case in zip(replies, to_answer, strict=True))
-        for metric in _ANSWER_METRICS
-    }
-    # Nothing reranks the router's ranking, so the two recalls are one measurement.
-    report: dict[str, Any] = {"questions": len(cases), "recall": recall, "router_recall": recall, **answers}
-    if as_json:
-        print_json(report)
+    """Score retrieval and answers: on your questions, on needles, or on the MSA paper's benchmarks."""
+    if sum(source is not None for source in (questions, needles, paper_data)) != 1:
+        raise InvalidArgument("give one of --questions FILE, --needles TOKENS and --paper-data FOLDER")
+    if (haystack and not needles) or (benchmark and not paper_data):
+        raise InvalidArgument("--haystack goes with --needles, and --benchmark with --paper-data")
+    if not questions and (target.local.corpus or target.local.bank.given_bank):
+        raise InvalidArgument("--needles and --paper-data make their own banks, so they take no --corpus or --bank")
+    async with scoring.judge() as judge:
+        if judge:
+            await judge.check()
+    if paper_data:
+        results = await _paper(paper_data.expanduser(), benchmark or paper.TABLE, limit, scoring, target)
+        (print_json if as_json else print_paper)(results)
         return
-    print(f"{'questions':12} {len(cases)}")
-    for name, value in ({f"recall@{k}": value for k, value in recall.items()} | answers).items():
-        if value is not None:
-            print(f"{name:12} {value:.3f}")
+    if questions:
+        cases = _scorable(questions, limit, scoring)
+        async with open_target(target) as gateway:
+            results = await scoring.run(gateway, target.bank, cases)
+    else:
+        results = await _needles(needles or 0, haystack, limit or _NEEDLES_ASKED, scoring, target)
+    (print_json if as_json else print_report)(results)
 
 
-async def _with_ids(gateway: Api, cases: list[Case], bank: str) -> list[Case]:
-    """Finds the documents that the reference's files name by their text. An index is an id already."""
-    wanted = {text for case in cases for text in case.references}
-    if not wanted:
-        return cases
-    ids: dict[str, str] = {}
-    async with aclosing(gateway.list_documents(api.ListDocumentsRequest(bank=bank))) as pages:
-        async for page in pages:
-            for document in page.documents:
-                for key in wanted.intersection((document.text, document.id)):
-                    ids.setdefault(key, document.id)
-    if absent := len(wanted - ids.keys()):
-        say(f"warning: {absent:,} of the {len(wanted):,} referenced documents aren't in the bank, and count as missed")
-    return [replace(case, relevant=case.relevant + [ids.get(text, text) for text in case.references]) for case in cases]
+def _scorable(questions: Path, limit: int | None, scoring: Scoring) -> list[Case]:
+    cases = read_questions(questions)[:limit]
+    if not any(case.relevant or case.references or (case.answers and not scoring.retrieval_only) for case in cases):
+        keys = '"relevant"' if scoring.retrieval_only else '"relevant" or "answers"'
+        raise InvalidArgument(f"no question in {questions} has {keys}, so there is nothing to score")
+    return cases
 
 
-async def _search(gateway: Api, cases: list[Case], options: AskOptions, bank: str, bars: Bars) -> list[list[str]]:
-    slots, done = asyncio.Semaphore(options.concurrency), 0
-
-    async def search(case: Case) -> list[str]:
-        nonlocal done
-        async with slots:
-            response = await gateway.search(options.routing.search(case.question, bank, _HITS))
-        for notice in () if done else response.notices:
-            say(f"warning: {notice}")
-        done += 1
-        bars.show("Searching", done, len(cases))
-        return [hit.id for hit in response.hits]
-
-    return await all_of(map(search, cases))
+async def _needles(tokens: int, hay: Path | None, asked: int, scoring: Scoring, target: Target) -> dict[str, Any]:
+    texts = (document.text for document in loading.open_corpora([hay])[0]) if hay else [prose()]
+    haystack = Haystack(tokens, texts)
+    bank = f"needles-{tokens}-{haystack.digest}"
+    head = api.PutDocumentsRequest(bank=bank, settings=target.local.bank.settings())
+    async with open_target(target) as gateway:
+        async with watching(gateway, bank):
+            await gateway.put_documents(streamed(head, haystack.documents()))
+        say(f"The needles are in the bank '{bank}', which stays for another run")
+        results = await scoring.run(gateway, bank, haystack.cases(asked))
+    return results | {"bank": bank, "found": results["contains"]}
 
 
-async def _ask(gateway: Api, cases: list[Case], options: AskOptions, bank: str, bars: Bars) -> list[str]:
-    replies = []
-    async with aclosing(gateway.batch_ask(options.batch([case.question for case in cases], bank))) as responses:
-        async for response in responses:
-            if response.HasField("failure"):
-                raise MsaError(f"{quoted(cases[response.index].question)} failed: {response.failure.message}")
-            replies.append(response.answer.text)
-            bars.show("Answering", len(replies), len(cases))
-    return replies
-
-
-def _mean(values: Iterable[float]) -> float | None:
-    scores = list(values)
-    return fmean(scores) if scores else None
+async def _paper(
+    folder: Path, names: Iterable[str], limit: int | None, scoring: Scoring, target: Target
+) -> dict[str, Any]:
+    files = {name: paper.files_of(name, folder) for name in names}
+    cases = {name: _scorable(questions, limit, scoring) for name, (questions, _) in files.items()}
+    results: dict[str, dict[str, Any]] = {}
+    async with open_target(target) as gateway:
+        for name, (_, documents) in files.items():
+            corpora, bank = loading.open_corpora([documents]), replace(target.local.bank, given_bank=f"paper-{name}")
+            loading.require_complete(corpora, await loading.put(gateway, corpora, bank))
+            results[name] = await scoring.run(gateway, bank.bank, cases[name]) | {"paper": paper.TABLE.get(name)}
+            say(f"{name}: contains {results[name]['contains']}, judge {results[name]['judge']}")
+    columns = {key: [result[key] for result in results.values()] for key in ("judge", "paper", "contains", "f1")}
+    return {"benchmarks": results} | {key: None if None in each else fmean(each) for key, each in columns.items()}

@@ -94,5 +94,8 @@ async def _warn(gateway: Api, corpora: list[Corpus], bank: str) -> None:
         say(f"warning: and {len(problems) - _PROBLEMS_SHOWN:,} more")
     if skipped := [name for corpus in corpora for name in corpus.skipped]:
         say(f"Skipped {plural(len(skipped), 'file')}, empty, of other kinds or without text: {examples(skipped)}")
-    if failed := (await bank_status(gateway, bank)).failed_passages:
+    status = await bank_status(gateway, bank)
+    if status.router_outgrown:
+        say("warning: the bank has outgrown the text that its router was fitted on; `msa adapt` fits another")
+    if failed := status.failed_passages:
         say(f"warning: {plural(failed, 'passage')} couldn't be encoded and won't be found; the server's log says why")

@@ -166,7 +166,8 @@ class RoutingOptions:
             "Only documents whose metadata matches: team=ops, 'year>=2020', or JSON. May be repeated.", metavar="TEST"
         ),
     ] = None
-
+    max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8, or 2 if adapted.")] = None
+    rerank: Annotated[bool | None, flag("Adapted: rerank the router's candidates word by word (default).")] = None
     allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
 
     def __post_init__(self) -> None:
@@ -174,7 +175,9 @@ class RoutingOptions:
 
     def search(self, question: str, bank: str, limit: int) -> api.SearchRequest:
         routing, filter = self.routing(), self.conditions()
-        return api.SearchRequest(question=question, bank=bank, limit=limit, routing=routing, filter=filter)
+        return api.SearchRequest(
+            question=question, bank=bank, limit=limit, routing=routing, filter=filter, max_rounds=self.max_rounds
+        )
 
     def conditions(self) -> Struct | None:
         return parse_conditions(self.filter) if self.filter else None
@@ -182,7 +185,12 @@ class RoutingOptions:
     def routing(self) -> api.Routing:
         methods = {"head": self.head_reduce, "query": self.query_reduce, "chunk": self.chunk_reduce}
         reductions = {axis: f"REDUCE_{method.upper()}" for axis, method in methods.items() if method}
-        return api.Routing(top_k=self.top_k, reductions=api.Reductions(**reductions), allow_partial=self.allow_partial)
+        return api.Routing(
+            top_k=self.top_k,
+            reductions=api.Reductions(**reductions),
+            allow_partial=self.allow_partial,
+            rerank=self.rerank,
+        )
 
 
 @dataclass(frozen=True)
@@ -190,7 +198,10 @@ class AskOptions:
     routing: RoutingOptions
     select: Annotated[str | None, flag("Passage numbers to attend to instead of routing, such as 3,17.")] = None
     max_tokens: Annotated[int | None, count("The most tokens to generate. Default: 512.")] = None
-    max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8.")] = None
+    min_relevance: Annotated[
+        float | None,
+        flag("Adapted: decline unless a passage has this share of the question. Default: 0.2.", min=0, max=1),
+    ] = None
     max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (
         None
     )
@@ -213,6 +224,7 @@ class AskOptions:
 
     def request(self, question: str, bank: str) -> api.AskRequest:
         routing = self.routing.routing()
+        routing.MergeFrom(api.Routing(min_relevance=self.min_relevance))
         if self.select is not None:
             routing.selections.CopyFrom(api.Selections(numbers=integers(self.select, "--select", 2**63 - 1)))
         return api.AskRequest(
@@ -229,7 +241,7 @@ class AskOptions:
             session=api.Session(id=self.session, ttl_seconds=self.session_seconds),
             priority=self.priority,
             explain=self.explain,
-            max_rounds=self.max_rounds,
+            max_rounds=self.routing.max_rounds,
             max_injected_tokens=self.max_injected_tokens,
         )
 

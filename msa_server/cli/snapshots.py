@@ -4,15 +4,16 @@ import asyncio
 import contextlib
 import os
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO, Annotated
+from typing import Annotated
 
 import typer
 
-from msa_core.errors import InvalidArgument, NotFound, quoted
+from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import FRAME_BYTES
+from msa_server.cli.binary import reading, writing
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Json, Target
 from msa_server.cli.output import plural, print_json, size
@@ -34,7 +35,7 @@ async def snapshot(
     if file == STDIN and (as_json or sys.stdout.isatty()):
         raise InvalidArgument("a snapshot is binary, so - needs a pipe, and can't go with --json")
     written, request = 0, api.SnapshotBankRequest(name=target.bank)
-    with _writing(file.expanduser(), force) as output:
+    with writing(file.expanduser(), force) as output:
         async with open_target(target) as gateway, contextlib.aclosing(gateway.snapshot_bank(request)) as pieces:
             async for piece in pieces:
                 written += await asyncio.to_thread(output.write, piece.data)
@@ -54,7 +55,7 @@ async def restore(
     target: Target,
 ) -> None:
     """Make a bank from a snapshot, on any number of shards. It keeps its name, unless --bank gives another."""
-    with _reading(file.expanduser()) as source, contextlib.closing(Bars()) as bars:
+    with reading(file.expanduser()) as source, contextlib.closing(Bars()) as bars:
 
         async def requests() -> AsyncIterator[api.RestoreBankRequest]:
             yield api.RestoreBankRequest(name=target.local.bank.given_bank, replace=replace)
@@ -70,32 +71,3 @@ async def restore(
         print_json(fields(bank))
     else:
         print(f"The bank {quoted(bank.name)} is restored, with {plural(bank.documents, 'document')}")
-
-
-@contextlib.contextmanager
-def _writing(path: Path, force: bool) -> Iterator[IO[bytes]]:
-    """The file appears whole and synced, or not at all."""
-    if path == STDIN:
-        yield sys.stdout.buffer
-        return
-    if path.exists() and not (force and path.is_file()):
-        raise InvalidArgument(f"{path} exists; --force overwrites it" if path.is_file() else f"{path} isn't a file")
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise InvalidArgument(f"can't write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _reading(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    try:
-        return contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb")
-    except OSError as error:
-        raise NotFound(f"can't read {path}: {error.strerror}") from None

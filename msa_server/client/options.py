@@ -25,6 +25,8 @@ class Turn(TypedDict):
 class SearchOptions(TypedDict, total=False):
     filter: Mapping[str, Any] | None
     allow_partial: bool
+    rerank: bool | None
+    max_rounds: int | None
 
 
 class AskOptions(SearchOptions, total=False):
@@ -41,7 +43,7 @@ class AskOptions(SearchOptions, total=False):
     seed: int | None
     top_k: int | None
     select: Sequence[int] | None
-    max_rounds: int | None
+    min_relevance: float | None
     max_injected_tokens: int | None
     session: str | None
     session_seconds: float | None
@@ -91,6 +93,8 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
                 top_k=options.get("top_k"),
                 selections=None if select is None else api.Selections(numbers=select),
                 allow_partial=options.get("allow_partial", False),
+                rerank=options.get("rerank"),
+                min_relevance=options.get("min_relevance"),
             ),
             max_rounds=options.get("max_rounds"),
             max_injected_tokens=options.get("max_injected_tokens"),
@@ -106,9 +110,19 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
 def search_request(question: str, bank: str, limit: int, options: SearchOptions) -> api.SearchRequest:
     _require_known(options, SearchOptions)
     with fitting("the request"):
-        routing = api.Routing(allow_partial=options.get("allow_partial", False))
+        routing = api.Routing(
+            allow_partial=options.get("allow_partial", False),
+            rerank=options.get("rerank"),
+        )
         filter = _struct(options.get("filter"), "a filter")
-        return api.SearchRequest(question=question, bank=bank, limit=limit, routing=routing, filter=filter)
+        return api.SearchRequest(
+            question=question,
+            bank=bank,
+            limit=limit,
+            routing=routing,
+            filter=filter,
+            max_rounds=options.get("max_rounds"),
+        )
 
 
 def bank_settings(options: BankOptions) -> api.BankSettings:

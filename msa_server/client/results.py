@@ -117,7 +117,7 @@ class Answer:
 
     question: str
     text: str
-    finish_reason: Literal["stop", "length", "no_answer", "max_rounds", "max_injected_tokens"]
+    finish_reason: Literal["stop", "length", "no_answer", "max_rounds", "max_injected_tokens", "nothing_relevant"]
     citations: list[Citation]
     rounds: list[Round] = field(repr=False)
     transcript: str = field(repr=False)
@@ -192,6 +192,7 @@ class Bank:
     problem: str
     model: str
     needs_reindex: bool
+    router_outgrown: bool
 
 
 @dataclass(frozen=True)

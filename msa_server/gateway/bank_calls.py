@@ -65,14 +65,18 @@ class BankCalls:
                 raise NotFound(f"the bank {quoted(old.name)} isn't being reindexed")
             await self._keeper.erase_deleted()
         else:
-            fingerprint = await context.fingerprint()
+            await context.fingerprint()  # Which `serves` needs whole.
             settings = old.settings if context.serves(old) else BankSettings.defaults(context.checkpoint)
-            settings = settings.overridden_by(request.settings, context.checkpoint)
-            new = await catalog.write(rebuilding.begin, old, fingerprint, settings)
-            self._keeper.rounds.wake()
-            if not request.background:
-                await self._await_switch(old, new)
+            await self._rebuild(old, settings.overridden_by(request.settings, context.checkpoint), request.background)
         return api.ReindexBankResponse(bank=await self._status_of(await catalog.read(banks.current, old)))
+
+    async def _rebuild(self, old: Bank, settings: BankSettings, background: bool = False, router: bytes = b"") -> None:
+        new = await self.context.catalog.write(
+            rebuilding.begin, old, await self.context.fingerprint(), settings, router
+        )
+        self._keeper.rounds.wake()
+        if not background:
+            await self._await_switch(old, new)
 
     async def _await_switch(self, old: Bank, new: Bank) -> None:
         catalog = self.context.catalog
@@ -127,4 +131,5 @@ class BankCalls:
             model=bank.fingerprint.model,
             needs_reindex=not self.context.serves(bank),
             lagging_replicas=state.lagging,
+            router_outgrown=await self.context.routers.outgrown(bank),
         )

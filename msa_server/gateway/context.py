@@ -14,6 +14,7 @@ from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.dispatch import Dispatcher
 from msa_server.gateway.drafting import Drafter
 from msa_server.gateway.monitoring import Monitor
+from msa_server.gateway.routers import Routers
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep.presence import Presence
@@ -31,6 +32,7 @@ class Context:
     nodes: Dispatcher
     presence: Presence
     filters: Filters
+    routers: Routers
     # Of requests that wait for a token, over documents that wait to be split.
     questions: Precedence = field(default_factory=Precedence)
     monitor: Monitor = field(default_factory=Monitor)

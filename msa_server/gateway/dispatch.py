@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from typing import TypeVar
 
 from msa_core.errors import RouterMissing
 from msa_core.proto import api, node
 from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import FRAME_BYTES, MemoryService, PrefillService
+from msa_core.rpc.services import MemoryService, PrefillService, Stream, pieces
 from msa_core.tasks import all_of, stream_of
 from msa_server.gateway.affinity import Affinity
 from msa_server.gateway.attempts import RETRIED, Attempts, Refresh
@@ -21,6 +22,7 @@ from msa_server.gateway.member import Member
 from msa_server.gateway.settings import GatewaySettings
 
 Result = TypeVar("Result")
+Fitted = TypeVar("Fitted", node.FitRouterResponse, node.TuneRouterResponse)
 
 
 class Dispatcher:
@@ -60,27 +62,27 @@ class Dispatcher:
         return await self._on_prefill(member, request.bank, lambda prefill: prefill.encode(request))
 
     async def fit_router(self, request: node.FitRouterRequest, on_progress: Callable[[int], None]) -> bytes:
-        async def fit(prefill: PrefillService) -> bytes:
-            data = bytearray()
-            async with contextlib.aclosing(prefill.fit_router(request)) as responses:
-                async for response in responses:
-                    on_progress(response.done_tokens)
-                    data += response.data
-            return bytes(data)
+        replies = await self._fitted(node.Bank(), lambda prefill: prefill.fit_router(request), on_progress)
+        return b"".join(reply.data for reply in replies)
 
-        return await self._on_prefill(await self._attempts().choose("prefill", None), node.Bank(), fit)
+    async def tune_router(
+        self, request: node.TuneRouterRequest, on_progress: Callable[[int], None]
+    ) -> tuple[list[api.RouterTrial], bytes]:
+        replies = await self._fitted(request.bank, lambda prefill: prefill.tune_router(request), on_progress)
+        return [trial for reply in replies for trial in reply.trials], b"".join(reply.data for reply in replies)
+
+    async def check_router(self, data: bytes) -> None:
+        """Raises unless a prefill node can load it."""
+        await self._on_prefill(await self._attempts().choose("prefill", None), node.Bank(), partial(_load, data=data))
 
     async def route(
         self, prompt: node.Prompt, depth: int, urgency: node.Urgency | None = None, refresh: Refresh | None = None
     ) -> api.Round:
-        request, attempts = node.RouteRequest(prompt=prompt, depth=depth, urgency=urgency), self._attempts(refresh)
-        while True:
-            member = await attempts.choose("prefill", prompt)
-            try:
-                async with attempts.stage("routing"):
-                    return (await self._on_prefill(member, prompt.memory.bank, lambda node: node.route(request))).round
-            except RETRIED as error:
-                await attempts.failed(error, request.prompt)
+        request = node.RouteRequest(prompt=prompt, depth=depth, urgency=urgency)
+        return (await self._retried("routing", lambda prefill: prefill.route(request), request.prompt, refresh)).round
+
+    async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
+        return await self._retried("reranking", lambda prefill: prefill.rerank(request))
 
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
@@ -113,6 +115,35 @@ class Dispatcher:
     def _attempts(self, refresh: Refresh | None = None) -> Attempts:
         return Attempts(self._cluster, self.affinity, self._settings, refresh)
 
+    async def _retried(
+        self,
+        stage: str,
+        call: Callable[[PrefillService], Awaitable[Result]],
+        prompt: node.Prompt | None = None,
+        refresh: Refresh | None = None,
+    ) -> Result:
+        attempts = self._attempts(refresh)
+        while True:
+            member = await attempts.choose("prefill", prompt)
+            try:
+                async with attempts.stage(stage):
+                    return await self._on_prefill(member, prompt.memory.bank if prompt else node.Bank(), call)
+            except RETRIED as error:
+                await attempts.failed(error, prompt)
+
+    async def _fitted(
+        self, bank: node.Bank, call: Callable[[PrefillService], Stream[Fitted]], on_progress: Callable[[int], None]
+    ) -> list[Fitted]:
+        async def gather(prefill: PrefillService) -> list[Fitted]:
+            replies = []
+            async with contextlib.aclosing(call(prefill)) as responses:
+                async for response in responses:
+                    on_progress(response.done_tokens)
+                    replies.append(response)
+            return replies
+
+        return await self._on_prefill(await self._attempts().choose("prefill", None), bank, gather)
+
     async def _on_prefill(
         self, member: Member, bank: node.Bank, call: Callable[[PrefillService], Awaitable[Result]]
     ) -> Result:
@@ -123,6 +154,9 @@ class Dispatcher:
                     return await call(prefill)
                 except RouterMissing:
                     data = await self._catalog.read(banks.router, bank.router)
-                pieces = (data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES))
-                await prefill.load_router(stream_of(node.LoadRouterRequest(data=piece) for piece in pieces))
+                await _load(prefill, data)
                 return await call(prefill)
+
+
+async def _load(prefill: PrefillService, data: bytes) -> None:
+    await prefill.load_router(stream_of(node.LoadRouterRequest(data=piece) for piece in pieces(data)))

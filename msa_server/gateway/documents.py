@@ -11,6 +11,7 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server import limits
 from msa_server.gateway.admission import Admission
+from msa_server.gateway.answering.view import citation_of
 from msa_server.gateway.bank_calls import BankCalls
 from msa_server.gateway.catalog import banks, reading, writing
 from msa_server.gateway.catalog.banks import Bank
@@ -47,12 +48,18 @@ class Documents(BankCalls):
         bank, after = await self.context.bank(request.bank), request.after
         left = limits.require_between("limit", request.limit, 0, limits.BATCH) or sys.maxsize
         source = request.source if request.HasField("source") else None
-        while left and (rows := await self.context.catalog.read(_page, bank, after, source, request.ids_only)):
+        # Passages are as large as their documents, so their pages are cut by the documents' size.
+        bare, ids_only = request.ids_only or request.passages, request.ids_only and not request.passages
+        while left and (rows := await self.context.catalog.read(_page, bank, after, source, ids_only)):
             sent, later = rows[:left], rows[left:]
             after, left = sent[-1].version, left - len(sent)
             more = bool(later) or await self.context.catalog.read(reading.any_after, bank, after, source)
-            documents = (api.Document(id=row.id) if request.ids_only else reading.document_of(row) for row in sent)
-            yield api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
+            documents = (api.Document(id=row.id) if bare else reading.document_of(row) for row in sent)
+            page = api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
+            if request.passages:
+                passages = await self.context.catalog.read(reading.passages_of, bank, [row.id for row in sent])
+                page.passages.extend(map(citation_of, passages))
+            yield page
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)

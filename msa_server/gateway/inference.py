@@ -8,6 +8,7 @@ from contextlib import aclosing
 
 from msa_core.errors import Exhausted, InvalidArgument, MsaError, describe, trace
 from msa_core.proto import api
+from msa_core.routing import selection_of
 from msa_core.rpc.services import Stream
 from msa_core.tasks import cancel
 from msa_server import limits
@@ -17,7 +18,7 @@ from msa_server.gateway.answering.adapted import AdaptedLoop
 from msa_server.gateway.answering.joining import joined
 from msa_server.gateway.answering.native import NativeLoop
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.retrieval import retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, search_hit_of
 from msa_server.gateway.context import Context
@@ -60,7 +61,7 @@ class Inference:
                         answer.notices.append(event.notice)
                     case "round":
                         if explain:
-                            await view.name_documents(event.round)
+                            await view.name_documents(*event.round.selections)
                         answer.rounds.append(event.round)
                     case "citation":
                         answer.citations.append(event.citation)
@@ -94,7 +95,7 @@ class Inference:
             await cancel(*started)
 
     async def search(self, request: api.SearchRequest) -> api.SearchResponse:
-        question = Question(request.question)
+        question = Question(request.question, request.max_rounds if request.HasField("max_rounds") else 2)
         count = request.limit if request.HasField("limit") else _DEFAULT_HITS
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
@@ -102,11 +103,16 @@ class Inference:
         with self.requests.admitting(), self.context.questions.urgent():
             view = await View.open(self.context, request.bank, request.routing, request.filter)
             with view.pinned():
-                hits, _ = await rank(view, question, count)
-                passages = await view.passages([hit.number for hit in hits])
-        found = [search_hit_of(passages[number], score) for number, score in hits if number in passages]
-        notices = view.notices + view.partial_notices()
-        return api.SearchResponse(hits=found, notices=notices, missing_shards=sorted(view.missing_shards))
+                found, response = await retrieve(view, question, count), api.SearchResponse()
+                passages = await view.passages([hit.number for hit in found.hits])
+                if request.explain:
+                    routed = selection_of(0, found.routed)
+                    await view.name_documents(routed, *(layer for each in found.rounds for layer in each.selections))
+                    response = api.SearchResponse(rounds=found.rounds, router_hits=routed.hits)
+        response.hits.extend(search_hit_of(passages[n], score) for n, score in found.hits if n in passages)
+        response.notices.extend(view.notices + view.partial_notices())
+        response.missing_shards.extend(sorted(view.missing_shards))
+        return response
 
     async def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
         with self.requests.admitting():

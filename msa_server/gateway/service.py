@@ -14,6 +14,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.tasks import running
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import KeyCalls
+from msa_server.gateway.adapting.calls import RouterCalls
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.cache_calls import CacheCalls
@@ -26,6 +27,7 @@ from msa_server.gateway.context import Context
 from msa_server.gateway.dispatch import Dispatcher
 from msa_server.gateway.documents import Documents
 from msa_server.gateway.inference import Inference
+from msa_server.gateway.routers import Routers
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.gateway.shard_calls import ShardCalls
 from msa_server.gateway.snapshots.calls import Snapshots
@@ -40,7 +42,7 @@ from msa_server.gateway.upkeep.warmer import Warmer
 _MAX_WRITES = 128
 
 
-class Gateway(Inference, Documents, Snapshots, ShardCalls, CacheCalls, KeyCalls):
+class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCalls, KeyCalls):
     def __init__(self, context: Context, settings: GatewaySettings) -> None:
         super().__init__(context.catalog)
         self.requests = Admission("requests", settings.max_requests)
@@ -130,6 +132,7 @@ async def open_gateway(
             Dispatcher(cluster, peers, catalog, settings, checkpoint.max_positions),
             Presence(catalog),
             Filters(catalog),
+            Routers(catalog),
         )
         context = Context(checkpoint, eos, tokenizer, Templates(tokenizer), catalog, cluster, *parts)
         gateway = Gateway(context, settings)

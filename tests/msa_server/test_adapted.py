@@ -84,9 +84,10 @@ async def test_the_router_is_kept_with_the_bank_and_loaded_on_demand(tmp_path, m
     async with start_cluster(tmp_path, checkpoint) as cluster:
         empty = await ask(cluster.api, "q", stopping=SHORT)
         assert empty.notices == ["the bank 'default' is empty"] and not empty.citations
+        assert empty.finish_reason == api.FINISH_REASON_NOTHING_RELEVANT
         await put(cluster.api, tiny.CORPUS)
         before = await search(cluster.api, "comet")
-    monkeypatch.setattr(service, "Whitening", None)
+    monkeypatch.setattr(service, "Fitting", None)
     async with start_cluster(tmp_path, checkpoint) as cluster:
         assert (await generate(cluster.api, text="comet", memory={}, stopping=SHORT)).finish_reason
         assert await search(cluster.api, "comet") == before
@@ -94,9 +95,9 @@ async def test_the_router_is_kept_with_the_bank_and_loaded_on_demand(tmp_path, m
 
 async def test_far_weaker_passages_are_left_out_unless_the_caller_sets_top_k(adapted):
     hits = await search(adapted.api, tiny.CORPUS[18], limit=3)
-    assert hits[2].score < hits[0].score / 2
+    assert hits[2].score < hits[0].score * 0.8
     default, three = [await ask(adapted.api, tiny.CORPUS[18], routing=r, stopping=SHORT) for r in ({}, {"top_k": 3})]
-    assert [c.number for c in default.citations] == [hit.number for hit in hits if hit.score >= hits[0].score / 2]
+    assert [c.number for c in default.citations] == [hit.number for hit in hits if hit.score >= hits[0].score * 0.8]
     assert [c.number for c in three.citations] == [hit.number for hit in hits]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from msa_server import metrics
+from msa_server.evaluation import metrics
 
 
 def test_recall_counts_documents_and_not_passages():

@@ -2,18 +2,11 @@ import asyncio
 import threading
 
 import pytest
-import torch
 
 from msa_core.errors import InvalidArgument, Mismatch
 from msa_core.model.decoder import Layer
-from msa_core.model.loader import load_model
 from msa_core.proto import node
 from msa_core.rpc.tensors import TensorReader
-from msa_core.settings import NodeSettings
-from prefill_node import router as router_module
-from prefill_node.encoder import projections
-from prefill_node.router import AdaptedRouter
-from prefill_node.whitening import Whitening
 from tests.support import tiny
 from tests.support.cluster import ask, start_cluster
 from tests.support.steps import memory_prompt
@@ -87,25 +80,3 @@ async def test_a_bad_prompt_does_not_fail_its_neighbours(loaded):
     first, *rest = await asyncio.gather(*calls, return_exceptions=True)
     assert first[-1].token.id == tiny.CASES[0]["rounds"][0]["segments"][0]["ids"][0]
     assert [type(error) for error in rest] == [InvalidArgument] * 4
-
-
-def test_a_fitted_router_centres_and_whitens_and_survives_saving(monkeypatch):
-    model = load_model(tiny.checkpoint(), NodeSettings(device="cpu"))
-    passages = [document["token_ids"] for document in tiny.golden("memory")["documents"]]
-    whitening = Whitening(model, [1], heads=2, head_dim=8)
-    whitening.observe(passages[:15])
-    whitening.observe(passages[15:])
-    router = AdaptedRouter.from_bytes(whitening.router().to_bytes(), model.decoder)
-
-    states = torch.cat([p.unit[1:] for passage in passages for _, p in projections(model, [passage], [1])])
-    keys = router.keys(1, states)
-    assert keys.shape[1:] == (2, 8)
-    assert keys.mean(0).abs().max() < 1e-3
-    # One direction is projected out, and shrinkage holds the others just under one.
-    smallest, *others = torch.linalg.eigvalsh(keys.flatten(1).T.cov()).tolist()
-    assert smallest < 1e-4 and all(0.95 < variance < 1.01 for variance in others)
-
-    data = router.to_bytes()
-    monkeypatch.setattr(router_module, "FORMAT_VERSION", 0)
-    with pytest.raises(Mismatch, match="format 1"):
-        AdaptedRouter.from_bytes(data, model.decoder)

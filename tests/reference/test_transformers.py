@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import shutil
-from importlib.resources import files
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from msa_core.proto import api, node
 from msa_core.quantization import round_rows
 from msa_core.settings import NodeSettings
 from msa_server.gateway.text.tokenizer import Tokenizer
+from msa_server.prose import prose
 from prefill_node.forward import Lane, Piece, Slice
 from prefill_node.prompt import read_prompt
 from tests.support import tiny
@@ -98,8 +98,7 @@ def test_int8_weights_keep_a_pretrained_models_perplexity(smol):
         hidden = Slice(model, [Piece(lane, 0, len(ids))], 0).run_to(smol.depth)
         return torch.nn.functional.cross_entropy(model.decoder.logits(hidden[:-1]), torch.tensor(ids[1:])).exp()
 
-    prose = files("msa_server.gateway.upkeep").joinpath("calibration.txt").read_text(encoding="utf-8")
-    ids = Tokenizer(smol).ids(prose)[:384]
+    ids = Tokenizer(smol).ids(prose())[:384]
     assert 1e-5 < abs(perplexity("int8") / perplexity("full") - 1) < 0.02
 
 

@@ -28,6 +28,7 @@ _RULES: dict[str, tuple["api.Scope", Callable[[Any], Iterable[str]]]] = {
     **dict.fromkeys(("PutDocuments", "DeleteDocuments"), (_WRITE, lambda r: [r.bank])),
     "CreateBank": (_WRITE, lambda r: [r.name]),
     **dict.fromkeys(("DeleteBank", "CompactBank", "ReindexBank", "SnapshotBank"), (_ADMIN, lambda r: [r.name])),
+    **dict.fromkeys(("AdaptBank", "ExportRouter", "ImportRouter"), (_ADMIN, lambda r: [r.name])),
     "RestoreBank": (_ADMIN, lambda r: [r.name or EVERY_BANK]),  # The snapshot could name any.
     **dict.fromkeys(
         ("AddShard", "DrainShard", "GetCacheStats", "ResetCache", "CreateKey", "ListKeys", "DeleteKey"),

@@ -1,10 +1,10 @@
-"""Ask with an adapted checkpoint: route the question alone, then answer from the best passages."""
+"""Ask with an adapted checkpoint: find the best passages, then answer from them or say that there are none."""
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, round_of
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.retrieval import retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer
@@ -14,7 +14,9 @@ from msa_server.gateway.text.templates import Passage
 _SPARE_POSITIONS = 192
 _TURN_POSITIONS = 6
 # A passage scoring less than this share of the best one's only distracts a small model.
-_RIVAL_SHARE = 0.5
+_RIVAL_SHARE = 0.8
+_MIN_RELEVANCE = 0.2
+_NOTHING_RELEVANT = "I found nothing in the documents that answers this."
 
 
 class AdaptedLoop:
@@ -26,8 +28,14 @@ class AdaptedLoop:
     async def events(self) -> Stream[api.AskResponse]:
         tokenizer, run = self._view.context.tokenizer, self._run
         with run.prefilling() as selecting:
-            numbers, routing = await self._select()
-        yield api.AskResponse(round=routing)
+            numbers, rounds = await self._select()
+        for routing in rounds:
+            yield api.AskResponse(round=routing)
+        if numbers is None:
+            run.count_routing(len(rounds), selecting.prefill_seconds)
+            yield api.AskResponse(text=_NOTHING_RELEVANT)
+            yield api.AskResponse(answer=api.Answer(finish_reason=api.FINISH_REASON_NOTHING_RELEVANT))
+            return
 
         found = await self._view.passages(numbers)
         passages = self._within_budget([found[number] for number in numbers if number in found])
@@ -41,7 +49,7 @@ class AdaptedLoop:
         detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
         finish = api.FINISH_REASON_LENGTH
         async with run.generate(prompt) as generation:
-            run.rounds[-1].routing_seconds += selecting.prefill_seconds
+            run.count_routing(len(rounds), selecting.prefill_seconds)
             async for token in generation.tokens():
                 if kept := run.keeps(token):
                     token_ids.append(token.id)
@@ -54,14 +62,21 @@ class AdaptedLoop:
             yield api.AskResponse(text=text)
         yield api.AskResponse(answer=api.Answer(finish_reason=finish, transcript=tokenizer.decode(token_ids)))
 
-    async def _select(self) -> tuple[list[int], api.Round]:
+    async def _select(self) -> tuple[list[int] | None, list[api.Round]]:
+        """The passages to read, or None if nothing is relevant."""
         view = self._view
         if view.given is not None:
-            return view.given_numbers, round_of({layer: [Hit(n, 0) for n in ns] for layer, ns in view.given.items()})
-        hits, routing = await rank(view, self._question, view.top_k, self._run.urgency())
+            given = {layer: [Hit(number, 0) for number in numbers] for layer, numbers in view.given.items()}
+            return view.given_numbers, [round_of(given)]
+        found = await retrieve(view, self._question, view.top_k, self._run.urgency())
+        # Who fixes the number of passages, or of tokens as a load test does, wants the model to run.
+        default = 0 if view.top_k_is_callers or self._run.ignores_eos else _MIN_RELEVANCE
+        if found.relevance < (default if view.min_relevance is None else view.min_relevance):
+            return None, found.rounds
+        hits = found.hits
         if not view.top_k_is_callers:
             hits = hits[:1] + [hit for hit in hits[1:] if hit.score >= _RIVAL_SHARE * hits[0].score]
-        return [hit.number for hit in hits], routing
+        return [hit.number for hit in hits], found.rounds
 
     def _within_budget(self, ranked: list[Passage]) -> list[Passage]:
         """The best passages whose text fits both the request's cap and the model's context."""

@@ -1,6 +1,8 @@
-"""Routing alone: the first round's layers, combined into one ranking."""
+"""Routing alone: one round's layers, combined into one ranking."""
 
-from itertools import chain, cycle
+from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, combine_layers, hits_of, round_of
@@ -17,33 +19,44 @@ _TURN_TOKENS = 48
 _HISTORY_WEIGHT = 2 / 3
 
 
-async def rank(
-    view: View, question: Question, count: int, urgency: node.Urgency | None = None
+class Reading(NamedTuple):
+    """One form of a question."""
+
+    token_ids: list[int]
+    weight: float = 1.0
+
+
+def readings_of(view: View, question: Question) -> list[Reading]:
+    """For an adapted router. A follow-up needs the last exchange and a change of subject doesn't, so both count."""
+    tokenizer = view.context.tokenizer
+    alone = tokenizer.ids(question.text)
+    said = [id for _, text in question.history[-2:] for id in tokenizer.ids(f"{text}\n")[:_TURN_TOKENS]]
+    return [Reading(alone), Reading(said + alone, _HISTORY_WEIGHT)] if said else [Reading(alone)]
+
+
+async def rank_native(view: View, question: Question, count: int) -> tuple[list[Hit], api.Round]:
+    prompt = await view.prompt(*Interleave(view.context.tokenizer, question.flattened).begin_round())
+    return await _rank(view, [prompt], [1.0], count, None)
+
+
+async def rank_adapted(
+    view: View, readings: Sequence[Reading], count: int, urgency: node.Urgency | None
+) -> tuple[list[Hit], api.Round]:
+    """An untrained model gains nothing from memory while it routes, so it reads the bare text."""
+    prompts = [await view.prompt(token_ids, range(len(token_ids))) for token_ids, _ in readings]
+    for prompt in prompts:
+        prompt.memory.ClearField("layers")
+    return await _rank(view, prompts, [weight for _, weight in readings], count, urgency)
+
+
+async def _rank(
+    view: View, prompts: Sequence[node.Prompt], weights: list[float], count: int, urgency: node.Urgency | None
 ) -> tuple[list[Hit], api.Round]:
     """The best `count` passages, and each layer's top-k."""
-    if not view.routable:
-        return [], api.Round()
-    context, prompts = view.context, await _prompts(view, question)
+    context = view.context
     for prompt in prompts:
         context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
     rounds = await all_of(context.nodes.route(prompt, max(_DEPTH, count), urgency, view.refresh) for prompt in prompts)
-    weights = (1.0, _HISTORY_WEIGHT)
     by_layer = {own[0].layer: list(map(hits_of, own)) for own in zip(*(r.selections for r in rounds), strict=True)}
     tops = {layer: combine_layers(readings, view.top_k, weights) for layer, readings in by_layer.items()}
-    return combine_layers([*chain(*by_layer.values())], count, cycle(weights[: len(rounds)])), round_of(tops)
-
-
-async def _prompts(view: View, question: Question) -> list[node.Prompt]:
-    tokenizer = view.context.tokenizer
-    if view.context.checkpoint.native:
-        return [await view.prompt(*Interleave(tokenizer, question.flattened).begin_round())]
-    # An untrained model gains nothing from memory while it routes, so it reads the bare question.
-    queries = [tokenizer.ids(question.text)]
-    if question.history:
-        # A follow-up needs the last exchange and a change of subject doesn't, so both readings count.
-        said = (tokenizer.ids(f"{text}\n")[:_TURN_TOKENS] for _, text in question.history[-2:])
-        queries.append([*chain(*said), *queries[0]])
-    prompts = [await view.prompt(token_ids, range(len(token_ids))) for token_ids in queries]
-    for prompt in prompts:
-        prompt.memory.ClearField("layers")
-    return prompts
+    return combine_layers([*chain(*by_layer.values())], count, weights * len(by_layer)), round_of(tops)

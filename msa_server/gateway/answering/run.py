@@ -24,6 +24,7 @@ class Run:
         # Set if it reads a bank.
         self.refresh: Refresh | None = None
         self.stops = list(stopping.stop)
+        self.ignores_eos = stopping.ignore_eos
         self.stop_token_ids = frozenset(stopping.stop_token_ids).union(
             () if stopping.ignore_eos else context.eos_token_ids
         )
@@ -106,6 +107,12 @@ class Run:
             yield timings
         timings.prefill_seconds = time.perf_counter() - began
         self._timings.prefill_seconds += timings.prefill_seconds
+
+    def count_routing(self, rounds: int, seconds: float) -> None:
+        """For an adapted checkpoint, whose rounds share their time, and only the last of which may generate."""
+        self.rounds[:0] = [api.RoundTimings() for _ in range(rounds - len(self.rounds))]
+        for timings in self.rounds:
+            timings.routing_seconds += seconds / rounds
 
     def finish(self) -> api.Timings:
         self._timings.total_seconds = time.perf_counter() - self._began

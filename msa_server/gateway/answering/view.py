@@ -34,6 +34,9 @@ class View:
     allowed: bytes | None
     notices: list[str]
     allow_partial: bool = False
+    rerank: bool = True
+    # None unless the request set it.
+    min_relevance: float | None = None
     # Those that it has gone without so far.
     missing_shards: set[int] = field(default_factory=set)
 
@@ -48,7 +51,8 @@ class View:
         given = _given(bank, routing.selections) if routing.HasField("selections") else None
         allowed = await context.filters.allowed(bank, filter or Struct())
         notices = await _notices(context, bank, allowed)
-        view = cls(context, bank, top_k, callers, reductions, given, allowed, notices, routing.allow_partial)
+        ranking = _ranking(routing, bool(native))
+        view = cls(context, bank, top_k, callers, reductions, given, allowed, notices, routing.allow_partial, *ranking)
         if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
             within = "" if allowed is None else " within the filter"
             raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
@@ -73,8 +77,8 @@ class View:
         wanted = [number for number in numbers if allows(self.allowed, number)]
         return await self.context.catalog.read(reading.visible_passages, self.bank, wanted) if wanted else {}
 
-    async def name_documents(self, routed: api.Round) -> None:
-        hits = [hit for selection in routed.selections for hit in selection.hits]
+    async def name_documents(self, *selections: api.Selection) -> None:
+        hits = [hit for selection in selections for hit in selection.hits]
         passages = await self.passages({hit.number for hit in hits})
         for hit in hits:
             hit.id = passages[hit.number].document_id if hit.number in passages else ""
@@ -153,6 +157,18 @@ def _reference(passage: Passage) -> dict[str, Any]:
     return place | {"text": passage.text, "title": passage.title, "metadata": passage.metadata or None}
 
 
+def _ranking(routing: api.Routing, native: bool) -> tuple[bool, float | None]:
+    rerank = routing.rerank if routing.HasField("rerank") else not native
+    least = routing.min_relevance if routing.HasField("min_relevance") else None
+    if least is not None and not 0 <= least <= 1:
+        raise InvalidArgument(f"min_relevance must be between 0 and 1, not {least:g}")
+    if native and (rerank or least):
+        raise InvalidArgument("rerank and min_relevance are for adapted checkpoints; a native one chooses for itself")
+    if least and not rerank:
+        raise InvalidArgument("min_relevance needs reranking, which is what measures it")
+    return rerank, least
+
+
 def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:
     layers = bank.settings.router_layers
     if strangers := set(selections.layers) - set(layers):
@@ -170,4 +186,8 @@ async def _notices(context: Context, bank: Bank, allowed: bytes | None) -> list[
         return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
     if not bank.passages:
         return [f"the bank {quoted(bank.name)} is empty"]
-    return [] if allowed is None or allowed.strip(b"\0") else ["no document matches the filter"]
+    if allowed is not None and not allowed.strip(b"\0"):
+        return ["no document matches the filter"]
+    if await context.routers.outgrown(bank):
+        return [f"the bank {quoted(bank.name)} has outgrown its router; `msa adapt` fits another while it serves"]
+    return []

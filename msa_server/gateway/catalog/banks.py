@@ -57,6 +57,10 @@ class Bank:
     max_chunks: int = 0
     shards: dict[int, Share] = field(default_factory=dict)
 
+    @property
+    def chunks(self) -> int:
+        return sum(share.chunks for share in self.shards.values())
+
     def to_proto(self) -> node.Bank:
         return node.Bank(
             uuid=self.uuid,
@@ -165,10 +169,13 @@ def deleted(db: Connection) -> list[str]:
     return list(db.scalars(select(deleted_banks.c.uuid)))
 
 
-def set_router(db: Connection, bank: Bank, data: bytes) -> None:
-    """The first router to be stored stays, because passages may already be encoded with it."""
+def set_router(db: Connection, bank: Bank, data: bytes, replacing: str = "") -> None:
+    """The first router to be stored stays, because passages may already be encoded with it.
+
+    Only one with the same matrices may be `replacing` it. That one is kept, for the requests that name it.
+    """
     name = router_hash(data)
-    won = db.execute(banks.update().where(banks.c.uuid == bank.uuid, banks.c.router == "").values(router=name))
+    won = db.execute(banks.update().where(banks.c.uuid == bank.uuid, banks.c.router == replacing).values(router=name))
     if won.rowcount and db.scalar(select(routers.c.hash).where(routers.c.hash == name)) is None:
         db.execute(routers.insert().values(hash=name, data=data))
 

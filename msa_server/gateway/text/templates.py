@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from msa_server.gateway.text.tokenizer import Control, Tokenizer, Turn, spelled
+from msa_server.gateway.text.words import Lexicon
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Templates:
         # A model without ChatML's tokens uses its own beginning and end.
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
+        self.lexicon = Lexicon(tokenizer)
         self._chat = tokenizer.chat_frame()
         self.memory_prefix = [*self._start, *tokenizer.ids("user\n")]
 

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 
 from msa_core.proto import api
 from msa_core.tasks import running
+from msa_server.gateway.adapting.samples import FIT_TOKENS, fit_request, tokens_of
 from msa_server.gateway.catalog import banks, log
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.context import Context
-from msa_server.gateway.upkeep.calibration import SAMPLE_TOKENS, fit_request
+from msa_server.gateway.routers import fitted_to
 from msa_server.gateway.upkeep.feeder import Feeder
 from msa_server.gateway.upkeep.rounds import Rounds
 from msa_server.gateway.upkeep.trouble import Trouble
@@ -150,13 +151,14 @@ class Indexer:
         if not context.serves(bank) or not await context.presence.claim(bank) or state.loads:
             return False
         async with running(context.presence.keep_claim(bank)):
-            sample = await context.catalog.read(log.sample, bank, SAMPLE_TOKENS)
+            sample = await context.catalog.read(log.sample, bank, FIT_TOKENS)
             request = await asyncio.to_thread(fit_request, bank, sample, context.templates)
-            total = sum(len(passage.ids) for passage in request.passages)
+            total = tokens_of(request)
 
             def report(done: int) -> None:
                 state.progress = api.Progress(stage="adapting", done_tokens=done, total_tokens=total)
 
             report(0)
-            await context.catalog.write(banks.set_router, bank, await context.nodes.fit_router(request, report))
+            data = await context.nodes.fit_router(request, report)
+            await context.catalog.write(banks.set_router, bank, fitted_to(bank, data))
         return True

@@ -43,6 +43,7 @@ class Memory(_Exact):
     filter: dict[str, Any] | None = None
     top_k: int | None = Field(default=None, description="How many passages routing selects.")
     allow_partial: bool = False
+    min_relevance: float | None = Field(default=None, description="0 answers even if nothing is relevant.")
 
 
 class StreamOptions(_Exact):
@@ -91,6 +92,7 @@ class Body(BaseModel):
             filter=memory.filter,
             top_k=memory.top_k,
             allow_partial=memory.allow_partial,
+            min_relevance=memory.min_relevance,
             max_tokens=next((limit for limit in limits if limit is not None), None),
             stop=self.stop or None,
             ignore_eos=bool(self.ignore_eos),

@@ -12,7 +12,9 @@ from msa_server.client.results import Citation, result_of
 from msa_server.http.events import event
 from msa_server.http.openai.bodies import StreamOptions
 
+_ENDED = (api.FINISH_REASON_STOP, api.FINISH_REASON_NO_ANSWER, api.FINISH_REASON_NOTHING_RELEVANT)
 _NOTICES = {
+    api.FINISH_REASON_NOTHING_RELEVANT: "no passage is relevant, so the model wasn't asked",
     api.FINISH_REASON_NO_ANSWER: "the model ended without an answer",
     api.FINISH_REASON_MAX_ROUNDS: "no answer within the most rounds allowed",
     api.FINISH_REASON_MAX_INJECTED_TOKENS: "no answer within the most passage text allowed",
@@ -81,7 +83,7 @@ class Reply:
 
 def _end(result: api.Answer | api.Completion, citations: list[Citation], notices: list[str]) -> Piece:
     reason = result.finish_reason
-    finish = "stop" if reason in (api.FINISH_REASON_STOP, api.FINISH_REASON_NO_ANSWER) else "length"
+    finish = "stop" if reason in _ENDED else "length"
     notices = [*notices, _NOTICES[reason]] if reason in _NOTICES else notices
     extra = {"citations": citations, "notices": notices, "missing_shards": list(result.missing_shards)}
     return Piece("", result.usage, finish, extra)

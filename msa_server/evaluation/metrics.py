@@ -14,6 +14,14 @@ def recall(ranked_ids: Sequence[str], relevant: Sequence[str], k: int) -> float:
     return len(set(first) & set(relevant)) / len(set(relevant))
 
 
+def reciprocal_rank(ranked_ids: Sequence[str], relevant: Sequence[str]) -> float:
+    return next((1 / rank for rank, id in enumerate(dict.fromkeys(ranked_ids), 1) if id in relevant), 0.0)
+
+
+def precision(ids: Sequence[str], relevant: Sequence[str]) -> float:
+    return len(set(ids) & set(relevant)) / max(1, len(set(ids)))
+
+
 def contains(reply: str, answers: Sequence[str]) -> float:
     text = f" {' '.join(words(reply))} "
     return float(any((answer := words(a)) and f" {' '.join(answer)} " in text for a in answers))

@@ -1,0 +1,89 @@
+"""Finds a question's passages. An adapted router only proposes them: they are reranked, and the best leads to more."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msa_core.proto import api, node
+from msa_core.routing import Hit, best
+from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.ranking import Reading, rank_adapted, rank_native, readings_of
+from msa_server.gateway.answering.view import View
+from msa_server.gateway.text.templates import Passage
+
+# So many of the router's best are reranked in each round.
+_CANDIDATES = 64
+# Of a passage's score. The rest is the reranker's.
+_ROUTER_WEIGHT = 0.2
+# A best passage with less of the question than this leads to a second round.
+_ANSWERED = 0.8
+# That round reads so much of it, after the question.
+_HOP_TOKENS = 256
+# What it finds ranks by its score there times this, as a share of the best passage's.
+_HOP_WEIGHT = 1.2
+
+
+@dataclass
+class Found:
+    hits: list[Hit] = field(default_factory=list)
+    rounds: list[api.Round] = field(default_factory=list)
+    # The first round, before reranking.
+    routed: list[Hit] = field(default_factory=list)
+    # The largest share of the question that a passage has. Without reranking, 1 if there is any passage.
+    relevance: float = 0.0
+
+
+async def retrieve(view: View, question: Question, count: int, urgency: node.Urgency | None = None) -> Found:
+    """The best `count` passages. A larger count only adds to the end."""
+    if not view.routable:
+        return Found(rounds=[api.Round()])
+    if view.context.checkpoint.native:
+        hits, routing = await rank_native(view, question, count)
+        return Found(hits, [routing], hits, bool(hits))
+    readings = readings_of(view, question)
+    routed, routing = await rank_adapted(view, readings, max(count, _CANDIDATES), urgency)
+    passages = await view.passages([hit.number for hit in routed[:_CANDIDATES]]) if view.rerank else {}
+    if not passages:
+        return Found(routed[:count], [routing], routed[:count], bool(routed))
+
+    matches, coverage = await _match(view, readings, list(passages.values()))
+    scores = {n: _ROUTER_WEIGHT * score + (1 - _ROUTER_WEIGHT) * matches.get(n, 0) for n, score in routed}
+    [first] = best([(Hit(number, scores[number]) for number in passages)], 1)
+    found = Found([], [routing], routed[:count], max(coverage.values()))
+    if question.max_rounds > 1 and len(passages) > 1 and 0 < coverage[first.number] < _ANSWERED:
+        further, routing = await _hop(view, readings, passages, first.number, urgency)
+        found.rounds.append(routing)
+        for number, score in further.items():
+            scores[number] = max(scores.get(number, -1), first.score * min(_HOP_WEIGHT * score, 0.99))
+    found.hits = best([map(Hit._make, scores.items())], count)
+    return found
+
+
+async def _hop(
+    view: View, readings: Sequence[Reading], passages: dict[int, Passage], first: int, urgency: node.Urgency | None
+) -> tuple[dict[int, float], api.Round]:
+    """Routes with the question and the best passage, and scores the others for what that one leaves open."""
+    context, asked = view.context, readings[0].token_ids
+    room = context.checkpoint.max_positions - len(context.templates.memory_prefix) - len(asked)
+    read = context.tokenizer.ids(f"\n{passages[first].titled}")[: min(_HOP_TOKENS, room)]
+    routed, routing = await rank_adapted(view, [Reading(asked + read)], _CANDIDATES, urgency)
+    passages = passages | await view.passages([hit.number for hit in routed if hit.number not in passages])
+    matches, _ = await _match(view, readings, list(passages.values()), list(passages).index(first))
+    del matches[first]
+    return matches, routing
+
+
+async def _match(
+    view: View, readings: Sequence[Reading], passages: Sequence[Passage], read: int | None = None
+) -> tuple[dict[int, float], dict[int, float]]:
+    """By number: the reranker's score, weighted over the readings, and the coverage of the best one."""
+    context, weights = view.context, [weight for _, weight in readings]
+    questions = [context.tokenizer.decode(token_ids) for token_ids, _ in readings]
+    request = await asyncio.to_thread(context.templates.lexicon.request, questions, [p.titled for p in passages])
+    request.MergeFrom(node.RerankRequest(fingerprint=view.bank.fingerprint.to_proto(), read=read))
+    matches = (await context.nodes.rerank(request)).matches
+    scores, coverage = {}, {}
+    for at, passage in enumerate(passages):
+        scores[passage.number] = sum(m.scores[at] * w for m, w in zip(matches, weights, strict=True)) / sum(weights)
+        coverage[passage.number] = max(m.coverage[at] for m in matches)
+    return scores, coverage

@@ -1,0 +1,42 @@
+"""Texts as words, for reranking and for made-up questions."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from itertools import chain
+
+from msa_core.proto import node
+from msa_server.gateway.text.tokenizer import Tokenizer
+
+# Thai, Lao, Burmese, Khmer, kana and Han have no spaces, so each of their characters is a word.
+UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
+# Marks that \w leaves out: accents, and the vowels of Hebrew, Arabic and the Indic scripts.
+_MARKS = r"\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
+_WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{_MARKS}]){{1,40}}")
+# These bound a reranking's memory. A long question keeps its end.
+_QUESTION_WORDS, _PASSAGE_WORDS = 96, 2048
+_WORDS_KEPT = 1 << 16
+
+
+def words_of(text: str) -> list[str]:
+    return _WORD.findall(unicodedata.normalize("NFKC", text))
+
+
+class Lexicon:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokens = lru_cache(_WORDS_KEPT)(lambda word: tokenizer.ids(f" {word}") or [0])
+
+    def request(self, questions: Iterable[str], passages: Iterable[str]) -> node.RerankRequest:
+        """Without case, which a model's tokens would tell apart."""
+        known: dict[str, int] = {}
+
+        def indices(words: Sequence[str]) -> node.Indices:
+            return node.Indices(indices=[known.setdefault(word, len(known)) for word in words])
+
+        asked = [indices(words_of(text.casefold())[-_QUESTION_WORDS:]) for text in questions]
+        read = [indices(words_of(text.casefold())[:_PASSAGE_WORDS]) for text in passages]
+        tokens = list(map(self._tokens, known))
+        return node.RerankRequest(
+            word_lengths=map(len, tokens), word_token_ids=chain(*tokens), questions=asked, passages=read
+        )
