@@ -47,7 +47,8 @@ class Job:
     @property
     def stops(self) -> tuple[int, ...]:
         """The layers at which it routes."""
-        return self.router.layers if self.router else ()
+        memory = self.prompt.memory
+        return self.router.layers[: memory.routing_layers] if self.router and memory else ()
 
     @property
     def split(self) -> int:

@@ -24,6 +24,8 @@ class Memory:
     given: dict[int, list[Hit]]
     # The request's filter, as a bit per passage.
     allowed: bytes | None
+    # Only so many of the router's first layers route.
+    routing_layers: int | None
 
 
 @dataclass(frozen=True)
@@ -79,4 +81,5 @@ def _read_memory(message: node.Memory, length: int, model: Model) -> Memory:
         list(message.routing_indices),
         given,
         message.allowed if message.HasField("allowed") else None,
+        message.routing_layers or None,
     )

@@ -28,7 +28,7 @@ _SATURATION, _LENGTH_SHARE = 1.2, 0.75
 _WINDOW, _STRIDE = 16, 4
 _WEIGHTS = (0.4, 0.4, 0.2)
 # A passage's subject is in its first words, which are its title if it has one.
-_SUBJECT_WORDS = 4
+_SUBJECT_WORDS = (2, 4)
 _NAMED_WEIGHT = 0.4
 # Vocabularies list common tokens first, after the 256 bytes. A word of this much log-rank counts in full.
 _BYTES, _RARE = 256, 9.0
@@ -119,8 +119,9 @@ def _scores(matches: Tensor, weights: Tensor, passages: Tensor) -> Tensor:
 
 def _named(vectors: Tensor, rarity: Tensor, passages: Tensor, read: int, question: list[int]) -> Tensor:
     """How much of each passage's subject is in the one that was read, or in the question."""
-    subjects = passages[:, :_SUBJECT_WORDS]
+    subjects = passages[:, : max(_SUBJECT_WORDS)]
     known = _matches(vectors[subjects], vectors[[*passages[read].tolist(), *question]]).amax(2)
     having = torch.zeros(len(vectors), len(passages), device=vectors.device)
     having[passages, torch.arange(len(passages), device=vectors.device)[:, None]] = 1
-    return (_weights(having[subjects], rarity[subjects]) * known).sum(1)
+    shares = [_weights(having[subjects[:, :n]], rarity[subjects[:, :n]]) * known[:, :n] for n in _SUBJECT_WORDS]
+    return torch.stack([share.sum(1) for share in shares]).amax(0)

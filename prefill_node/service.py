@@ -171,8 +171,8 @@ class PrefillNode:
             self._require_bank(prompt.memory.bank)
         if prompt.memory and not prompt.memory.given:
             job.router = self._router(prompt.memory.bank)
-            if not set(prompt.memory.layers) <= set(job.router.layers):
-                raise InvalidArgument(f"only the router layers {list(job.router.layers)} can attend to memory")
+            if not set(prompt.memory.layers) <= set(job.stops):
+                raise InvalidArgument(f"only the router layers {list(job.stops)} can attend to memory")
         return job
 
     def _require_bank(self, bank: node.Bank) -> None:

@@ -306,7 +306,7 @@ class EncodeResponse(_message.Message):
     def __init__(self, failed: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed")
+    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed", "routing_layers")
     BANK_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +317,7 @@ class Memory(_message.Message):
     GIVEN_FIELD_NUMBER: _ClassVar[int]
     MAX_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    ROUTING_LAYERS_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -327,7 +328,8 @@ class Memory(_message.Message):
     given: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
     max_chunks: int
     allowed: bytes
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
+    routing_layers: int
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ..., routing_layers: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session")

@@ -200,7 +200,7 @@ class AskOptions:
     max_tokens: Annotated[int | None, count("The most tokens to generate. Default: 512.")] = None
     min_relevance: Annotated[
         float | None,
-        flag("Adapted: decline unless a passage has this share of the question. Default: 0.2.", min=0, max=1),
+        flag("Adapted: decline unless a passage has this share of the question. Default: 0.1 to 0.25.", min=0, max=1),
     ] = None
     max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (
         None

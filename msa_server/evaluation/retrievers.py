@@ -1,5 +1,6 @@
 """The baselines' rankings. Each gives, for every question, the indices of its best texts in order."""
 
+import logging
 from collections.abc import Sequence
 from importlib.util import find_spec
 
@@ -20,6 +21,7 @@ def bm25(texts: Sequence[str], questions: Sequence[str], depth: int) -> list[lis
     """The library's defaults: Lucene's formula, English stop words, no stemming."""
     import bm25s
 
+    logging.getLogger("bm25s").setLevel(logging.WARNING)
     corpus, asked = (bm25s.tokenize(list(each), return_ids=False, show_progress=False) for each in (texts, questions))
     if not any(corpus):
         raise InvalidArgument("the bank has no words for BM25 to index")
@@ -33,7 +35,9 @@ def dense(model: str, texts: Sequence[str], questions: Sequence[str], depth: int
     """By the cosine of mean-pooled states, as sentence-transformers computes it."""
     import torch
     from transformers import AutoModel, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
+    disable_progress_bar()
     try:
         tokenizer, encoder = AutoTokenizer.from_pretrained(model), AutoModel.from_pretrained(model)
     except (OSError, ValueError) as error:

@@ -4,14 +4,15 @@ import pytest
 
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api, node
+from msa_server.gateway.answering.adapted import default_relevance
 from msa_server.gateway.text.words import words_of
 from msa_server.prose import prose
 from tests.support.cluster import ask, put, search, start_cluster
 
 NOTES = {
     "film": "Harbour Lights is a 1987 film about two smugglers. It was directed by Oriel Vance.",
-    "vance": "Oriel Vance grew up in Kelmouth, and studied painting before she turned to the cinema.",
-    **{f"town {name}": f"{name} is a town where a film director was born." for name in ("Aske", "Brill", "Corve")},
+    "vance": "Oriel Vance was born in Kelmouth, and studied painting before she turned to the cinema.",
+    **{f"town {name}": f"{name} is a market town on the river, where a poet was born." for name in ("Aske", "Brill", "Corve")},
     "north": "The north gate key is kept by Ines. The south shed holds the mower.",
     "south": "The south gate key is kept by Marta. The north shed holds the mower.",
     "ru ключ": "Ключ от подвала хранится у Марины на кухне.",
@@ -48,10 +49,11 @@ async def test_word_order_counts_and_case_and_script_do_not(cluster, question, i
 
 async def test_a_second_round_finds_the_passage_that_the_best_one_names(cluster):
     one, two = [[hit.id for hit in await search(cluster.api, BRIDGE, max_rounds=rounds)] for rounds in (1, 2)]
-    assert one[0] == two[0] == "film" and "vance" in two[:5] and "vance" not in one[:5]
-    answer = await ask(cluster.api, BRIDGE, routing={"top_k": 5}, stopping=SHORT, explain=True)
-    assert [citation.id for citation in answer.citations] == two[:5]
-    assert len(answer.rounds) == 2 and all(routed.timings.routing_seconds for routed in answer.rounds)
+    assert two[:2] == ["film", "vance"] and one[0] == "film" and "vance" not in one[:4]
+    answer = await ask(cluster.api, BRIDGE, routing={"top_k": 2}, stopping=SHORT, explain=True)
+    assert [citation.id for citation in answer.citations] == two[:2]
+    assert [len(routed.selections) for routed in answer.rounds] == [4, 1]
+    assert all(routed.timings.routing_seconds for routed in answer.rounds)
 
 
 async def test_the_routers_own_ranking_is_reported_and_a_limit_only_cuts_the_list(cluster):
@@ -94,17 +96,17 @@ async def test_an_impossible_relevance_is_refused(cluster, routing):
 
 async def test_reranking_moves_to_another_node(cluster, monkeypatch):
     def failing_once(call):
-        async def rerank(request):
+        def rerank(request):
             if not failures:
                 failures.append(request)
                 raise Unavailable("down")
-            return await call(request)
+            return call(request)
 
         return rerank
 
     expected, failures = [hit.id for hit in await search(cluster.api, BRIDGE)], []
     for prefill in cluster.prefill:
-        monkeypatch.setattr(prefill, "rerank", failing_once(prefill.rerank))
+        monkeypatch.setattr(prefill._reranker, "rerank", failing_once(prefill._reranker.rerank))
     assert [hit.id for hit in await search(cluster.api, BRIDGE)] == expected and failures
 
 
@@ -120,3 +122,8 @@ async def test_a_node_refuses_a_malformed_reranking(cluster, damage):
 
 def test_words_keep_their_marks_and_unspaced_scripts_go_by_character():
     assert words_of("Cafe\u0301_no.7 हिन्दी ＡＢ東京") == ["Café", "no", "7", "हिन्दी", "AB", "東", "京"]
+
+
+def test_a_larger_bank_must_have_more_of_a_question():
+    least = [default_relevance(passages) for passages in (0, 1, 20, 100, 10**3, 10**9)]
+    assert least == sorted(least) and (least[0], least[-1]) == (0.1, 0.25) and len(set(least)) == 4

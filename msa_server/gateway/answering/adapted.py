@@ -1,5 +1,7 @@
 """Ask with an adapted checkpoint: find the best passages, then answer from them or say that there are none."""
 
+import math
+
 from msa_core.proto import api, node
 from msa_core.routing import Hit, round_of
 from msa_core.rpc.services import Stream
@@ -15,7 +17,8 @@ _SPARE_POSITIONS = 192
 _TURN_POSITIONS = 6
 # A passage scoring less than this share of the best one's only distracts a small model.
 _RIVAL_SHARE = 0.8
-_MIN_RELEVANCE = 0.2
+# The more passages there are, the more of any question one of them has by chance.
+_RELEVANCE_PER_DOUBLING, _RELEVANCE_BOUNDS = 0.032, (0.1, 0.25)
 _NOTHING_RELEVANT = "I found nothing in the documents that answers this."
 
 
@@ -70,7 +73,7 @@ class AdaptedLoop:
             return view.given_numbers, [round_of(given)]
         found = await retrieve(view, self._question, view.top_k, self._run.urgency())
         # Who fixes the number of passages, or of tokens as a load test does, wants the model to run.
-        default = 0 if view.top_k_is_callers or self._run.ignores_eos else _MIN_RELEVANCE
+        default = 0 if view.top_k_is_callers or self._run.ignores_eos else default_relevance(view.bank.passages)
         if found.relevance < (default if view.min_relevance is None else view.min_relevance):
             return None, found.rounds
         hits = found.hits
@@ -92,6 +95,11 @@ class AdaptedLoop:
                 usage.injected_tokens += tokens
                 passages.append(passage)
         return passages
+
+
+def default_relevance(passages: int) -> float:
+    least, most = _RELEVANCE_BOUNDS
+    return min(max(_RELEVANCE_PER_DOUBLING * math.log2(max(1, passages)), least), most)
 
 
 async def answer_prompt(view: View, question: Question, passages: list[Passage]) -> node.Prompt:

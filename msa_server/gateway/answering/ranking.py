@@ -40,12 +40,13 @@ async def rank_native(view: View, question: Question, count: int) -> tuple[list[
 
 
 async def rank_adapted(
-    view: View, readings: Sequence[Reading], count: int, urgency: node.Urgency | None
+    view: View, readings: Sequence[Reading], count: int, urgency: node.Urgency | None, layers: int | None = None
 ) -> tuple[list[Hit], api.Round]:
-    """An untrained model gains nothing from memory while it routes, so it reads the bare text."""
+    """With the router's first so many layers. An untrained model gains nothing from memory, so it reads bare text."""
     prompts = [await view.prompt(token_ids, range(len(token_ids))) for token_ids, _ in readings]
     for prompt in prompts:
         prompt.memory.ClearField("layers")
+        prompt.memory.routing_layers = layers or 0
     return await _rank(view, prompts, [weight for _, weight in readings], count, urgency)
 
 

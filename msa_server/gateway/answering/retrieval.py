@@ -19,6 +19,8 @@ _ROUTER_WEIGHT = 0.2
 _ANSWERED = 0.8
 # That round reads so much of it, after the question.
 _HOP_TOKENS = 256
+# Names are what it looks for, and the first router layer finds them with a fraction of the scan.
+_HOP_LAYERS = 1
 # What it finds ranks by its score there times this, as a share of the best passage's.
 _HOP_WEIGHT = 1.2
 
@@ -66,7 +68,7 @@ async def _hop(
     context, asked = view.context, readings[0].token_ids
     room = context.checkpoint.max_positions - len(context.templates.memory_prefix) - len(asked)
     read = context.tokenizer.ids(f"\n{passages[first].titled}")[: min(_HOP_TOKENS, room)]
-    routed, routing = await rank_adapted(view, [Reading(asked + read)], _CANDIDATES, urgency)
+    routed, routing = await rank_adapted(view, [Reading(asked + read)], _CANDIDATES, urgency, _HOP_LAYERS)
     passages = passages | await view.passages([hit.number for hit in routed if hit.number not in passages])
     matches, _ = await _match(view, readings, list(passages.values()), list(passages).index(first))
     del matches[first]

@@ -6,6 +6,7 @@ import { byId, element, note } from "./dom.js";
 import { showRouting } from "./rounds.js";
 
 const UNFINISHED = {
+  nothing_relevant: "no passage has enough of the question's words",
   length: "the answer was cut short",
   no_answer: "the model ended without an answer",
   max_rounds: "no answer within the most rounds allowed",
