@@ -55,7 +55,7 @@ class Exam:
     def ranks(self, scores: Tensor) -> Tensor:
         """From 1. A tie counts against it."""
         positive = scores.masked_fill(~self._wanted, -torch.inf).amax(1, keepdim=True)
-        return (~(scores < positive) & ~self._wanted).sum(1) + 1
+        return torch.sum(~(scores < positive) & ~self._wanted, 1) + 1
 
     def trial(self, name: str, matrices: Mapping[int, Tensor]) -> api.RouterTrial:
         ranks = self.ranks(torch.stack([self.scores(*self.states(*entry)) for entry in matrices.items()]).mean(0))

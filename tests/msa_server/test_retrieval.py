@@ -12,7 +12,7 @@ from tests.support.cluster import ask, put, search, start_cluster
 NOTES = {
     "film": "Harbour Lights is a 1987 film about two smugglers. It was directed by Oriel Vance.",
     "vance": "Oriel Vance was born in Kelmouth, and studied painting before she turned to the cinema.",
-    **{f"town {name}": f"{name} is a market town on the river, where a poet was born." for name in ("Aske", "Brill", "Corve")},
+    **{name: f"{name} is the town in which the river rises." for name in ("Aske", "Brill", "Corve")},
     "north": "The north gate key is kept by Ines. The south shed holds the mower.",
     "south": "The south gate key is kept by Marta. The north shed holds the mower.",
     "ru ключ": "Ключ от подвала хранится у Марины на кухне.",

@@ -44,7 +44,7 @@ async def imported(client, name, data):
 async def test_a_better_router_takes_over_while_the_bank_answers_and_a_worse_one_does_not(cluster, monkeypatch):
     await put(cluster.api, tiny.CORPUS, "poor", **POOR)
     before, old = await scores(cluster.api, bank="poor"), await bank_status(cluster.api, "poor")
-    began, gate = hold(monkeypatch, cluster.prefill[0], "encode")
+    began, gate = hold(monkeypatch, cluster.gateway.context.nodes, "encode")
     adapting = asyncio.create_task(adapt(cluster.api, "poor", train=True))
     await asyncio.wait_for(began.wait(), 60)
     assert await scores(cluster.api, bank="poor") == pytest.approx(before, abs=1e-4)
