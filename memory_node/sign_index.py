@@ -21,9 +21,10 @@ _GROUP = 16
 # The shares of the dimensions, from the largest down, that get a first and a second vote.
 _VOTES = (0.4, 0.16)
 # Narrower keys still get the votes of this width.
-_NARROW = 112
-# A query's shortlist has so many chunks for each of its top-k, and at least this share of the tile.
-_PER_HIT, _SHARE = 32, 1 / 512
+_NARROW = 140
+# A query's shortlist has so many chunks for each of its top-k, and at least this share of the tile. Many
+# tokens get a few times that.
+_PER_HIT, _SHARE = 32, 1 / 384
 
 
 class SignIndex:
@@ -47,7 +48,7 @@ class SignIndex:
 
     def shortlist(self, layer: int, votes: ndarray, allowed: ndarray, top_k: int) -> ndarray:
         """The chunks worth scoring, in order. `votes` are from `votes_of`, and `allowed` from `mask_of`."""
-        wanted = int(max(_PER_HIT * top_k, _SHARE * self._chunks) / len(votes) ** 0.5) + top_k
+        wanted = int(max(_PER_HIT * top_k, _SHARE * self._chunks) * len(votes) ** 0.25)
         return (compiled if kernels() else in_numpy)(self._planes[layer, : allowed.shape[0]], votes, allowed, wanted)
 
 
@@ -66,21 +67,23 @@ def compiled(planes: ndarray, votes: ndarray, allowed: ndarray, wanted: int) -> 
 
 def in_numpy(planes: ndarray, votes: ndarray, allowed: ndarray, wanted: int) -> ndarray:
     visible = numpy.unpackbits(allowed, bitorder="little").astype(bool)
-    chosen = numpy.zeros_like(visible)
+    counts = numpy.zeros(len(visible), numpy.int16)
     for row in votes:
         flips = (row[:, None] % 2 * 255).astype(numpy.uint8)
         agreeing = (numpy.unpackbits(block[row // 2] ^ flips, 1, bitorder="little") for block in planes)
-        counts = numpy.concatenate([bits.sum(0, numpy.int16) for bits in agreeing])
-        chosen |= visible & (counts >= numpy.sort(counts[visible])[-wanted:].min(initial=len(row)))
-    return chosen.nonzero()[0].astype(numpy.int32)
+        counts = numpy.maximum(counts, numpy.concatenate([bits.sum(0, numpy.int16) for bits in agreeing]))
+    least = numpy.sort(counts[visible])[-wanted:].min(initial=votes.shape[1])
+    return (visible & (counts >= least)).nonzero()[0].astype(numpy.int32)
 
 
 def votes_of(rows: ndarray) -> ndarray:
     """For each of a query's rows: twice a dimension, plus 1 if the row is negative there."""
     dimensions = numpy.argsort(-numpy.abs(rows), 1)[:, _ranks(*rows.shape)]
-    votes: ndarray = (2 * dimensions + (rows[numpy.arange(len(rows))[:, None], dimensions] < 0)).astype(
-        numpy.int32, "C"
-    )
+    signs, places = numpy.take_along_axis(rows, dimensions, 1) < 0, numpy.arange(dimensions.shape[1])
+    # A short row can't score as high, so its last votes give way to pairs that cancel.
+    lengths = numpy.linalg.norm(rows, axis=1, keepdims=True)
+    idle = places[::-1] < 2 * numpy.rint(len(places) / 2 * (1 - lengths / max(lengths.max(), 1e-30)))
+    votes: ndarray = numpy.where(idle, places % 2, 2 * dimensions + signs).astype(numpy.int32, "C")
     votes.sort(1)
     return votes
 

@@ -12,7 +12,9 @@ from tests.support.tables import Table
 WIDTH = 96
 
 
-@pytest.mark.parametrize(("rows", "wanted", "share"), [(1, 100, 1), (3, 7, 0.5), (1, 500, 0.01), (2, 1, 0)])
+@pytest.mark.parametrize(
+    ("rows", "wanted", "share"), [(1, 100, 1), (3, 7, 0.5), (32, 50, 1), (1, 500, 0.01), (2, 1, 0)]
+)
 def test_the_kernel_shortlists_what_numpy_does(build, rows, wanted, share):
     if not build:
         pytest.skip("numpy is the oracle")
@@ -59,3 +61,15 @@ def test_the_index_follows_writes_deletes_and_filters(build, monkeypatch):
     size = indexed.nbytes
     indexed.purge(7)
     assert numbers(1, 7) == rest and indexed.nbytes < size
+
+
+def test_a_short_token_does_not_crowd_out_a_long_one(build, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(sign_index, "MIN_CHUNKS", 1000)
+    tokens, keys = torch.randn(2, WIDTH) * torch.tensor([[1], [0.1]]), torch.randn(6000, WIDTH)
+    keys[:4] += tokens[0]
+    keys[4:600] = tokens[1].sign()
+    table = Table(indexed=True)
+    table.put(keys.view(-1, 1, 1, WIDTH).unbind(), 0, 1)
+    [hits] = table.search(0, [Query(tokens.view(2, 1, 1, -1), 1, 4, Reductions("mean", "max", "max"))])
+    assert {hit.number for hit in hits} == {0, 1, 2, 3}
