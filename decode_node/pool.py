@@ -49,6 +49,12 @@ class Pool:
     def carry_out(self, transfer: Transfer) -> None:
         device = self.blocks.device
         match transfer:
+            case Fill(blocks, kv) if device.type == "cpu":
+                # numpy keeps to one thread. torch's others would take their cores from the prefill that is sending.
+                target, source = self.blocks.view(torch.uint8).numpy(), kv.view(torch.uint8).numpy()
+                whole, rest = divmod(len(source), self.block_size)
+                target[blocks[:whole]] = source[: len(source) - rest].reshape(whole, *target.shape[1:])
+                target[blocks[whole : whole + 1], :rest] = source[len(source) - rest :]
             case Fill(blocks, kv):
                 starts = torch.tensor(blocks, device=device)[:, None] * self.block_size
                 slots = (starts + torch.arange(self.block_size, device=device)).flatten()[: len(kv)]

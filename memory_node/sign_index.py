@@ -73,7 +73,7 @@ def in_numpy(planes: ndarray, votes: ndarray, allowed: ndarray, wanted: int) -> 
         agreeing = (numpy.unpackbits(block[row // 2] ^ flips, 1, bitorder="little") for block in planes)
         counts = numpy.maximum(counts, numpy.concatenate([bits.sum(0, numpy.int16) for bits in agreeing]))
     least = numpy.sort(counts[visible])[-wanted:].min(initial=votes.shape[1])
-    return (visible & (counts >= least)).nonzero()[0].astype(numpy.int32)
+    return numpy.flatnonzero(visible & (counts >= least)).astype(numpy.int32)
 
 
 def votes_of(rows: ndarray) -> ndarray:
