@@ -191,20 +191,22 @@ class Selections(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Mapping[int, Numbers]] = ...) -> None: ...
 
 class Routing(_message.Message):
-    __slots__ = ("top_k", "reductions", "selections", "allow_partial", "rerank", "min_relevance")
+    __slots__ = ("top_k", "reductions", "selections", "allow_partial", "rerank", "min_relevance", "highlight")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     SELECTIONS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_PARTIAL_FIELD_NUMBER: _ClassVar[int]
     RERANK_FIELD_NUMBER: _ClassVar[int]
     MIN_RELEVANCE_FIELD_NUMBER: _ClassVar[int]
+    HIGHLIGHT_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     reductions: Reductions
     selections: Selections
     allow_partial: bool
     rerank: bool
     min_relevance: float
-    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., rerank: _Optional[bool] = ..., min_relevance: _Optional[float] = ...) -> None: ...
+    highlight: bool
+    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., rerank: _Optional[bool] = ..., min_relevance: _Optional[float] = ..., highlight: _Optional[bool] = ...) -> None: ...
 
 class Hit(_message.Message):
     __slots__ = ("number", "score", "id")

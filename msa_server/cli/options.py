@@ -202,6 +202,7 @@ class AskOptions:
         float | None,
         flag("Adapted: decline unless a passage has this share of the question. Default: 0.1 to 0.25.", min=0, max=1),
     ] = None
+    highlight: Annotated[bool | None, flag("Adapted: repeat the best sentence before the question (default).")] = None
     max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (
         None
     )
@@ -224,7 +225,7 @@ class AskOptions:
 
     def request(self, question: str, bank: str) -> api.AskRequest:
         routing = self.routing.routing()
-        routing.MergeFrom(api.Routing(min_relevance=self.min_relevance))
+        routing.MergeFrom(api.Routing(min_relevance=self.min_relevance, highlight=self.highlight))
         if self.select is not None:
             routing.selections.CopyFrom(api.Selections(numbers=integers(self.select, "--select", 2**63 - 1)))
         return api.AskRequest(

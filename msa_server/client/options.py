@@ -44,6 +44,7 @@ class AskOptions(SearchOptions, total=False):
     top_k: int | None
     select: Sequence[int] | None
     min_relevance: float | None
+    highlight: bool | None
     max_injected_tokens: int | None
     session: str | None
     session_seconds: float | None
@@ -95,6 +96,7 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
                 allow_partial=options.get("allow_partial", False),
                 rerank=options.get("rerank"),
                 min_relevance=options.get("min_relevance"),
+                highlight=options.get("highlight"),
             ),
             max_rounds=options.get("max_rounds"),
             max_injected_tokens=options.get("max_injected_tokens"),

@@ -102,6 +102,7 @@ class Trial:
             request.CopyFrom(self.request)
             request.question, request.explain = self.cases[index].question, True
             if selections is not None:
+                request.routing.ClearField("highlight")
                 request.routing.selections.CopyFrom(api.Selections(numbers=selections[index]))
         async with aclosing(self.gateway.batch_ask(batch)) as responses:
             async for response in responses:

@@ -5,7 +5,7 @@ import pytest
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api, node
 from msa_server.gateway.answering.adapted import default_relevance
-from msa_server.gateway.text.words import words_of
+from msa_server.gateway.text.words import sentences_of, words_of
 from msa_server.prose import prose
 from tests.support.cluster import ask, put, search, start_cluster
 
@@ -62,6 +62,33 @@ async def test_the_routers_own_ranking_is_reported_and_a_limit_only_cuts_the_lis
     assert [hit.id for hit in response.router_hits] == [hit.id for hit in alone] != [hit.id for hit in response.hits]
     assert [hit.id for hit in await search(cluster.api, BRIDGE, limit=3)] == [hit.id for hit in response.hits[:3]]
     assert [hit.score for hit in response.hits] == sorted((hit.score for hit in response.hits), reverse=True)
+
+
+async def test_the_best_sentence_is_repeated_within_the_budget_and_the_citation_stays_whole(cluster):
+    async def repeats(**fields):
+        answer = await ask(cluster.api, "Who keeps the north gate key?", stopping=SHORT, **fields)
+        assert answer.citations[0].text == NOTES["north"]
+        return answer.transcript.count("The north gate key is kept by Ines."), answer.usage.injected_tokens
+
+    plain, tokens = await repeats(routing={"top_k": 1, "highlight": False})
+    again, more = await repeats(routing={"top_k": 1})
+    assert (plain, again) == (1, 2) and more > tokens
+    assert await repeats(routing={"top_k": 1}, max_injected_tokens=more - 1) == (1, tokens)
+    assert await repeats(routing={"selections": {"numbers": [list(NOTES).index("north")]}}) == (1, tokens)
+    with pytest.raises(InvalidArgument, match="highlight"):
+        await repeats(routing={"highlight": True, "rerank": False})
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["It is e.g. no. 7, in a\nwrapped line.", " Is it?", " Да."],
+        ["甲。", "乙？", "丙"],
+        ["# A", "\n\nB", "\n- c", "\n- d"],
+    ],
+)
+def test_sentences_end_at_their_marks_and_not_at_a_wrapped_line(sentences):
+    assert sentences_of("".join(sentences)) == [sentence.strip() for sentence in sentences]
 
 
 async def test_neither_round_leaves_the_filter(cluster):

@@ -1,12 +1,14 @@
 """Ask with an adapted checkpoint: find the best passages, then answer from them or say that there are none."""
 
 import math
+from dataclasses import replace
+from functools import cached_property
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, round_of
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.retrieval import retrieve
+from msa_server.gateway.answering.retrieval import best_sentence, retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer
@@ -41,12 +43,14 @@ class AdaptedLoop:
             return
 
         found = await self._view.passages(numbers)
-        passages = self._within_budget([found[number] for number in numbers if number in found])
+        passages = [found[n] for n in numbers if n in found and self._fits(found[n].titled, len(found))]
         if len(passages) < len(found):
             yield api.AskResponse(notice=f"only {len(passages)} of the {len(found)} best passages fit the prompt")
         for passage in passages:
             yield api.AskResponse(citation=citation_of(passage))
 
+        if passages and self._view.highlight:
+            passages[0] = await self._highlighted(passages[0], len(passages))
         prompt = await answer_prompt(self._view, self._question, passages)
         token_ids = [*prompt.prefix_ids, *prompt.token_ids]
         detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
@@ -81,20 +85,29 @@ class AdaptedLoop:
             hits = hits[:1] + [hit for hit in hits[1:] if hit.score >= _RIVAL_SHARE * hits[0].score]
         return [hit.number for hit in hits], found.rounds
 
-    def _within_budget(self, ranked: list[Passage]) -> list[Passage]:
-        """The best passages whose text fits both the request's cap and the model's context."""
+    async def _highlighted(self, passage: Passage, among: int) -> Passage:
+        """With its best sentence again at its end, next to the question, if there is room."""
+        with self._run.prefilling():
+            sentence = await best_sentence(self._view, self._question, passage)
+        again = f"\n\n{sentence}"
+        return (
+            replace(passage, text=passage.text.rstrip() + again) if sentence and self._fits(again, among) else passage
+        )
+
+    def _fits(self, text: str, passages: int) -> bool:
+        """Counts it as injected if it fits both the request's cap and the model's context."""
         context, usage = self._view.context, self._run.usage
-        asked = len(context.tokenizer.ids(self._question.flattened)) + _TURN_POSITIONS * len(self._question.history)
         # Each passage also takes a separator.
-        free = context.checkpoint.max_positions - asked - _SPARE_POSITIONS - 2 * len(ranked)
-        budget = min(self._question.max_injected_tokens, free)
-        passages = []
-        for passage in ranked:
-            tokens = len(context.tokenizer.ids(passage.titled))
-            if usage.injected_tokens + tokens <= budget:
-                usage.injected_tokens += tokens
-                passages.append(passage)
-        return passages
+        free = context.checkpoint.max_positions - self._asked_tokens - _SPARE_POSITIONS - 2 * passages
+        injected = usage.injected_tokens + len(context.tokenizer.ids(text))
+        if fits := injected <= min(self._question.max_injected_tokens, free):
+            usage.injected_tokens = injected
+        return fits
+
+    @cached_property
+    def _asked_tokens(self) -> int:
+        question = self._question
+        return len(self._view.context.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
 
 
 def default_relevance(passages: int) -> float:

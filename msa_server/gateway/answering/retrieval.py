@@ -10,6 +10,7 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import Reading, rank_adapted, rank_native, readings_of
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.text.templates import Passage
+from msa_server.gateway.text.words import sentences_of
 
 # So many of the router's best are reranked in each round.
 _CANDIDATES = 64
@@ -23,6 +24,7 @@ _HOP_TOKENS = 256
 _HOP_LAYERS = 1
 # What it finds ranks by its score there times this, as a share of the best passage's.
 _HOP_WEIGHT = 1.2
+_SENTENCES = 256
 
 
 @dataclass
@@ -48,7 +50,7 @@ async def retrieve(view: View, question: Question, count: int, urgency: node.Urg
     if not passages:
         return Found(routed[:count], [routing], routed[:count], bool(routed))
 
-    matches, coverage = await _match(view, readings, list(passages.values()))
+    matches, coverage = await _match(view, readings, _texts(passages))
     scores = {n: _ROUTER_WEIGHT * score + (1 - _ROUTER_WEIGHT) * matches.get(n, 0) for n, score in routed}
     [first] = best([(Hit(number, scores[number]) for number in passages)], 1)
     found = Found([], [routing], routed[:count], max(coverage.values()))
@@ -61,6 +63,16 @@ async def retrieve(view: View, question: Question, count: int, urgency: node.Urg
     return found
 
 
+async def best_sentence(view: View, question: Question, passage: Passage) -> str:
+    """Empty if the passage has only one, or none that matches."""
+    sentences = dict(enumerate(sentences_of(passage.text)[:_SENTENCES]))
+    if len(sentences) < 2:
+        return ""
+    scores, _ = await _match(view, readings_of(view, question), sentences)
+    [(index, score)] = best([map(Hit._make, scores.items())], 1)
+    return sentences[index] if score > 0 else ""
+
+
 async def _hop(
     view: View, readings: Sequence[Reading], passages: dict[int, Passage], first: int, urgency: node.Urgency | None
 ) -> tuple[dict[int, float], api.Round]:
@@ -70,22 +82,26 @@ async def _hop(
     read = context.tokenizer.ids(f"\n{passages[first].titled}")[: min(_HOP_TOKENS, room)]
     routed, routing = await rank_adapted(view, [Reading(asked + read)], _CANDIDATES, urgency, _HOP_LAYERS)
     passages = passages | await view.passages([hit.number for hit in routed if hit.number not in passages])
-    matches, _ = await _match(view, readings, list(passages.values()), list(passages).index(first))
+    matches, _ = await _match(view, readings, _texts(passages), list(passages).index(first))
     del matches[first]
     return matches, routing
 
 
+def _texts(passages: dict[int, Passage]) -> dict[int, str]:
+    return {number: passage.titled for number, passage in passages.items()}
+
+
 async def _match(
-    view: View, readings: Sequence[Reading], passages: Sequence[Passage], read: int | None = None
+    view: View, readings: Sequence[Reading], texts: dict[int, str], read: int | None = None
 ) -> tuple[dict[int, float], dict[int, float]]:
-    """By number: the reranker's score, weighted over the readings, and the coverage of the best one."""
+    """By key: the reranker's score, weighted over the readings, and the coverage of the best one."""
     context, weights = view.context, [weight for _, weight in readings]
     questions = [context.tokenizer.decode(token_ids) for token_ids, _ in readings]
-    request = await asyncio.to_thread(context.templates.lexicon.request, questions, [p.titled for p in passages])
+    request = await asyncio.to_thread(context.templates.lexicon.request, questions, texts.values())
     request.MergeFrom(node.RerankRequest(fingerprint=view.bank.fingerprint.to_proto(), read=read))
     matches = (await context.nodes.rerank(request)).matches
     scores, coverage = {}, {}
-    for at, passage in enumerate(passages):
-        scores[passage.number] = sum(m.scores[at] * w for m, w in zip(matches, weights, strict=True)) / sum(weights)
-        coverage[passage.number] = max(m.coverage[at] for m in matches)
+    for at, key in enumerate(texts):
+        scores[key] = sum(m.scores[at] * w for m, w in zip(matches, weights, strict=True)) / sum(weights)
+        coverage[key] = max(m.coverage[at] for m in matches)
     return scores, coverage

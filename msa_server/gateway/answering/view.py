@@ -37,6 +37,7 @@ class View:
     rerank: bool = True
     # None unless the request set it.
     min_relevance: float | None = None
+    highlight: bool = True
     # Those that it has gone without so far.
     missing_shards: set[int] = field(default_factory=set)
 
@@ -157,7 +158,7 @@ def _reference(passage: Passage) -> dict[str, Any]:
     return place | {"text": passage.text, "title": passage.title, "metadata": passage.metadata or None}
 
 
-def _ranking(routing: api.Routing, native: bool) -> tuple[bool, float | None]:
+def _ranking(routing: api.Routing, native: bool) -> tuple[bool, float | None, bool]:
     rerank = routing.rerank if routing.HasField("rerank") else not native
     least = routing.min_relevance if routing.HasField("min_relevance") else None
     if least is not None and not 0 <= least <= 1:
@@ -166,7 +167,10 @@ def _ranking(routing: api.Routing, native: bool) -> tuple[bool, float | None]:
         raise InvalidArgument("rerank and min_relevance are for adapted checkpoints; a native one chooses for itself")
     if least and not rerank:
         raise InvalidArgument("min_relevance needs reranking, which is what measures it")
-    return rerank, least
+    if routing.highlight and (not rerank or routing.HasField("selections")):
+        raise InvalidArgument("highlight needs an adapted checkpoint's reranking, which is what finds the sentence")
+    highlight = routing.highlight if routing.HasField("highlight") else rerank and not routing.HasField("selections")
+    return rerank, least, highlight
 
 
 def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:

@@ -1,4 +1,4 @@
-"""Texts as words, for reranking and for made-up questions."""
+"""Texts as words and sentences, for reranking and for made-up questions."""
 
 import re
 import unicodedata
@@ -14,6 +14,7 @@ UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\u
 # Marks that \w leaves out: accents, and the vowels of Hebrew, Arabic and the Indic scripts.
 _MARKS = r"\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 _WORD = re.compile(rf"[{UNSPACED}]|(?:[^\W_{UNSPACED}]|[{_MARKS}]){{1,40}}")
+_SENTENCE_END = re.compile(r"(?<=[.!?\u061f\u0964])\s+(?![\sa-z0-9])|(?<=[\u3002\uff01\uff1f])|\n\s*\n|\n(?=[-*#|] )")
 # These bound a reranking's memory. A long question keeps its end.
 _QUESTION_WORDS, _PASSAGE_WORDS = 96, 2048
 _WORDS_KEPT = 1 << 16
@@ -21,6 +22,11 @@ _WORDS_KEPT = 1 << 16
 
 def words_of(text: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", text))
+
+
+def sentences_of(text: str) -> list[str]:
+    """A line break ends one only before another, a list's item, a heading or a table's row: prose may be wrapped."""
+    return [sentence for part in _SENTENCE_END.split(text) if (sentence := part.strip())]
 
 
 class Lexicon:
