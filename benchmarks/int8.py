@@ -12,7 +12,6 @@ from torch import Tensor
 from benchmarks.timing import SMOL
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import node
-from msa_core.rpc.tensors import TensorReader
 from msa_core.sampling import Sampling, Stopping
 from msa_core.settings import NodeSettings
 from msa_server.gateway.service import Gateway
@@ -31,14 +30,13 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
         prompt=node.Prompt(token_ids=token_ids[:PROMPT_TOKENS]),
         sampling=Sampling().to_proto(),
         stopping=one.to_proto(),
-        append_tokens=STEPS + 1,
-        return_logits=True,
+        report=node.Report(logits=True),
     )
     async with gateway.context.nodes.generate(start) as generation:
         await anext(generation.tokens())
         for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
             await generation.rewind(keep, [token], one)
-            rows += TensorReader().feed((await anext(generation.tokens())).logits)
+            rows.append(torch.tensor(list((await anext(generation.tokens())).scores.logits)))
     return torch.stack(rows)
 
 

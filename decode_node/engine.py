@@ -7,54 +7,38 @@ the pool, one step at a time.
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import islice, zip_longest
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 
+import torch
 from torch import Tensor
 
+from decode_node.choosing import Row, choose, rows_of
+from decode_node.draft_model import DraftModel
 from decode_node.pool import Pool
+from decode_node.request import Request
 from decode_node.runner import forward
-from decode_node.speculation import Lookup, StepCosts
+from decode_node.speculation import Speculation
 from msa_core.blocks import BlockManager
 from msa_core.errors import Exhausted, InvalidArgument
 from msa_core.model.loader import Model
 from msa_core.policy import PREFILL_FIRST_SECONDS, Policy
 from msa_core.proto import api, node
 from msa_core.residency import Residency, Transfer
-from msa_core.rpc.tensors import frames_of
-from msa_core.sampler import sample
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling import Stopping
 from msa_core.scheduler import Limits, Scheduler
-from msa_core.sequence import Finish, Sequence, State, Work
+from msa_core.sequence import Sequence, State, Work
 from msa_core.settings import NodeSettings
 from msa_core.sizing import step_tokens
 from msa_core.worker import Worker
 
-_REASONS = {None: None, Finish.STOP: api.FINISH_REASON_STOP, Finish.LENGTH: api.FINISH_REASON_LENGTH}
-
-
-@dataclass(eq=False)
-class Request:
-    sequence: Sequence
-    sampling: Sampling
-    # Of the first token after the prompt.
-    first_position: int
-    lookup: Lookup
-    return_logits: bool = False
-    # As in its Start, and the tokens that wait for that.
-    stream_tokens: int = 0
-    unsent: list[node.Token] = field(default_factory=list)
-    # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
-    admitted: asyncio.Event = field(default_factory=asyncio.Event)
-    supplied: asyncio.Event = field(default_factory=asyncio.Event)
-    # Bounded by the sequence's room, so the loop never waits for a reader. None wakes the reader.
-    outbox: asyncio.Queue[node.GenerateResponse | Exception | None] = field(default_factory=asyncio.Queue)
-
 
 class Engine:
     def __init__(self, model: Model, settings: NodeSettings, worker: Worker) -> None:
-        self.pool = pool = Pool(model, settings)
+        if settings.draft_model and not settings.speculation:
+            raise InvalidArgument("--draft-model is of no use with --no-speculation")
+        draft_model = DraftModel(settings.draft_model, model, settings) if settings.draft_model else None
+        self.pool = pool = Pool(model, settings)  # It takes what the weights leave.
         self.policy = Policy.named(settings.scheduling)
         self.stats = api.EngineStats()
         watermark, prefill_first = int(settings.kv_watermark * pool.total), self.policy is Policy.PREFILL_FIRST
@@ -63,20 +47,24 @@ class Engine:
             Limits(step_tokens(model, settings), watermark=watermark, prefill_first=prefill_first),
         )
         self._model = model
-        self._costs = StepCosts() if settings.speculation else None
+        self._speculation = Speculation(draft_model, worker) if settings.speculation else None
         self._max_waiting = settings.max_waiting
         self._worker = worker
         self._requests: dict[Sequence, Request] = {}
         self._wake = asyncio.Event()
 
     @contextlib.contextmanager
-    def holding(self, request: Request) -> Iterator[None]:
-        """The request is queued, and then holds its blocks, for exactly as long as the block runs."""
+    def holding(self, request: Request, parent: Request | None = None) -> Iterator[bool]:
+        """The request is queued, and then holds its blocks, for exactly as long as the block runs.
+
+        Yields True if it has its parent's blocks instead, and so needs no prefill.
+        """
         sequence = request.sequence
         try:
             if len(self.scheduler.waiting) >= self._max_waiting:
                 raise Exhausted(f"a decode node has {self._max_waiting} requests waiting, which is its limit", 1.0)
-            self.scheduler.add(sequence)
+            if not (forked := bool(parent and self.scheduler.fork(parent.sequence, sequence))):
+                self.scheduler.add(sequence)
         except (InvalidArgument, Exhausted):
             self.stats.requests_refused += 1
             raise
@@ -84,7 +72,7 @@ class Engine:
         try:
             self._admit(self.scheduler.admit())
             self.stats.requests_delayed += sequence.state is State.ABSENT
-            yield
+            yield forked
         finally:
             del self._requests[sequence]
             self.scheduler.remove(sequence)
@@ -103,27 +91,24 @@ class Engine:
         request.supplied.set()
         self._wake.set()
 
-    def emit(self, request: Request, tokens: list[node.Token], draft: Iterable[int] = ()) -> int:
-        """Records and sends sampled tokens, as far as the first that the draft didn't foresee. Returns how many it did.
+    def begin(self, request: Request, prefilled: node.Prefilled, first: node.Token | None) -> None:
+        """Its KV has arrived for the first time. `first` follows the prompt, unless it came with tokens."""
+        self.arrived(request)
+        prefilled.room = request.sequence.room
+        request.outbox.put_nowait(node.GenerateResponse(prefilled=prefilled))
+        if first:
+            request.emit([first])
 
-        The prefill node's first token starts the decoding.
-        """
-        sequence, unsent, accepted = request.sequence, request.unsent, 0
-        for token, guess in zip_longest(tokens, draft):
-            if reason := _REASONS[sequence.append(token.id)]:
-                token.finish_reason = reason
-            request.lookup.append(token.id)
-            unsent.append(token)
-            if token.id != guess or sequence.finished:
-                break
-            accepted += 1
-        if len(unsent) >= request.stream_tokens or len(unsent) == sequence.generated == 1 or sequence.finished:
-            # Logits are too large to share a message.
-            together = request.stream_tokens and not request.return_logits
-            for *earlier, last in [unsent] if together else ([token] for token in unsent):
-                request.outbox.put_nowait(node.GenerateResponse(token=last, earlier=earlier))
-            unsent.clear()
-        return accepted
+    async def first_token(self, request: Request, state: Collection[float]) -> node.Token:
+        """From the prompt's last hidden state."""
+        decoder, row = self._model.decoder, Row(request, request.first_position, [])
+        if len(state) != decoder.config.hidden_size:
+            raise InvalidArgument(f"a hidden state of {len(state)} numbers doesn't fit this model")
+
+        def step() -> node.Token:
+            return choose(decoder, torch.tensor([list(state)], dtype=decoder.dtype, device=decoder.device), [row])[0]
+
+        return await self._worker.run(step)
 
     async def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         self._model.checkpoint.require_tokens(token_ids)
@@ -140,46 +125,40 @@ class Engine:
         while True:
             await self._wake.wait()
             await self._worker.prompts.give_way(PREFILL_FIRST_SECONDS)
+            if self._speculation:
+                await self._speculation.prepare(self._requests.values())
             self._admit(scheduler.make_way())
             batch = [(work, self._requests[work.sequence]) for work in self._with_drafts(scheduler.schedule())]
             transfers, scheduler.residency.transfers = scheduler.residency.transfers, []
             self._wake.clear()
             if not transfers and not batch:
                 continue
+            rows = [row for work, request in batch for row in rows_of(work, request)]
             try:
-                self._conclude(batch, await self._worker.run(self._step, transfers, batch))
+                self._conclude(batch, await self._worker.run(self._step, transfers, batch, rows))
             except Exception as error:
                 # If a transfer failed, nothing in the pool can be trusted.
                 self._fail(list(self._requests) if transfers else [work.sequence for work, _ in batch], error)
             self._wake.set()
 
     def _with_drafts(self, batch: list[Work]) -> list[Work]:
-        if not self._costs:
+        if not self._speculation:
             return batch
-        odds = self._costs.least_odds(len(batch))
-        return self.scheduler.extend(batch, [self._requests[work.sequence].lookup.draft(odds) for work in batch])
+        return self.scheduler.extend(batch, self._speculation.drafts([self._requests[w.sequence] for w in batch]))
 
-    def _step(self, transfers: list[Transfer], batch: list[tuple[Work, Request]]) -> list[node.Token]:
-        """A token for each row of `forward`. Empties `transfers` once they are done."""
+    def _step(self, transfers: list[Transfer], batch: list[tuple[Work, Request]], rows: list[Row]) -> list[node.Token]:
+        """A token for each row. Empties `transfers` once they are done."""
         for transfer in transfers:
             self.pool.carry_out(transfer)
         transfers.clear()
         if not batch:
             return []
-        began = time.perf_counter()
-        logits = forward(self._model, self.pool, [w for w, _ in batch], [r.first_position for _, r in batch])
-        rows = [
-            (request, request.first_position + work.start + len(work.token_ids) + i)
-            for work, request in batch
-            for i in range(1 + len(work.draft))
-        ]
-        tokens = sample(logits, [request.sampling for request, _ in rows], [position for _, position in rows])
-        if self._costs and all(len(work.token_ids) == 1 for work, _ in batch):
-            self._costs.observe(len(rows), time.perf_counter() - began)
-        return [
-            node.Token(id=token, logits=frames_of(logits[row]) if request.return_logits else None)
-            for row, (token, (request, _)) in enumerate(zip(tokens, rows, strict=True))
-        ]
+        began, works, requests = time.perf_counter(), [w for w, _ in batch], [r for _, r in batch]
+        positions, adapters = [r.first_position for r in requests], [r.adapter for r in requests]
+        tokens = choose(self._model.decoder, forward(self._model, self.pool, works, positions, adapters), rows)
+        if self._speculation and all(len(work.token_ids) == 1 for work in works):
+            self._speculation.costs.observe(len(rows), time.perf_counter() - began)
+        return tokens
 
     def _conclude(self, batch: list[tuple[Work, Request]], tokens: list[node.Token]) -> None:
         self.stats.steps += bool(batch)
@@ -188,7 +167,7 @@ class Engine:
         for work, request in batch:
             own = list(islice(remaining, 1 + len(work.draft)))
             if not work.stale:
-                accepted = self.emit(request, own, work.draft) if work.samples else 0
+                accepted = request.emit(own, work.draft) if work.samples else 0
                 self.scheduler.computed(work, accepted)
                 self.stats.draft_tokens += len(work.draft)
                 self.stats.accepted_tokens += accepted

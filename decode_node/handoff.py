@@ -4,11 +4,12 @@ import time
 from collections import OrderedDict
 from contextlib import aclosing
 
-from decode_node.engine import Engine, Request
+from decode_node.engine import Engine
+from decode_node.request import Request
 from msa_core.caching.keys import selections_of
 from msa_core.errors import Unavailable
 from msa_core.model.loader import Model
-from msa_core.proto import node
+from msa_core.proto import api, node
 from msa_core.routing import pin_selections
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.tensors import TensorReader
@@ -30,29 +31,36 @@ class Handoff:
             uuid = prompt.memory.bank.uuid
             request.sequence.keys.select(selections_of(prompt.memory.given), lambda key: self._sizes.get((uuid, key)))
 
-    async def supply(self, request: Request, start: node.Start) -> None:
+    async def supply(self, request: Request, start: node.Start, forked: bool) -> None:
         """Runs for the request's whole life."""
         prompt = node.Prompt()
         prompt.CopyFrom(start.prompt)
-        call = node.PrefillRequest(prompt=prompt, urgency=start.urgency, return_logits=start.return_logits)
-        began = time.perf_counter()
-        await request.admitted.wait()
-        waited = time.perf_counter() - began
-        last = await self._pull(request, start.prefill_address, call)
-        last.prefilled.queue_seconds += waited
-        self._model.checkpoint.require_tokens([last.token.id])
-        self._learn(request, prompt, last.prefilled)
-        request.outbox.put_nowait(node.GenerateResponse(prefilled=last.prefilled))
-        self._engine.arrived(request)
-        self._engine.emit(request, [last.token])
-
-        pin_selections(prompt, last.prefilled.round)
+        if not forked:
+            pin_selections(prompt, await self._begin(request, start))
         prompt.ClearField("session")
         while True:
             call = node.PrefillRequest(prompt=prompt, urgency=start.urgency)
             call.urgency.begun = True
             await self._pull(request, start.prefill_address, call)
             self._engine.arrived(request)
+
+    async def _begin(self, request: Request, start: node.Start) -> api.Round:
+        scored = start.prompt_logprobs if start.HasField("prompt_logprobs") else None
+        call = node.PrefillRequest(prompt=start.prompt, urgency=start.urgency, prompt_logprobs=scored)
+        began = time.perf_counter()
+        await request.admitted.wait()
+        waited = time.perf_counter() - began
+        last, first = await self._pull(request, start.prefill_address, call), None
+        last.prefilled.queue_seconds += waited
+        if not start.token_ids:
+            self._model.checkpoint.require_tokens([last.token.id])
+            first = (
+                await self._engine.first_token(request, last.state) if request.rules or request.report else last.token
+            )
+            request.state = last.state
+        self._learn(request, start.prompt, last.prefilled)
+        self._engine.begin(request, last.prefilled, first)
+        return last.prefilled.round
 
     async def _pull(self, request: Request, address: str, call: node.PrefillRequest) -> node.PrefillResponse:
         """Once the request has blocks, takes its KV layer by layer. Returns the last message."""

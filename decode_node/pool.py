@@ -1,14 +1,15 @@
-"""The KV pool: one tensor of blocks that all layers share, and the blocks that are swapped out of it."""
+"""The KV pool: blocks that all layers share, and those that are swapped out. Each rank stores its own heads."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from msa_core import pages
+from decode_node.store import Store
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.model.loader import Model
-from msa_core.quantization import SCALE_BYTES, quantize
+from msa_core.parallel.group import ByHead
+from msa_core.quantization import SCALE_BYTES
 from msa_core.residency import Copy, Fill, SwapIn, SwapOut, Transfer
 from msa_core.settings import NodeSettings
 from msa_core.sizing import cache_tokens, free_host_memory
@@ -21,50 +22,37 @@ class Pool:
     def __init__(self, model: Model, settings: NodeSettings) -> None:
         if settings.kv_dtype not in ("auto", "int8"):
             raise InvalidArgument(f"the KV dtype must be auto or int8, not {quoted(settings.kv_dtype)}")
-        decoder, self.block_size = model.decoder, model.attention.block_size
-        self.quantized, depth = settings.kv_dtype == "int8", decoder.config.depth
-        *heads, head_dim = decoder.config.slot_shape
-        slot = (*heads, head_dim + SCALE_BYTES * self.quantized)
-        dtype = torch.int8 if self.quantized else decoder.dtype
-        token_bytes = depth * math.prod(slot) * dtype.itemsize
+        decoder, config, self._group = model.decoder, model.decoder.config, model.share.group
+        self.block_size, self.quantized = model.share.attention.block_size, settings.kv_dtype == "int8"
+        self._slot = (2, config.kv_heads, config.head_dim + SCALE_BYTES * self.quantized)
+        self._dtype = torch.int8 if self.quantized else decoder.dtype
+        self.block_bytes = self.block_size * math.prod(self._slot) * self._dtype.itemsize
 
-        tokens = cache_tokens(model, settings, token_bytes)
-        swap_tokens = settings.swap_tokens
+        # Ranks on a CPU share its memory. Otherwise the first has the most heads, and the least room.
+        token_bytes = config.depth * self.block_bytes // self.block_size
+        heads = config.kv_heads if decoder.device.type == "cpu" else self._group.part.narrow(config).kv_heads
+        tokens, swap_tokens = (
+            cache_tokens(model, settings, token_bytes * heads // config.kv_heads),
+            settings.swap_tokens,
+        )
         if swap_tokens is None:
             swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // token_bytes)
-        self.total, self.swap_total = (math.ceil(count / self.block_size) * depth for count in (tokens, swap_tokens))
-        self.blocks = pages.empty((self.total, self.block_size, *slot), dtype, decoder.device)
-        if not self.blocks.is_cpu:  # flash-attn may read a page's unused slots, so they must not hold NaN.
-            self.blocks.zero_()
-        self._slots = self.blocks.flatten(0, 1)
-        self._swapped: dict[object, Tensor] = {}
+        self.total, self.swap_total = (math.ceil(n / self.block_size) * config.depth for n in (tokens, swap_tokens))
+        self.store = Store(model.share)
+        self._group.run(self.store.allocate, self.total, self.quantized)
 
     def holds(self, kv: Tensor) -> bool:
-        """True if these are slots as the pool keeps them."""
-        return kv.shape[1:] == self.blocks.shape[2:] and kv.dtype == self.blocks.dtype
-
-    def write(self, slots: Tensor, kv: Tensor) -> None:
-        self._slots.index_copy_(0, slots, quantize(kv) if self.quantized else kv)
+        """True if these are slots as the pool takes them, with all heads."""
+        return kv.shape[1:] == self._slot and kv.dtype == self._dtype
 
     def carry_out(self, transfer: Transfer) -> None:
-        device = self.blocks.device
+        run, store = self._group.run, self.store
         match transfer:
-            case Fill(blocks, kv) if device.type == "cpu":
-                # numpy keeps to one thread. torch's others would take their cores from the prefill that is sending.
-                target, source = self.blocks.view(torch.uint8).numpy(), kv.view(torch.uint8).numpy()
-                whole, rest = divmod(len(source), self.block_size)
-                target[blocks[:whole]] = source[: len(source) - rest].reshape(whole, *target.shape[1:])
-                target[blocks[whole : whole + 1], :rest] = source[len(source) - rest :]
             case Fill(blocks, kv):
-                starts = torch.tensor(blocks, device=device)[:, None] * self.block_size
-                slots = (starts + torch.arange(self.block_size, device=device)).flatten()[: len(kv)]
-                self._slots.index_copy_(0, slots, kv.to(device))
+                run(store.fill, blocks, ByHead(kv, self._slot[1]))
             case Copy(source, target):
-                self.blocks[target] = self.blocks[source]
+                run(store.copy, source, target)
             case SwapOut(sequence, blocks):
-                self._swapped[sequence] = self.blocks[blocks].cpu()
+                run(store.swap_out, id(sequence), blocks)
             case SwapIn(sequence, places, blocks):
-                saved = self._swapped.pop(sequence, None)
-                if blocks:
-                    assert saved is not None
-                    self.blocks[blocks] = saved[places].to(device)
+                run(store.swap_in, id(sequence), places, blocks)

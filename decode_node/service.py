@@ -1,21 +1,19 @@
 """The decode node's RPCs."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from weakref import WeakValueDictionary
 
-from decode_node.engine import Engine, Request
+from decode_node.engine import Engine
+from decode_node.grammar import Grammars
 from decode_node.handoff import Handoff
-from decode_node.speculation import Lookup
-from msa_core.caching.block_keys import BlockKeys
-from msa_core.caching.keys import Chain
-from msa_core.caching.retention import Session
+from decode_node.request import Request, read_request
 from msa_core.errors import InvalidArgument
 from msa_core.model.loader import Model
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Sampling, Stopping
-from msa_core.sequence import Sequence
+from msa_core.sampling import Stopping
 from msa_core.settings import NodeSettings
 from msa_core.tasks import running
 from msa_core.worker import Worker
@@ -27,9 +25,11 @@ class DecodeNode:
         self._model = model
         self._worker = worker
         self._handoff = Handoff(model, self.engine, peers)
+        self._grammars = Grammars(model.checkpoint)
+        self._by_handle: WeakValueDictionary[str, Request] = WeakValueDictionary()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
-        scheduler, block_bytes = self.engine.scheduler, self.engine.pool.blocks[0].nbytes
+        scheduler, block_bytes = self.engine.scheduler, self.engine.pool.block_bytes
         blocks = scheduler.blocks
         stats = api.EngineStats(
             cache_bytes=blocks.cached * block_bytes,
@@ -42,7 +42,7 @@ class DecodeNode:
         status = api.NodeStatus(
             role="decode",
             pid=os.getpid(),
-            problem=self._worker.problem,
+            problem=self._model.share.group.problem or self._worker.problem,
             device=str(self._model.decoder.device),
             kv_blocks_in_use=blocks.in_use,
             kv_blocks_total=blocks.total,
@@ -51,7 +51,10 @@ class DecodeNode:
             stats=stats,
         )
         return node.InfoResponse(
-            status=status, fingerprint=self._model.fingerprint.to_proto(), block_size=blocks.block_size
+            status=status,
+            fingerprint=self._model.fingerprint.to_proto(),
+            block_size=blocks.block_size,
+            adapters=self._model.share.adapters,
         )
 
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
@@ -64,23 +67,29 @@ class DecodeNode:
         return node.EvictResponse(found=keys is not None)
 
     async def generate(self, requests: AsyncIterator[node.GenerateRequest]) -> Stream[node.GenerateResponse]:
-        first = await anext(requests, None)
-        if first is None or not first.HasField("start"):
+        command = await anext(requests, None)
+        if command is None or not command.HasField("start"):
             raise InvalidArgument("Generate must begin with a Start")
-        request = self._read(first.start)
-        self._handoff.prepare(request, first.start.prompt)
+        start = command.start
+        request = await read_request(start, self._model, self.engine.policy, self._grammars)
+        self._handoff.prepare(request, start.prompt)
+        parent, first = await self._parent_of(request, start.parent)
+        if start.handle:
+            self._by_handle[start.handle] = request
 
-        async def reporting(work: Awaitable[None]) -> None:
+        async def reporting(work: Callable[[], Awaitable[None]]) -> None:
             try:
-                await work
+                await work()
                 request.outbox.put_nowait(None)
             except Exception as error:
                 request.outbox.put_nowait(error)
 
-        with self.engine.holding(request):
+        with self.engine.holding(request, parent) as forked:
+            if forked:
+                self.engine.begin(request, node.Prefilled(), first)
             async with (
-                running(reporting(self._handoff.supply(request, first.start))),
-                running(reporting(self._obey(request, requests))) as commands,
+                running(reporting(lambda: self._handoff.supply(request, start, forked))),
+                running(reporting(lambda: self._obey(request, requests))) as commands,
             ):
                 while not (request.outbox.empty() and commands.done() and request.sequence.finished):
                     event = await request.outbox.get()
@@ -89,29 +98,12 @@ class DecodeNode:
                     if event is not None:
                         yield event
 
-    def _read(self, start: node.Start) -> Request:
-        prompt, stopping, checkpoint = start.prompt, Stopping.from_proto(start.stopping), self._model.checkpoint
-        if start.append_tokens < 0 or prompt.memory.max_chunks < 0:
-            raise InvalidArgument("append_tokens and max_chunks can't be negative")
-        end, routers = prompt.first_position + len(prompt.token_ids), set(prompt.memory.layers)
-        checkpoint.require_positions(end)
-        if not routers <= set(range(checkpoint.depth)):
-            raise InvalidArgument(f"memory layers must be between 0 and {checkpoint.depth - 1}")
-        keys = BlockKeys(Chain.of(prompt), len(prompt.prefix_ids), end, checkpoint.depth, routers)
-        sequence = Sequence(
-            [keys.prompt_tokens + prompt.memory.max_chunks * (layer in routers) for layer in range(checkpoint.depth)],
-            # The last token is sampled but never fed, so it needs no position.
-            min(stopping.max_tokens + start.append_tokens, checkpoint.max_positions - end + 1),
-            stopping,
-            keys,
-            self.engine.policy.rank(start.urgency),
-            start.urgency.priority,
-            Session.from_proto(prompt.session),
-        )
-        checkpoint.require_tokens(prompt.token_ids)
-        lookup = Lookup(prompt.token_ids)
-        sampling = Sampling.from_proto(start.sampling)
-        return Request(sequence, sampling, end, lookup, start.return_logits, start.stream_tokens)
+    async def _parent_of(self, request: Request, handle: str) -> tuple[Request | None, node.Token | None]:
+        """The request to fork it from, if that is here, and its first token if it came with none."""
+        parent = self._by_handle.get(handle)
+        if parent is None or request.sequence.tokens:
+            return parent, None
+        return (parent, await self.engine.first_token(request, parent.state)) if parent.state else (None, None)
 
     async def _obey(self, request: Request, commands: AsyncIterator[node.GenerateRequest]) -> None:
         """Applies rewinds until the caller closes its side."""

@@ -1,61 +1,46 @@
-"""Guesses a request's next tokens by finding its last few earlier in its text. No tensors.
+"""Decides which guesses a step checks: the prompt's own continuation, or else a draft model's.
 
-An answer that quotes its passage goes on as the passage does. A step checks the guesses by sampling at each
-of them, and a sample depends only on the seed and the position, so guessing never changes the output.
+A step checks them by sampling at each, and a sample depends only on the seed and the position. So
+guessing never changes the output, nor its distribution.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
-_LONGEST_DRAFT = 12
-# How often a guess is right, by how many tokens matched before it, until a request shows otherwise.
-_FIRST_ODDS = (0.15, 0.3, 0.5, 0.7, 0.8, 0.9)
-_LEARNING_RATE = 0.15
+from decode_node.draft_model import DraftModel
+from decode_node.request import Request
+from msa_core.sequence import State
+from msa_core.worker import Worker
+
 # What one more token adds to a step of one token, until steps of several sizes have been timed.
 _FIRST_SHARE = 0.15
 _MEMORY = 0.98
 
 
-class Lookup:
-    """One request's tokens. It scores its own guess at every token, sent or not, so it knows when to resume."""
+class Speculation:
+    def __init__(self, draft_model: DraftModel | None, worker: Worker) -> None:
+        self.costs = StepCosts()
+        self._draft_model = draft_model
+        self._worker = worker
+        self._proposed: dict[Request, list[int]] = {}
 
-    def __init__(self, prompt: Iterable[int]) -> None:
-        # A character for each token, for the speed of `rfind`.
-        self._text = "".join(map(chr, prompt))
-        self._prompt_tokens = len(self._text)
-        self._odds = list(_FIRST_ODDS)
-        self._find()
+    async def prepare(self, requests: Collection[Request]) -> None:
+        """Before a step is scheduled, since nothing may come between that and the step."""
+        if self._draft_model:
+            running = [r for r in requests if r.sequence.state is State.RESIDENT and not r.sequence.finished]
+            odds = self.costs.least_odds(max(1, len(running)))
+            wanted = self._draft_model.seat(
+                requests, [r for r in running if _open(r) and not r.lookup.draft(odds)], odds
+            )
+            self._proposed = await self._worker.run(self._draft_model.propose, wanted) if wanted else {}
 
-    def rewrite(self, keep: int, token_ids: Iterable[int]) -> None:
-        self._text = self._text[: self._prompt_tokens + keep] + "".join(map(chr, token_ids))
-        self._find()
+    def drafts(self, batch: Collection[Request]) -> list[list[int]]:
+        odds = self.costs.least_odds(len(batch))
+        return [self._proposed.get(r) or (r.lookup.draft(odds) if _open(r) else []) for r in batch]
 
-    def append(self, token: int) -> None:
-        right = self._matched and self._text[self._next] == chr(token)
-        self._text += chr(token)
-        if self._matched:
-            self._odds[self._matched - 1] += _LEARNING_RATE * (right - self._odds[self._matched - 1])
-        if right and self._matched == len(self._odds):
-            self._next += 1
-        else:
-            self._find()
 
-    def draft(self, least_odds: float) -> list[int]:
-        """As long as the chance that all of it is right stays above `least_odds`."""
-        draft, odds = list[int](), 1.0
-        for character in self._text[self._next : self._next + _LONGEST_DRAFT] if self._matched else "":
-            odds *= self._odds[min(self._matched + len(draft), len(self._odds)) - 1]
-            if odds <= least_odds:
-                break
-            draft.append(ord(character))
-        return draft
-
-    def _find(self) -> None:
-        """The latest of the longest matches, and where the text goes on after it."""
-        text, self._matched, self._next = self._text, 0, len(self._text)
-        for length in range(1, len(self._odds) + 1):
-            if (start := text.rfind(text[-length:], 0, min(self._next, len(text) - 1))) < 0:
-                break
-            self._matched, self._next = length, start + length
+def _open(request: Request) -> bool:
+    """A grammar's parser would have to take wrong guesses back."""
+    return not (request.rules and request.rules.grammar)
 
 
 class StepCosts:

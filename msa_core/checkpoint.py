@@ -75,14 +75,14 @@ class Architecture:
                 folder = hub.cached(model, revision, ["config.json"])
             except Unavailable:
                 folder = hub.download(model, revision, ["config.json"])
-        return Architecture(_read_json(folder / "config.json"), model)
+        return Architecture(read_json(folder / "config.json"), model)
 
 
 class Checkpoint(Architecture):
     """A folder in Hugging Face layout."""
 
     def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
-        super().__init__(_read_json(folder / "config.json"), name)
+        super().__init__(read_json(folder / "config.json"), name)
         self.folder = folder
         self.revision = revision
         self.weight_files = _weight_files(folder)
@@ -99,14 +99,14 @@ class Checkpoint(Architecture):
             return cls(hub.cached(model, revision, _DOWNLOADS), model, revision)
         except (NotFound, Unavailable):
             # The config comes first, so that an unsupported model is refused before its weights load.
-            _require_architecture(_read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
+            _require_architecture(read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
             return cls(hub.download(model, revision, _DOWNLOADS, on_progress), model, revision)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
         path = self.folder / "generation_config.json"
         found: set[int] = set()
-        for config in (self.config, _read_json(path) if path.is_file() else {}):
+        for config in (self.config, read_json(path) if path.is_file() else {}):
             ids = config.get("eos_token_id")
             found.update([ids] if isinstance(ids, int) else ids or [])
         return frozenset(found)
@@ -147,11 +147,11 @@ def _require_architecture(config: dict[str, Any], name: str) -> None:
 def _weight_files(folder: Path) -> list[Path]:
     if not (folder / _INDEX).is_file():
         return [folder / "model.safetensors"]
-    names = {Path(name).name for name in _read_json(folder / _INDEX).get("weight_map", {}).values()}
+    names = {Path(name).name for name in read_json(folder / _INDEX).get("weight_map", {}).values()}
     return [folder / name for name in sorted(names)]
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:

@@ -24,6 +24,18 @@ def pick_device(name: str) -> torch.device:
     return torch.device(device.type, index)
 
 
+def pick_devices(names: str, ranks: int) -> list[torch.device]:
+    """One for each rank: those named, or else the one named and those that follow it."""
+    devices = [pick_device(name.strip()) for name in names.split(",")]
+    if len(devices) == 1:
+        [first] = devices
+        devices = [pick_device(f"{first.type}:{(first.index or 0) + rank}") for rank in range(ranks)]
+    kinds = {device.type for device in devices}
+    if len(devices) != ranks or (kinds != {"cpu"} and (len(kinds) > 1 or len(set(devices)) < ranks)):
+        raise InvalidArgument(f"{quoted(names)} isn't a device of its own for each of {ranks} rank(s)")
+    return devices
+
+
 def pick_dtype(name: str, stored: str, device: torch.device) -> torch.dtype:
     """`auto` is the checkpoint's `stored` precision where the device is fast at it, else float32."""
     if name != "auto":

@@ -85,6 +85,15 @@ class Residency:
             self._swap_in(sequence)
         return True
 
+    def share(self, parent: Sequence, child: Sequence, tokens: int) -> None:
+        """Gives the child the parent's blocks, as far as so many tokens. Whichever writes to one first copies it."""
+        child.keys, child.context, child.computed = parent.keys.fork(), list(parent.context), tokens
+        child.keys.rewrite(tokens, child.tokens[tokens:])
+        for table, published, slots in zip(parent.tables, parent.published, child.slots(tokens), strict=True):
+            child.tables.append(self.blocks.share(table[: self.blocks.blocks_for(slots)]))
+            child.published.append(min(published, slots // self.blocks.block_size))
+        parent.writable = 0
+
     def receive(self, sequence: Sequence, layer: int, slots: int, kv: Any) -> None:
         """Takes the slots that follow the layer's cached blocks, and gives back what was reserved beyond them."""
         table, cached = sequence.tables[layer], sequence.published[layer]

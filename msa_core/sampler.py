@@ -21,13 +21,15 @@ def sample(logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int
 def _draw(logits: Tensor, settings: list[Sampling], positions: list[int]) -> Tensor:
     vocabulary = logits.shape[1]
     columns = [
-        (max(s.temperature, 1e-6), s.top_k or vocabulary, s.top_p, s.draw(position))
+        (max(s.temperature, 1e-6), s.top_k or vocabulary, s.top_p, s.min_p, s.draw(position))
         for s, position in zip(settings, positions, strict=True)
     ]
-    temperature, top_k, top_p, uniform = torch.tensor(columns, device=logits.device).T[:, :, None]
+    temperature, top_k, top_p, min_p, uniform = torch.tensor(columns, device=logits.device).T[:, :, None]
     scaled = logits / temperature
     if rows := [row for row, s in enumerate(settings) if s.top_k or s.top_p < 1]:  # Only these need the costly sort.
         scaled[rows] = _truncate(scaled[rows], top_k[rows], top_p[rows])
+    if any(s.min_p for s in settings):
+        scaled.masked_fill_(scaled - scaled.amax(-1, keepdim=True) < min_p.log(), -torch.inf)
 
     # The draw walks the tokens in vocabulary order: in ranked order, rounding that swaps two
     # near-equal tokens would change the result, and rounding depends on the batch.

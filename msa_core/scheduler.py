@@ -12,7 +12,7 @@ from operator import attrgetter
 from msa_core.errors import InvalidArgument
 from msa_core.residency import Residency
 from msa_core.sampling import Stopping
-from msa_core.sequence import Sequence, State, Work
+from msa_core.sequence import Sequence, State, Work, common_length
 
 _BY_RANK = attrgetter("rank")
 
@@ -40,10 +40,10 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queues it for now or later, or refuses what could never run."""
-        if self.residency.needed(sequence, 1) > self.blocks.total:
+        if self.residency.needed(sequence, tokens := len(sequence.tokens) + 1) > self.blocks.total:
             pool = self.blocks.total // len(sequence.context) * self.blocks.block_size
             raise InvalidArgument(
-                f"the prompt and its memory need up to {max(sequence.context) + 1} tokens of KV cache, "
+                f"the prompt and its memory need up to {max(sequence.context) + tokens} tokens of KV cache, "
                 f"and the decode pool holds {pool}; raise --kv-tokens"
             )
         insort(self.waiting, sequence, key=_BY_RANK)
@@ -92,7 +92,9 @@ class Scheduler:
             count = min(len(s.tokens) - s.computed, budget)
             if count and s.state is State.RESIDENT and self._grow(s, count):
                 tokens, last = s.tokens[s.computed : s.computed + count], s.computed + count == len(s.tokens)
-                batch.append(Work(s, s.rewinds, s.computed, tokens, s.context, s.tables, last))
+                batch.append(
+                    Work(s, s.rewinds, last, start=s.computed, token_ids=tokens, context=s.context, tables=s.tables)
+                )
                 budget -= count
         return [work for work in batch if not work.stale]  # With `prefill_first`, a later one may preempt it.
 
@@ -128,17 +130,19 @@ class Scheduler:
             self._requeue(sequence)
         return not sequence.finished
 
-    def fork(self, parent: Sequence) -> Sequence:
-        """Another sequence with the same tokens. They share their blocks until one of them writes."""
-        if parent.state is not State.RESIDENT:
-            raise InvalidArgument("only a sequence whose KV is in the pool can be forked")
-        parent.writable = 0
-        own = {"context": list(parent.context), "published": list(parent.published), "tokens": list(parent.tokens)}
-        lengths = map(self.blocks.blocks_for, parent.slots(parent.computed))
-        tables = [self.blocks.share(table[:length]) for table, length in zip(parent.tables, lengths, strict=True)]
-        child = replace(parent, keys=parent.keys.fork(), tables=tables, **own)  # type: ignore[arg-type]
+    def fork(self, parent: Sequence, child: Sequence) -> bool:
+        """In place of `add`, for one with the same prompt: it shares the blocks of the tokens that they have in common.
+
+        False if the parent's KV isn't in the pool, or the child would have to wait.
+        """
+        if parent.state is not State.RESIDENT or len(self.admitted) >= self._limits.sequences:
+            return False
+        if len(child.tokens) >= parent.room:
+            return False
+        self.residency.share(parent, child, common_length(parent.tokens[: parent.computed], child.tokens[:-1]))
         insort(self.admitted, child, key=_BY_RANK)
-        return child
+        self.arrived(child)
+        return True
 
     def remove(self, sequence: Sequence) -> None:
         """Frees its blocks at once, whatever its state."""

@@ -1,7 +1,9 @@
 """One generation on a decode node, as the scheduler sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import takewhile
 
 from msa_core.caching.block_keys import BlockKeys
 from msa_core.caching.retention import Session
@@ -74,22 +76,34 @@ class Sequence:
         return finish
 
 
-@dataclass(frozen=True)
-class Work:
-    """One sequence's part of a step. A copy, because the sequence may change while the step runs."""
+@dataclass(frozen=True, kw_only=True)
+class Feed:
+    """Tokens to run, and where their KV goes."""
 
-    sequence: Sequence
-    rewinds: int
+    # Tokens after the prompt that come before them.
     start: int
     token_ids: list[int]
     context: list[int]
     tables: list[list[int]]
+    # Guesses at the tokens after them, which the step checks.
+    draft: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Work(Feed):
+    """One sequence's part of a step. A copy, because the sequence may change while the step runs."""
+
+    sequence: Sequence
+    rewinds: int
     # These are its last tokens, so the step samples the next.
     samples: bool
-    # Guesses at the tokens after those, which the step checks.
-    draft: list[int] = field(default_factory=list)
 
     @property
     def stale(self) -> bool:
         sequence = self.sequence
         return sequence.state is not State.RESIDENT or sequence.finished or sequence.rewinds != self.rewinds
+
+
+def common_length(first: Iterable[int], second: Iterable[int]) -> int:
+    """How many tokens two texts open alike with."""
+    return sum(takewhile(bool, (a == b for a, b in zip(first, second, strict=False))))

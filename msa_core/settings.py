@@ -8,6 +8,7 @@ GPU_KV_UTILIZATION = 0.8
 
 @dataclass(frozen=True)
 class NodeSettings:
+    # With several ranks: the first of consecutive ones, or one for each with commas between.
     device: str = "auto"
     dtype: str = "auto"
     # auto, int8 or full.
@@ -32,6 +33,12 @@ class NodeSettings:
     scheduling: str = "fcfs"
     # Guess tokens from the prompt, while that pays.
     speculation: bool = True
+    # A smaller model with the same tokenizer, which guesses where the prompt doesn't help.
+    draft_model: str | None = None
+    # LoRA adapters, as NAME=FOLDER with commas between.
+    adapters: str | None = None
+    # How many processes, each with a device, share the layers.
+    tp: int = 1
     # Routing keys in memory: auto, int8 or full.
     key_dtype: str = "auto"
     # Approximate routing for large shards.

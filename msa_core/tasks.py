@@ -17,6 +17,16 @@ async def all_of(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
         await cancel(*tasks)
 
 
+async def first_of(calls: Iterable[Coroutine[Any, Any, Result]]) -> Result:
+    """The outcome of whichever ends first. The rest are cancelled."""
+    tasks = [asyncio.create_task(call) for call in calls]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return done.pop().result()
+    finally:
+        await cancel(*tasks)
+
+
 async def any_of(calls: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
     """Runs every call to its end, and gives the successes. Raises the first failure if there are only failures."""
     outcomes = await asyncio.gather(*calls, return_exceptions=True)
@@ -41,6 +51,29 @@ async def running(call: Coroutine[Any, Any, Result]) -> AsyncIterator["asyncio.T
         yield task
     finally:
         await cancel(task)
+
+
+async def merged(streams: Iterable[AsyncGenerator[Result, None]]) -> AsyncGenerator[Result, None]:
+    """The items of several streams, as they come. None runs far ahead of the reader, and the first failure ends all."""
+    arrived: asyncio.Queue[list[Result] | Exception] = asyncio.Queue(1)
+
+    async def pump(stream: AsyncGenerator[Result, None]) -> None:
+        async with contextlib.aclosing(stream):
+            async for item in stream:
+                await arrived.put([item])
+
+    async def pump_all() -> None:
+        try:
+            await all_of(map(pump, streams))
+            await arrived.put([])
+        except Exception as error:
+            await arrived.put(error)
+
+    async with running(pump_all()):
+        while entry := await arrived.get():
+            if isinstance(entry, Exception):
+                raise entry
+            yield entry[0]
 
 
 async def stream_of(items: Iterable[Result]) -> AsyncGenerator[Result, None]:

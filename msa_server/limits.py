@@ -39,6 +39,12 @@ SEARCH_HITS = 1024
 CONCURRENCY = 256
 ROUNDS = 256
 TOKENS = 1 << 24
+CHOICES = 64
+ALTERNATIVES = 20
+BIASED_TOKENS = 1024
+CONSTRAINT_CHARACTERS = 100_000
+# Of the log-probabilities, logits and hidden states in one response.
+SCORES_BYTES = 48 << 20
 
 
 def require_between(name: str, value: int, low: int, high: int) -> int:

@@ -16,6 +16,14 @@ DEPTH = 16
 _EXACT = 2**53
 
 
+def json_object(text: str) -> dict[str, Any] | None:
+    """None if the text is anything else."""
+    try:
+        return value if isinstance(value := json.loads(text), dict) else None
+    except (ValueError, RecursionError):
+        return None
+
+
 def plain(struct: Struct, depth: int = DEPTH) -> dict[str, Any]:
     """With its keys in order, and whole numbers as such."""
     return {key: _plain(struct.fields[key], depth) for key in sorted(struct.fields)}

@@ -22,13 +22,13 @@ from msa_core.model.loader import Model
 from msa_core.proto import api, node
 from msa_core.quantization import quantize
 from msa_core.routing import round_of
-from msa_core.rpc.tensors import frames_of, pack
-from msa_core.sampler import sample
+from msa_core.rpc.tensors import pack
 from msa_core.staging import upload
 from msa_core.tasks import all_of
 from msa_core.worker import Worker
 from prefill_node.forward import Lane, Slice, cut
 from prefill_node.job import Job
+from prefill_node.outputs import SCORED_ROWS, first_tokens, prompt_scores
 from prefill_node.prefix_cache import Page, PrefixCache
 from prefill_node.shards import Reader, Shards
 
@@ -71,41 +71,45 @@ class Batch:
         model, first = self._node.model, self._jobs[0]
         lower, upper = range(first.split), range(first.split, model.checkpoint.depth)
         self._lanes = await self._node.worker.run(
-            lambda: [Lane(model, job.prompt, partial(self._send_layer, job)) for job in self._jobs]
+            lambda: [Lane(model, job.prompt, partial(_send_layer, self._loop, job)) for job in self._jobs]
         )
         if lower:
-            await self._through_cache(lower, lambda slice: slice.hand_over(lower.stop))
-
-        rows: list[dict[Lane, Tensor]] = []
+            await self._through_cache(lower)
         if first.stops:
-            rows = await self._routed(upper)
+            await self._routed(upper)
         elif not self._memories or self._memories[0].given:
             for i, memory in self._memories.items():
                 self._jobs[i].selections.update(memory.given)
             layers = {layer for memory in self._memories.values() for layer in memory.layers}
             await self._on_shards(all_of(map(self._fetch, layers)))
-            rows = await self._through_cache(upper, Slice.last_rows)
+            await self._through_cache(upper)
 
-        tokens = await self._node.worker.run(self._first_tokens, rows) if first.handoff else {}
-        for job, lane, keys, saved in zip(self._jobs, self._lanes, self._keys, self._saved, strict=True):
+        ends = await self._outputs() if first.handoff else [node.PrefillResponse() for _ in self._jobs]
+        for job, end, keys, saved in zip(self._jobs, ends, self._keys, self._saved, strict=True):
             if job.prompt.session and self._node.prefixes:
                 self._node.prefixes.pages.retention.keep(job.prompt.session, reversed(keys))
-            prefilled = node.Prefilled(round=round_of(job.selections), cached_slots=saved)
+            prefilled = end.prefilled
+            prefilled.MergeFrom(node.Prefilled(round=round_of(job.selections), cached_slots=saved))
             prefilled.routing_seconds, prefilled.queue_seconds = self._routing_seconds, self._began - job.arrived
-            job.outbox.put_nowait(node.PrefillResponse(prefilled=prefilled, token=tokens.get(lane)))
+            job.outbox.put_nowait(end)
 
-    async def _through_cache(self, layers: range, run: Callable[[Slice], Result]) -> list[Result]:
+    async def _through_cache(self, layers: range) -> None:
         """Runs layers that don't route, a slice at a time, from where each prompt's cached pages end."""
-        cache, worker = self._node.prefixes, self._node.worker
+        cache, worker, run = self._node.prefixes, self._node.worker, partial(Slice.hand_over, layer=layers.stop)
         if cache is None:
-            return await self._each(self._slices([0] * len(self._jobs), layers), run)
+            await self._each(self._slices([0] * len(self._jobs), layers), run)
+            return
         keys = [job.prompt.page_keys(layers) for job in self._jobs]
-        # The last token is always run, which is what sends the layer and gives the logits.
-        usable = (own[: (len(lane) - 1) // PAGE_TOKENS] for own, lane in zip(keys, self._lanes, strict=True))
+        # The last token is always run, which is what sends the layer and gives the logits. Scoring needs all of them.
+        last = layers.stop == self._node.model.checkpoint.depth
+        usable = (
+            [] if last and job.scored else own[: (len(lane) - 1) // PAGE_TOKENS]
+            for job, own, lane in zip(self._jobs, keys, self._lanes, strict=True)
+        )
         found: list[list[Page]] = await all_of(cache.find(own, layers) for own in usable)
         pairs = list(zip(self._lanes, found, strict=True))
         await all_of(worker.run(lane.load, pages, layers) for lane, pages in pairs if pages)
-        results = await self._each(self._slices([len(pages) * PAGE_TOKENS for pages in found], layers), run)
+        await self._each(self._slices([len(pages) * PAGE_TOKENS for pages in found], layers), run)
 
         for i, new in enumerate(await worker.run(lambda: [lane.pages(len(pages), layers) for lane, pages in pairs])):
             if i in self._failed:
@@ -115,16 +119,16 @@ class Batch:
             self._saved[i] += (saved := len(found[i]) * PAGE_TOKENS * len(layers))
             self._node.stats.prefix_cache_hits += saved
             self._node.stats.prefix_cache_queries += len(self._lanes[i]) * len(layers)
-        return results
 
-    async def _routed(self, layers: range) -> list[dict[Lane, Tensor]]:
+    async def _routed(self, layers: range) -> None:
         first, slices = self._jobs[0], self._slices([0] * len(self._jobs), layers)
         for layer in first.stops:
             projections = await self._each(slices, partial(Slice.project_at, layer=layer))
             await self._on_shards(self._route(layer, await self._node.worker.run(self._queries_at, layer, projections)))
             if first.handoff or layer < first.stops[-1]:
                 await self._on_shards(self._fetch(layer))
-        return await self._each(slices, Slice.last_rows) if first.handoff else []
+        if first.handoff:
+            await self._each(slices, partial(Slice.hand_over, layer=layers.stop))
 
     async def _on_shards(self, work: Awaitable[object]) -> None:
         began = time.perf_counter()
@@ -182,19 +186,24 @@ class Batch:
                 self._failed.add(i)
             self._lanes[i].memory[layer] = [found[number] for number in numbers if number in found]
 
-    def _send_layer(self, job: Job, layer: int, slots: Tensor) -> None:
-        """On the worker's thread, so the event loop sends this layer while the next is computed."""
-        if job.handoff and not job.abandoned:
-            lacked = slots[min(job.handoff.held_slots[layer], len(slots) - 1) :]
-            for message in pack(node.PrefillResponse(), [quantize(lacked) if job.handoff.int8 else lacked]):
-                self._loop.call_soon_threadsafe(job.outbox.put_nowait, message)
-
-    def _first_tokens(self, rows: list[dict[Lane, Tensor]]) -> dict[Lane, node.Token]:
-        last = {lane: row for by_lane in rows for lane, row in by_lane.items()}
-        logits = self._node.model.decoder.logits(torch.stack([last[lane] for lane in self._lanes]))
+    async def _outputs(self) -> list[node.PrefillResponse]:
+        decoder, worker = self._node.model.decoder, self._node.worker
         handoffs = [job.handoff for job in self._jobs if job.handoff]
-        tokens = sample(logits, [h.sampling for h in handoffs], [lane.positions[-1] + 1 for lane in self._lanes])
-        return {
-            lane: node.Token(id=token, logits=frames_of(row) if handoff.return_logits else None)
-            for lane, handoff, token, row in zip(self._lanes, handoffs, tokens, logits, strict=True)
-        }
+        ends = await worker.run(first_tokens, decoder, self._lanes, [handoff.sampling for handoff in handoffs])
+        for lane, handoff, end in zip(self._lanes, handoffs, ends, strict=True):
+            if (alternatives := handoff.prompt_logprobs) is not None:
+                for start in range(lane.prefix + 1, len(lane), SCORED_ROWS):
+                    await self._turn()
+                    end.prefilled.prompt.extend(await worker.run(prompt_scores, decoder, lane, start, alternatives))
+        return ends
+
+
+def _send_layer(loop: asyncio.AbstractEventLoop, job: Job, layer: int, slots: Tensor) -> None:
+    """On the worker's thread, so the event loop sends this layer while the next is computed.
+
+    A lane holds this, so it mustn't hold the batch: in a cycle, the lanes' KV would wait for the collector.
+    """
+    if job.handoff and not job.abandoned:
+        lacked = slots[min(job.handoff.held_slots[layer], len(slots) - 1) :]
+        for message in pack(node.PrefillResponse(), [quantize(lacked) if job.handoff.int8 else lacked]):
+            loop.call_soon_threadsafe(job.outbox.put_nowait, message)

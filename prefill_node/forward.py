@@ -10,6 +10,7 @@ from torch import Tensor
 from msa_core.caching.keys import PAGE_TOKENS
 from msa_core.model.layer import Projection
 from msa_core.model.loader import Model
+from msa_core.model.lora import Mixture, mixture_of
 from prefill_node.prefix_cache import Page
 from prefill_node.prompt import Prompt
 
@@ -22,10 +23,11 @@ class Lane:
         decoder, self.prefix = model.decoder, len(prompt.prefix_ids)
         self.token_ids = [*prompt.prefix_ids, *prompt.token_ids]
         self.positions = [*range(self.prefix), *(prompt.first_position + i for i in range(len(prompt.token_ids)))]
+        self.adapter = prompt.adapter
         self.on_layer = on_layer
         shape = (decoder.config.depth, len(self), *decoder.config.slot_shape)
         self.kv = torch.empty(shape, dtype=decoder.dtype, device=decoder.device)
-        # Between the lower layers and the upper ones.
+        # After the lower layers, and in the end after the last.
         self.hidden = self.kv.new_empty((len(self), decoder.config.hidden_size))
         # Pooled K/V by layer. The caller fills it before that layer finishes.
         self.memory: dict[int, list[Tensor]] = {}
@@ -84,6 +86,7 @@ class Slice:
         self._model = model
         self._layer = layer
         self._starts = [0, *accumulate(end - start for _, start, end in pieces)]
+        self._mixture: Mixture = None
         self._hidden: Tensor | None = None
         self._projection: Projection | None = None
 
@@ -94,6 +97,8 @@ class Slice:
                 [token for lane, start, end in self.pieces for token in lane.token_ids[start:end]],
                 [position for lane, start, end in self.pieces for position in lane.positions[start:end]],
             )
+            runs = ((lane.adapter, end - start) for lane, start, end in self.pieces)
+            self._mixture = mixture_of(runs, self._hidden.device)
             if self._layer:
                 self._hidden = torch.cat([lane.hidden[start:end] for lane, start, end in self.pieces])
         while self._layer < layer:
@@ -111,17 +116,12 @@ class Slice:
         parts = zip(*map(self._split, self._project(self.run_to(layer))), strict=True)
         return {piece.lane: Projection(*part) for piece, part in zip(self.pieces, parts, strict=True)}
 
-    def last_rows(self) -> dict[Lane, Tensor]:
-        """Runs to the end. The last hidden state of each lane that ends here."""
-        parts = zip(self.pieces, self._split(self.run_to(self._model.checkpoint.depth)), strict=True)
-        return {lane: hidden[-1] for (lane, _, end), hidden in parts if end == len(lane)}
-
     def _split(self, rows: Tensor) -> list[Tensor]:
         return [rows[start:end] for start, end in zip(self._starts, self._starts[1:], strict=False)]
 
     def _project(self, hidden: Tensor) -> Projection:
         if self._projection is None:
-            self._projection = self._model.decoder.layers[self._layer].project(hidden, self._rotation)
+            self._projection = self._model.decoder.layers[self._layer].project(hidden, self._rotation, self._mixture)
         return self._projection
 
     def _finish_layer(self, hidden: Tensor, projection: Projection) -> Tensor:
@@ -137,4 +137,4 @@ class Slice:
         for lane, run in last_runs.items():
             lane.on_layer(layer, by_run[run])
         attended = self._model.attention.packed(projection.q, kv, [queries for queries, _ in runs], key_lengths)
-        return self._model.decoder.layers[layer].finish(hidden, attended)
+        return self._model.decoder.layers[layer].finish(hidden, attended, self._mixture)

@@ -21,7 +21,8 @@ class Handoff:
     # By layer, the first slots, which it has cached.
     held_slots: Sequence[int]
     int8: bool = False
-    return_logits: bool = False
+    # If set, its tokens are scored, each with so many alternatives.
+    prompt_logprobs: int | None = None
 
 
 @dataclass(eq=False)
@@ -49,6 +50,10 @@ class Job:
         """The layers at which it routes."""
         memory = self.prompt.memory
         return self.router.layers[: memory.routing_layers] if self.router and memory else ()
+
+    @property
+    def scored(self) -> bool:
+        return bool(self.handoff and self.handoff.prompt_logprobs is not None)
 
     @property
     def split(self) -> int:

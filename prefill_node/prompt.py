@@ -36,6 +36,8 @@ class Prompt:
     memory: Memory | None
     chain: Chain
     session: Session | None
+    # Its digest, or nothing.
+    adapter: str
 
     def page_keys(self, layers: range) -> list[bytes]:
         """The names of its whole pages at these layers. Any of them that attend to memory must have it given."""
@@ -56,7 +58,7 @@ def read_prompt(message: node.Prompt, model: Model) -> Prompt:
         raise InvalidArgument(f"the first position {message.first_position} lies inside the prefix")
     model.checkpoint.require_positions(message.first_position + len(message.token_ids))
     memory = _read_memory(message.memory, len(message.token_ids), model) if message.HasField("memory") else None
-    caching = (Chain.of(message), Session.from_proto(message.session))
+    caching = (Chain.of(message), Session.from_proto(message.session), model.require_adapter(message.adapter))
     return Prompt(tuple(message.prefix_ids), list(message.token_ids), message.first_position, memory, *caching)
 
 

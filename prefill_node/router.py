@@ -12,6 +12,7 @@ from msa_core.checkpoint import NativeRouting
 from msa_core.errors import Corrupt, Mismatch
 from msa_core.model.decoder import Decoder
 from msa_core.model.layer import Projection
+from msa_core.model.part import Cut
 from msa_core.model.weights import Weights
 from msa_core.router_file import FORMAT_KEY, FORMAT_VERSION, RouterHeader
 from msa_core.routing import Reductions
@@ -40,9 +41,10 @@ class NativeRouter:
         self.layers = settings.layers
         self._decoupled = settings.decoupled
         self._config = config = decoder.config
+        hidden = config.hidden_size
         self._projections = {
             (layer, kind): weights.linear(
-                config.hidden_size, {f"model.layers.{layer}.self_attn.router_{kind}_proj.0": heads * config.head_dim}
+                {f"model.layers.{layer}.self_attn.router_{kind}_proj.0": Cut(heads * config.head_dim, hidden)}
             )
             for layer in (self.layers if settings.decoupled else ())
             for kind, heads in (("q", config.heads), ("k", config.kv_heads))

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from msa_core.errors import InvalidArgument, RouterMissing
 from msa_core.fingerprint import Fingerprint, require_block_size, router_hash
+from msa_core.logprobs import require_alternatives
 from msa_core.model.loader import Model
 from msa_core.model.weights import Weights
 from msa_core.policy import PRIORITY_SECONDS, Policy
@@ -80,7 +81,7 @@ class PrefillNode:
         status = api.NodeStatus(
             role="prefill",
             pid=os.getpid(),
-            problem=self._worker.problem,
+            problem=self._model.share.group.problem or self._worker.problem,
             device=str(self._model.decoder.device),
             requests_running=len(self.engine.running),
             requests_waiting=len(self.engine.waiting),
@@ -89,8 +90,9 @@ class PrefillNode:
         return node.InfoResponse(
             status=status,
             fingerprint=self._model.fingerprint.to_proto(),
-            block_size=self._model.attention.block_size,
+            block_size=self._model.share.attention.block_size,
             cache_epoch=self._cache_epoch,
+            adapters=self._model.share.adapters,
         )
 
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
@@ -124,11 +126,12 @@ class PrefillNode:
     async def prefill(self, request: node.PrefillRequest) -> Stream[node.PrefillResponse]:
         parties = ("the prefill node", "the decode node")
         self._model.fingerprint.require(Fingerprint.from_proto(request.fingerprint), *parties)
-        require_block_size(self._model.attention.block_size, request.block_size, *parties)
+        require_block_size(self._model.share.attention.block_size, request.block_size, *parties)
         held = list(request.held_slots) or [0] * self._model.checkpoint.depth
         if len(held) != self._model.checkpoint.depth or min(held) < 0:
             raise InvalidArgument("held_slots needs a count for each layer")
-        handoff = Handoff(Sampling.from_proto(request.sampling), held, request.int8, request.return_logits)
+        scored = require_alternatives(request.prompt_logprobs) if request.HasField("prompt_logprobs") else None
+        handoff = Handoff(Sampling.from_proto(request.sampling), held, request.int8, scored)
         job = replace(self._job(request.prompt, request.urgency), handoff=handoff)
         async with aclosing(self.engine.submit(job)) as messages:
             async for message in messages:

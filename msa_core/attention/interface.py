@@ -11,17 +11,19 @@ from typing import Protocol
 from torch import Tensor
 
 
-class Attention(Protocol):
-    block_size: int
-
+class Packed(Protocol):
     def packed(self, q: Tensor, kv: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]) -> Tensor:
         """`q` is [queries, heads, head size], as is the result; `kv` is [slots, *slot]."""
         ...
 
+
+class Attention(Packed, Protocol):
+    block_size: int
+
     def paged(
         self, q: Tensor, pool: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]
     ) -> Tensor:
-        """The same, with the slots in `pool` [blocks, block size, *slot].
+        """As `packed`, with the slots in `pool` [blocks, block size, *slot].
 
         `tables` is int32 [sequences, blocks]. Slots past a sequence's length may hold anything.
         The pool may be quantised.

@@ -1,7 +1,7 @@
 """Names for KV that are the same in every process.
 
-A token's KV at a layer depends on the tokens up to it, their positions, and the passages selected at
-the layers below. A prompt's prefix sees no memory, so for its tokens the selections don't count.
+A token's KV at a layer depends on the adapter, the tokens up to it, their positions, and the passages
+selected at the layers below. A prompt's prefix sees no memory, so for its tokens the selections don't count.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class Chain:
     @classmethod
     def of(cls, prompt: node.Prompt) -> Self:
         """Its prefix, and then its tokens."""
-        chain = cls(prompt.memory.bank.uuid or prompt.scope)
+        chain = cls((prompt.memory.bank.uuid or prompt.scope) + (prompt.adapter and f"\0{prompt.adapter}"))
         chain.extend(prompt.prefix_ids, 0)
         chain.extend(prompt.token_ids, prompt.first_position)
         return chain

@@ -1,39 +1,50 @@
 """Layers with int8 weights, in the compiled kernels: a call for each half, or one for a whole decode step."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
 from msa_core.attention.compiled import Sequences, describe_pool
 from msa_core.kernels import structures
 from msa_core.kernels.library import address
+from msa_core.model.adapter import Adapter
 from msa_core.model.config import DecoderConfig
 from msa_core.model.layer import Layer, Projection
 from msa_core.model.linear import Int8Linear
+from msa_core.model.lora import Mixture
 from msa_core.model.rope import Rotation
 from msa_core.model.weights import Weights
+from msa_core.parallel.group import Group
 
 
 class CompiledLayer(Layer):
-    def __init__(self, config: DecoderConfig, weights: Weights, name: str) -> None:
-        super().__init__(config, weights, name)
-        assert weights.kernels
+    """A whole layer. The kernels know no adapters, so a batch that has one takes the products one by one."""
+
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, index: int, adapters: Collection[Adapter], group: Group
+    ) -> None:
+        super().__init__(config, weights, index, adapters, group)
+        assert weights.kernels and group.part.degree == 1
         self.kernels = weights.kernels
-        linears = (self._qkv, self._output, self._gate_up, self._down)
+        linears = (product.base for product in (self._qkv, self._output, self._gate_up, self._down))
         self.structure = structures.Layer(
             *(linear.matrix for linear in linears if isinstance(linear, Int8Linear)),
             *map(address, (self._input_norm, self._mlp_norm, self._qk_norm)),
             *(config.hidden_size, config.heads, config.kv_heads, config.head_dim, config.norm_eps),
         )
 
-    def project(self, hidden: Tensor, rotation: Rotation) -> Projection:
+    def project(self, hidden: Tensor, rotation: Rotation, mixture: Mixture = None) -> Projection:
+        if mixture:
+            return super().project(hidden, rotation, mixture)
         config, rows = self._config, len(hidden)
         unit, normed = hidden.new_empty(2, *hidden.shape)
         qkv = hidden.new_empty(rows, config.heads + 2 * config.kv_heads, config.head_dim)
         self.kernels("project", self.structure, hidden.contiguous(), *rotation, rows, unit, normed, qkv)
         return self._projection(unit, normed, qkv)
 
-    def finish(self, hidden: Tensor, attended: Tensor) -> Tensor:
+    def finish(self, hidden: Tensor, attended: Tensor, mixture: Mixture = None) -> Tensor:
+        if mixture:
+            return super().finish(hidden, attended, mixture)
         hidden = hidden.new_empty(hidden.shape).copy_(hidden)
         self.kernels("finish", self.structure, hidden, attended.contiguous(), len(hidden))
         return hidden

@@ -9,22 +9,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_core.model.compiled import CompiledLayer, CompiledStack
 from msa_core.model.config import DecoderConfig
-from msa_core.model.layer import Layer, normalise
+from msa_core.model.layer import Halves, normalise
 from msa_core.model.rope import Rope, Rotation
 from msa_core.model.weights import Weights
 
 
 class Decoder:
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
+    def __init__(self, config: DecoderConfig, weights: Weights, layers: Sequence[Halves]) -> None:
         self.config = config
         self.device = weights.device
         self.dtype = weights.dtype
         self.int8 = weights.int8
-        names = [f"model.layers.{index}" for index in range(config.depth)]
-        self.stack = weights.kernels and CompiledStack([CompiledLayer(config, weights, name) for name in names])
-        self.layers: Sequence[Layer] = self.stack.layers if self.stack else [Layer(config, weights, n) for n in names]
+        self.layers = layers
         shape = (config.vocabulary, config.hidden_size)
         self.embeddings = weights.tensor("model.embed_tokens.weight", *shape)
         self._norm = weights.tensor("model.norm.weight", config.hidden_size)
@@ -36,5 +33,9 @@ class Decoder:
         ids, at = torch.tensor([token_ids, positions], device=self.device)
         return self.embeddings[ids], self._rope.at(at)
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(normalise(hidden, self.config.norm_eps) * self._norm).float()
+    def states(self, hidden: Tensor) -> Tensor:
+        """The last layer's output, after the final norm."""
+        return normalise(hidden, self.config.norm_eps) * self._norm
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self._head(states).float()

@@ -1,5 +1,7 @@
 """Reads tensors by name from one or many safetensors files."""
 
+from collections.abc import Mapping
+
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -8,6 +10,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Corrupt
 from msa_core.kernels.library import kernels
 from msa_core.model.linear import FloatLinear, Int8Linear, Linear
+from msa_core.model.part import Cut
 from msa_core.pages import Arena
 from msa_core.quantization import round_rows
 
@@ -31,24 +34,29 @@ class Weights:
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._stored(name, shape).to(self.device, self.dtype, copy=True)
+
+    def linear(self, cuts: Mapping[str, Cut]) -> Linear:
+        """The named projections of one input, fused into one product."""
+        [columns, *_] = (cut.columns for cut in cuts.values())
+        weights = [self._stored(f"{name}.weight", (cut.outputs, cut.inputs))[cut.rows] for name, cut in cuts.items()]
+        bias = None
+        if not columns.start and any(f"{name}.bias" in self._files for name in cuts):  # A sum takes it only once.
+            bias = torch.cat([self.tensor(f"{name}.bias", cut.outputs)[cut.rows] for name, cut in cuts.items()])
+        return self.linear_of(torch.cat(weights), bias, columns)
+
+    def linear_of(self, weight: Tensor, bias: Tensor | None = None, columns: slice = slice(None)) -> Linear:
+        if not self.int8:
+            return FloatLinear(weight[:, columns].to(self.device, self.dtype).contiguous(), bias)
+        codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
+        if self.kernels:
+            return Int8Linear(self.kernels, self._arena, codes[:, columns], scales, bias)
+        return FloatLinear(codes[:, columns] * scales, bias)
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if name not in self._files:
             raise Corrupt(f"the weights of {self._model} lack {name}")
         tensor: Tensor = self._files[name].get_tensor(name)
         if tensor.shape != shape:
             raise Corrupt(f"{name} of {self._model} is {list(tensor.shape)}; its config says {list(shape)}")
-        return tensor.to(self.device, self.dtype, copy=True)
-
-    def linear(self, inputs: int, outputs: dict[str, int]) -> Linear:
-        """The named projections of one input, fused into one product."""
-        weight = torch.cat([self.tensor(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        if not any(f"{name}.bias" in self._files for name in outputs):
-            return self.linear_of(weight)
-        return self.linear_of(weight, torch.cat([self.tensor(f"{name}.bias", size) for name, size in outputs.items()]))
-
-    def linear_of(self, weight: Tensor, bias: Tensor | None = None) -> Linear:
-        if not self.int8:
-            return FloatLinear(weight, bias)
-        codes, scales = round_rows(weight)
-        if self.kernels:
-            return Int8Linear(self.kernels, self._arena, codes, scales, bias)
-        return FloatLinear(codes * scales, bias)
+        return tensor

@@ -50,16 +50,25 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("status", "fingerprint", "block_size", "cache_epoch")
+    __slots__ = ("status", "fingerprint", "block_size", "cache_epoch", "adapters")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STATUS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     status: _api_pb2.NodeStatus
     fingerprint: Fingerprint
     block_size: int
     cache_epoch: int
-    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., cache_epoch: _Optional[int] = ...) -> None: ...
+    adapters: _containers.ScalarMap[str, str]
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., cache_epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
     __slots__ = ("session",)
@@ -332,20 +341,22 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ..., routing_layers: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session")
+    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter")
     PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SCOPE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     prefix_ids: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     first_position: int
     memory: Memory
     scope: str
     session: _api_pb2.Session
-    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ...) -> None: ...
+    adapter: str
+    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Urgency(_message.Message):
     __slots__ = ("priority", "age_seconds", "begun")
@@ -384,12 +395,12 @@ class WarmResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "return_logits", "urgency", "held_slots", "int8")
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "held_slots", "int8")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
-    RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
     HELD_SLOTS_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
@@ -397,43 +408,61 @@ class PrefillRequest(_message.Message):
     sampling: _api_pb2.Sampling
     fingerprint: Fingerprint
     block_size: int
-    return_logits: bool
+    prompt_logprobs: int
     urgency: Urgency
     held_slots: _containers.RepeatedScalarFieldContainer[int]
     int8: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., return_logits: _Optional[bool] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
 
 class Prefilled(_message.Message):
-    __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds")
+    __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds", "prompt", "room")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CACHED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
     round: _api_pb2.Round
     cached_slots: int
     routing_seconds: float
     queue_seconds: float
-    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
+    prompt: _containers.RepeatedCompositeFieldContainer[_api_pb2.ScoredToken]
+    room: int
+    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prompt: _Optional[_Iterable[_Union[_api_pb2.ScoredToken, _Mapping]]] = ..., room: _Optional[int] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("id", "score", "logprob")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    score: float
+    logprob: float
+    def __init__(self, id: _Optional[int] = ..., score: _Optional[float] = ..., logprob: _Optional[float] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "finish_reason", "logits")
+    __slots__ = ("id", "finish_reason", "scores", "candidates")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
-    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish_reason: _api_pb2.FinishReason
-    logits: _containers.RepeatedCompositeFieldContainer[TensorFrame]
-    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., logits: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+    scores: _api_pb2.ScoredToken
+    candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., scores: _Optional[_Union[_api_pb2.ScoredToken, _Mapping]] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("frames", "prefilled", "token")
+    __slots__ = ("frames", "prefilled", "token", "state")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
     prefilled: Prefilled
     token: Token
-    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    state: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., state: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Indices(_message.Message):
     __slots__ = ("indices",)
@@ -549,25 +578,57 @@ class Stopping(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
+class Rules(_message.Message):
+    __slots__ = ("answer_start", "penalties", "min_tokens", "grammar")
+    ANSWER_START_FIELD_NUMBER: _ClassVar[int]
+    PENALTIES_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    answer_start: int
+    penalties: _api_pb2.Sampling
+    min_tokens: int
+    grammar: str
+    def __init__(self, answer_start: _Optional[int] = ..., penalties: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("logprobs", "logits", "hidden_states", "candidates")
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    logprobs: int
+    logits: bool
+    hidden_states: bool
+    candidates: int
+    def __init__(self, logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., candidates: _Optional[int] = ...) -> None: ...
+
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "append_tokens", "return_logits", "urgency", "stream_tokens")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "stream_tokens", "rules", "prompt_logprobs", "handle", "parent")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    APPEND_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    RETURN_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
     STREAM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    PARENT_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
     prefill_address: str
-    append_tokens: int
-    return_logits: bool
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    report: Report
     urgency: Urgency
     stream_tokens: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., append_tokens: _Optional[int] = ..., return_logits: _Optional[bool] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ...) -> None: ...
+    rules: Rules
+    prompt_logprobs: int
+    handle: str
+    parent: str
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")

@@ -1,5 +1,6 @@
 """Answers as they are printed for people."""
 
+import sys
 from collections import defaultdict
 from contextlib import aclosing
 from itertools import groupby
@@ -21,12 +22,20 @@ _UNFINISHED = {
 
 
 async def stream_answer(gateway: Api, request: api.AskRequest) -> api.Answer:
+    """Reasoning goes to standard error."""
+    thinking = False
     async with aclosing(gateway.ask(request)) as events:
         async for event in events:
             if event.notice:
                 say(f"note: {event.notice}")
-            elif event.text:
+            elif event.reasoning and not event.choice:
+                print(safe(event.reasoning), end="", file=sys.stderr, flush=True)
+                thinking = True
+            elif event.text and not event.choice:
+                print(end="\n\n" * thinking, file=sys.stderr)
+                thinking = False
                 print(safe(event.text), end="", flush=True)
+    print(end="\n" * thinking, file=sys.stderr)
     conclude(event.answer)
     return event.answer
 
@@ -35,6 +44,8 @@ def conclude(answer: api.Answer) -> None:
     """What follows an answer's text."""
     if answer.text:
         print(flush=True)
+    for number, choice in enumerate(answer.choices[1:], 2):
+        print(f"({number}) {safe(choice.text)}", flush=True)
     if reason := _UNFINISHED.get(finish_reason(answer)):
         say(f"note: {reason}")
     for citation in answer.citations:

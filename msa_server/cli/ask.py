@@ -9,8 +9,9 @@ import typer
 from msa_core.errors import InvalidArgument, MsaError
 from msa_core.proto import api
 from msa_server.cli.answers import conclude, source, stream_answer
+from msa_server.cli.ask_options import AskOptions, RoutingOptions
 from msa_server.cli.commands import flag
-from msa_server.cli.options import AskOptions, Json, RoutingOptions, Target, count
+from msa_server.cli.options import Json, Target, count
 from msa_server.cli.output import answer_json, hit_json, print_json
 from msa_server.cli.target import open_target
 from msa_server.files.questions import read_questions

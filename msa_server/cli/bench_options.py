@@ -1,7 +1,6 @@
 """The flags of `msa bench`. Their names are those of `vllm bench serve`, where it has them."""
 
 import contextlib
-import json
 import math
 from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from msa_server.cli.commands import flag
 from msa_server.cli.options import Target, count
 from msa_server.cli.target import open_target, or_default_server
 from msa_server.files.questions import read_questions
+from msa_server.metadata import json_object
 
 _PROMPTS = 100
 _OBJECTIVES = ("ttft", "tpot", "e2el")
@@ -126,9 +126,8 @@ class Subject:
             yield OpenAiBackend(session, self.base_url, self.backend is not Kind.openai, target.bank, body)
 
     def _extra(self) -> dict[str, Any]:
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(extra := json.loads(self.extra_body), dict):
-                return extra
+        if (extra := json_object(self.extra_body)) is not None:
+            return extra
         raise InvalidArgument(f"--extra-body takes a JSON object, not {quoted(self.extra_body)}")
 
 

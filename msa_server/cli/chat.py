@@ -9,7 +9,8 @@ from typing import Annotated
 from msa_core.errors import MsaError, describe
 from msa_core.proto import api
 from msa_server.cli.answers import stream_answer
-from msa_server.cli.options import AskOptions, Target, count
+from msa_server.cli.ask_options import AskOptions
+from msa_server.cli.options import Target, count
 from msa_server.cli.target import open_target, or_default_server
 from msa_server.client import loop
 from msa_server.client.options import fitting

@@ -13,8 +13,9 @@ from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server import limits
 from msa_server.cli import loading
+from msa_server.cli.ask_options import AskOptions
 from msa_server.cli.commands import flag
-from msa_server.cli.options import AskOptions, Json, Target, count, integers
+from msa_server.cli.options import Json, Target, count, integers
 from msa_server.cli.output import print_json
 from msa_server.cli.scores import print_paper, print_report
 from msa_server.cli.target import open_target

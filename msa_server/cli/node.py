@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +10,7 @@ import typer
 
 from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_core.rpc.server import Server
+from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
 from msa_server.cli.options import DrainSeconds, Host, ModelOptions, NodeOptions, Port, count
 from msa_server.cli.security import Insecure, NodeTls, is_loopback
@@ -18,6 +19,8 @@ from msa_server.launcher import supervision
 from msa_server.launcher.endpoint import Endpoint
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.terminal import say
+
+Degree = Annotated[int, count("Processes that share the layers, on --device and the devices after it.")]
 
 
 @dataclass(frozen=True)
@@ -83,23 +86,23 @@ def memory(
         process.serve(run)
 
 
-def prefill(*, process: Process, model: ModelOptions, node: NodeOptions) -> None:
+def prefill(*, tp: Degree = 1, process: Process, model: ModelOptions, node: NodeOptions) -> None:
     """Encode documents and prompts, and stream KV to decode nodes."""
-    _run_model("prefill", process, model, node)
+    _run_model("prefill", process, model, replace(node.settings(), tp=tp))
 
 
-def decode(*, process: Process, model: ModelOptions, node: NodeOptions) -> None:
+def decode(*, tp: Degree = 1, process: Process, model: ModelOptions, node: NodeOptions) -> None:
     """Generate tokens for many requests at once."""
-    _run_model("decode", process, model, node)
+    _run_model("decode", process, model, replace(node.settings(), tp=tp))
 
 
-def _run_model(role: str, process: Process, model: ModelOptions, node: NodeOptions) -> None:
+def _run_model(role: str, process: Process, model: ModelOptions, settings: NodeSettings) -> None:
     with process.running(role):
-        checkpoint = model.open(node.device)
+        checkpoint = model.open(settings.device)
 
         async def run(endpoint: Endpoint) -> None:
             from msa_server.launcher.node import serve_model
 
-            await serve_model(endpoint, role, checkpoint, node.settings())
+            await serve_model(endpoint, role, checkpoint, settings)
 
         process.serve(run)

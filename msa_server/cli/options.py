@@ -1,19 +1,15 @@
 """The groups of flags that several commands share."""
 
 from dataclasses import dataclass
-from enum import StrEnum
-from itertools import cycle
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from google.protobuf.struct_pb2 import Struct
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
-from msa_server.cli.conditions import parse_conditions
 from msa_server.cli.security import Credentials
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
 from msa_server.launcher.layout import catalog_file
@@ -21,7 +17,6 @@ from msa_server.progress import open_checkpoint
 from msa_server.services import DEFAULT_BANK
 
 _INT32 = 2**31 - 1
-_ROLES = (api.ROLE_USER, api.ROLE_ASSISTANT)
 
 Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.", "--json")]
 Host = Annotated[str, flag("The address to listen on.")]
@@ -67,6 +62,12 @@ class NodeOptions:
     step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
     scheduling: Annotated[str, flag("fcfs, prefill-first or priority.")] = NodeSettings.scheduling
     speculation: Annotated[bool, flag("Guess tokens from the prompt, and check them.")] = NodeSettings.speculation
+    draft_model: Annotated[
+        str | None, flag("A smaller model with the same tokenizer, to guess tokens with.", metavar="MODEL")
+    ] = None
+    adapters: Annotated[
+        str | None, flag("LoRA adapters in PEFT's format, with commas between.", metavar="NAME=FOLDER")
+    ] = None
     key_dtype: Annotated[str, flag("Routing keys in memory: auto, int8 or full. Scores are exact with each.")] = (
         NodeSettings.key_dtype
     )
@@ -144,110 +145,6 @@ class Target:
     @property
     def bank(self) -> str:
         return self.local.bank.bank
-
-
-class Reduce(StrEnum):
-    max = "max"
-    mean = "mean"
-    last = "last"
-
-
-@dataclass(frozen=True)
-class RoutingOptions:
-    top_k: Annotated[
-        int | None, count("Passages that routing selects. Default: the checkpoint's, or up to 3 if adapted.")
-    ] = None
-    head_reduce: Annotated[Reduce | None, flag("How scores reduce over heads: max or mean.")] = None
-    query_reduce: Annotated[Reduce | None, flag("How scores reduce over routing tokens.")] = None
-    chunk_reduce: Annotated[Reduce | None, flag("How scores reduce over a passage's chunks: max or mean.")] = None
-    filter: Annotated[
-        list[str] | None,
-        flag(
-            "Only documents whose metadata matches: team=ops, 'year>=2020', or JSON. May be repeated.", metavar="TEST"
-        ),
-    ] = None
-    max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8, or 2 if adapted.")] = None
-    rerank: Annotated[bool | None, flag("Adapted: rerank the router's candidates word by word (default).")] = None
-    allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
-
-    def __post_init__(self) -> None:
-        self.conditions()  # A slip shows before a model loads.
-
-    def search(self, question: str, bank: str, limit: int) -> api.SearchRequest:
-        routing, filter = self.routing(), self.conditions()
-        return api.SearchRequest(
-            question=question, bank=bank, limit=limit, routing=routing, filter=filter, max_rounds=self.max_rounds
-        )
-
-    def conditions(self) -> Struct | None:
-        return parse_conditions(self.filter) if self.filter else None
-
-    def routing(self) -> api.Routing:
-        methods = {"head": self.head_reduce, "query": self.query_reduce, "chunk": self.chunk_reduce}
-        reductions = {axis: f"REDUCE_{method.upper()}" for axis, method in methods.items() if method}
-        return api.Routing(
-            top_k=self.top_k,
-            reductions=api.Reductions(**reductions),
-            allow_partial=self.allow_partial,
-            rerank=self.rerank,
-        )
-
-
-@dataclass(frozen=True)
-class AskOptions:
-    routing: RoutingOptions
-    select: Annotated[str | None, flag("Passage numbers to attend to instead of routing, such as 3,17.")] = None
-    max_tokens: Annotated[int | None, count("The most tokens to generate. Default: 512.")] = None
-    min_relevance: Annotated[
-        float | None,
-        flag("Adapted: decline unless a passage has this share of the question. Default: 0.1 to 0.25.", min=0, max=1),
-    ] = None
-    highlight: Annotated[bool | None, flag("Adapted: repeat the best sentence before the question (default).")] = None
-    max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (
-        None
-    )
-    stop: Annotated[list[str] | None, flag("End the answer before this text. May be repeated.")] = None
-    temperature: Annotated[float, flag("0 always takes the most likely token.")] = 0.0
-    top_p: Annotated[float | None, flag("Sample from the fewest tokens that hold this much probability.")] = None
-    sample_top_k: Annotated[int | None, count("Sample from this many of the most likely tokens.")] = None
-    seed: Annotated[int | None, flag("Make sampling repeatable.", min=0, max=2**64 - 1, metavar="N")] = None
-    system: Annotated[str, flag("Instructions for the model.")] = ""
-    turn: Annotated[
-        list[str] | None, flag("An earlier message: the user's, then the answer, and so on.", metavar="TEXT")
-    ] = None
-    session: Annotated[str, flag("Keep the request's cache under this name, to be evicted last.", metavar="ID")] = ""
-    session_seconds: Annotated[float | None, flag("How long a session lasts. Default: 600.")] = None
-    priority: Annotated[int, flag("Lower goes first, with --scheduling priority.", min=-100, max=100)] = 0
-    explain: Annotated[bool, flag("Also print the rounds, what each layer chose, and the timings.", "--explain")] = (
-        False
-    )
-    concurrency: Annotated[int, count("Questions in flight at once.")] = 16
-
-    def request(self, question: str, bank: str) -> api.AskRequest:
-        routing = self.routing.routing()
-        routing.MergeFrom(api.Routing(min_relevance=self.min_relevance, highlight=self.highlight))
-        if self.select is not None:
-            routing.selections.CopyFrom(api.Selections(numbers=integers(self.select, "--select", 2**63 - 1)))
-        return api.AskRequest(
-            question=question,
-            bank=bank,
-            routing=routing,
-            filter=self.routing.conditions(),
-            sampling=api.Sampling(
-                temperature=self.temperature, top_p=self.top_p, top_k=self.sample_top_k, seed=self.seed
-            ),
-            stopping=api.Stopping(max_tokens=self.max_tokens, stop=self.stop),
-            system=self.system,
-            history=[api.Turn(role=role, text=text) for role, text in zip(cycle(_ROLES), self.turn or ())],
-            session=api.Session(id=self.session, ttl_seconds=self.session_seconds),
-            priority=self.priority,
-            explain=self.explain,
-            max_rounds=self.routing.max_rounds,
-            max_injected_tokens=self.max_injected_tokens,
-        )
-
-    def batch(self, questions: list[str], bank: str) -> api.BatchAskRequest:
-        return api.BatchAskRequest(requests=[self.request(q, bank) for q in questions], concurrency=self.concurrency)
 
 
 def integers(text: str | None, name: str, largest: int) -> list[int]:

@@ -46,7 +46,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "timings": fields(answer.timings),
         "notices": list(answer.notices),
         "missing_shards": list(answer.missing_shards),
-    }
+    } | {name: value for name, value in fields(answer).items() if value and name in ("reasoning", "choices", "prompt")}
 
 
 def hit_json(hit: api.SearchHit) -> dict[str, Any]:

@@ -52,11 +52,15 @@ def serve(
     *,
     listening: Listening,
     memory: Annotated[
-        int | None, count("Memory shards. This, or any of the next three, gives a process per node.")
+        int | None, count("Memory shards. This, or any of the next five, gives a process per node.")
     ] = None,
     replicas: Annotated[int | None, count("Replicas of each shard.")] = None,
     prefill: Annotated[int | None, count("Prefill nodes.")] = None,
     decode: Annotated[int | None, count("Decode nodes.")] = None,
+    prefill_tp: Annotated[
+        int | None, count("Processes, each with a device, that share a prefill node's layers.")
+    ] = None,
+    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
     devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
     options: GatewayOptions,
     local: LocalOptions,
@@ -66,8 +70,9 @@ def serve(
 
     listening.telemetry.start("gateway")
     names = tuple(f"cuda:{name}" if name.isdecimal() else name for name in devices.replace(",", " ").split())
-    embedded = not (memory or replicas or prefill or decode)
-    layout = Layout(replicas, prefill, decode, names, embedded, listening.telemetry.for_nodes())
+    embedded = not (memory or replicas or prefill or decode or prefill_tp or decode_tp)
+    flags = listening.telemetry.for_nodes()
+    layout = Layout(replicas, prefill, decode, names, embedded, flags, prefill_tp or 1, decode_tp or 1)
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()

@@ -1,9 +1,11 @@
 """What a caller can set, and the requests that it makes. The REST API's bodies are these too."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
+from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 from typing_extensions import TypedDict  # pydantic can't read Python 3.11's own.
 
@@ -40,7 +42,24 @@ class AskOptions(SearchOptions, total=False):
     temperature: float | None
     top_p: float | None
     sample_top_k: int | None
+    min_p: float | None
     seed: int | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    min_tokens: int | None
+    choices: int | None
+    beams: int | None
+    length_penalty: float | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    thinking_budget: int | None
+    adapter: str | None
+    logprobs: int | None
+    prompt_logprobs: int | None
+    logits: bool
+    hidden_states: bool
     top_k: int | None
     select: Sequence[int] | None
     min_relevance: float | None
@@ -68,25 +87,23 @@ def fitting(what: str) -> Iterator[None]:
     """Around the making of a message: protobuf refuses a wrong type, a huge number and half a surrogate pair."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgument(f"{what} has a bad value: {quoted(str(error), 200)}") from None
 
 
 def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest:
     _require_known(options, AskOptions)
     stop, select = options.get("stop"), options.get("select")
+    given: dict[str, Any] = dict(options)
     with fitting("the request"):
         return api.AskRequest(
             question=question,
             bank=bank,
-            sampling=api.Sampling(
-                temperature=options.get("temperature"),
-                top_p=options.get("top_p"),
-                top_k=options.get("sample_top_k"),
-                seed=options.get("seed"),
-            ),
+            sampling=api.Sampling(**_named_in(api.Sampling, given | {"top_k": options.get("sample_top_k")})),
+            decoding=api.Decoding(**_named_in(api.Decoding, given | {"json_schema": _schema(options)})),
             stopping=api.Stopping(
                 max_tokens=options.get("max_tokens"),
+                min_tokens=options.get("min_tokens"),
                 stop=[stop] if isinstance(stop, str) else stop,
                 ignore_eos=options.get("ignore_eos", False),
             ),
@@ -141,6 +158,16 @@ def document_message(document: Document) -> api.Document:
             raise TypeError("its text is None")
         metadata = _struct(document.metadata, "metadata")
         return api.Document(id=document.id, text=document.text, title=document.title, metadata=metadata)
+
+
+def _named_in(kind: type[Message], options: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: options.get(field.name) for field in kind.DESCRIPTOR.fields}
+
+
+def _schema(options: AskOptions) -> str | None:
+    if (schema := options.get("json_schema")) is not None and options.get("regex") is not None:
+        raise InvalidArgument("give a json_schema or a regex, not both")
+    return schema if schema is None or isinstance(schema, str) else json.dumps(schema, allow_nan=False)
 
 
 def _struct(values: object, what: str) -> Struct | None:

@@ -99,6 +99,7 @@ class Usage:
     injected_tokens: int
     cached_tokens: int
     moves: int
+    reasoning_tokens: int
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,44 @@ class Timings:
     total_seconds: float
     queue_seconds: float
     routing_seconds: float
+
+
+@dataclass(frozen=True)
+class Alternative:
+    id: int
+    text: str
+    logprob: float
+
+
+@dataclass(frozen=True)
+class ScoredToken:
+    """A token, with what was asked for of it."""
+
+    id: int
+    text: str
+    logprob: float | None
+    top: list[Alternative]
+    logits: list[float] = field(repr=False)
+    hidden_state: list[float] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One sample or beam."""
+
+    text: str
+    reasoning: str
+    token_ids: list[int] = field(repr=False)
+    finish_reason: Literal["stop", "length"]
+    tokens: list[ScoredToken] = field(repr=False)
+    cumulative_logprob: float | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    tokens: list[ScoredToken] = field(repr=False)
+    loss: float | None
 
 
 @dataclass(frozen=True)
@@ -125,6 +164,9 @@ class Answer:
     timings: Timings = field(repr=False)
     notices: list[str]
     missing_shards: list[int] = field(repr=False)
+    choices: list[Choice] = field(repr=False)
+    prompt: PromptScores | None = field(repr=False)
+    reasoning: str = field(repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -132,9 +174,19 @@ class Answer:
 
 @dataclass(frozen=True)
 class Text:
-    """More of an answer."""
+    """More of an answer. With several choices, `choice` says whose."""
 
     text: str
+    choice: int = 0
+    tokens: list[ScoredToken] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """More of what the model thinks before it answers."""
+
+    text: str
+    choice: int = 0
 
 
 @dataclass(frozen=True)
@@ -144,7 +196,7 @@ class Notice:
     text: str
 
 
-Event: TypeAlias = Notice | Round | Citation | Text | Answer
+Event: TypeAlias = Notice | Round | Citation | Reasoning | Text | Answer
 
 
 @dataclass(frozen=True)
@@ -229,6 +281,7 @@ class Status:
     nodes: list[Node]
     banks: list[Bank]
     shards: list[Shard]
+    adapters: list[str]
 
 
 def result_of(kind: type[Result], message: Message, **more: object) -> Result:
@@ -240,7 +293,9 @@ def event_of(response: api.AskResponse) -> Event | None:
     """None for a kind that a later release has added."""
     match response.WhichOneof("event"):
         case "text":
-            return Text(response.text)
+            return Text(response.text, response.choice, [result_of(ScoredToken, token) for token in response.tokens])
+        case "reasoning":
+            return Reasoning(response.reasoning, response.choice)
         case "notice":
             return Notice(response.notice)
         case "round":

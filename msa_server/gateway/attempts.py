@@ -22,8 +22,15 @@ class Attempts:
     """They are counted, so that a request that kills whatever runs it takes only so many nodes with it."""
 
     def __init__(
-        self, cluster: Cluster, affinity: Affinity, settings: GatewaySettings, refresh: Refresh | None
+        self,
+        cluster: Cluster,
+        affinity: Affinity,
+        settings: GatewaySettings,
+        refresh: Refresh | None,
+        near: Member | None,
     ) -> None:
+        """`near` is tried first, whatever its load."""
+        self._near = near
         self._cluster = cluster
         self._affinity = affinity
         self._settings = settings
@@ -34,7 +41,10 @@ class Attempts:
     async def choose(self, role: str, prompt: node.Prompt | None) -> Member:
         """It can't tell which of an attempt's nodes failed, so it avoids them all where it can."""
         members = await self._cluster.require(role)
-        chosen = self._affinity.choose([member for member in members if member not in self._tried] or members, prompt)
+        if prompt and prompt.adapter and not (members := [m for m in members if prompt.adapter in m.adapters.values()]):
+            raise Unavailable(f"no {role} node that is serving has the request's adapter")
+        fresh = [member for member in members if member not in self._tried]
+        chosen = self._near if self._near and self._near in fresh else self._affinity.choose(fresh or members, prompt)
         self._tried.add(chosen)
         return chosen
 

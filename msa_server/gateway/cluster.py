@@ -95,6 +95,16 @@ class Cluster:
     def healthy(self, role: str, shard: int | None = None) -> list[Member]:
         return [member for member in self._known(role, shard) if member.status.healthy]
 
+    def adapters(self) -> dict[str, str]:
+        """The digests, by name, of those that both a prefill and a decode node have. Healthy nodes go first."""
+        found: dict[str, str] = {}
+        for among in (self._known, self.healthy):
+            prefill, decode = (
+                {a for m in among(role, None) for a in m.adapters.items()} for role in ("prefill", "decode")
+            )
+            found.update(sorted(prefill & decode))
+        return found
+
     async def require(self, role: str, shard: int | None = None) -> list[Member]:
         """The healthy nodes of a role. It looks again before giving up, so one failure is no ban."""
         if not self.healthy(role, shard):
@@ -143,11 +153,8 @@ class Cluster:
         was_healthy = member.status.healthy
         member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
         if reply:
-            member.status, member.cache_epoch, member.calls_then = (
-                reply.status,
-                reply.cache_epoch,
-                max(calls, member.calls),
-            )
+            member.status, member.cache_epoch, member.adapters = reply.status, reply.cache_epoch, dict(reply.adapters)
+            member.calls_then = max(calls, member.calls)
             if (stats := member.status.stats).prefix_cache_queries:
                 stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
         for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.

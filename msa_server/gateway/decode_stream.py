@@ -11,13 +11,13 @@ from msa_server.gateway.member import Member
 
 class DecodeStream:
     def __init__(self, member: Member, decode: DecodeService, start: node.Start) -> None:
-        self._member = member
+        self.member = member
         self._commands: asyncio.Queue[node.GenerateRequest | None] = asyncio.Queue()
         self._commands.put_nowait(node.GenerateRequest(start=start))
         self._events = decode.generate(self._send())
 
     async def next(self) -> node.GenerateResponse:
-        async with self._member.waits.waiting():
+        async with self.member.waits.waiting():
             event = await anext(self._events, None)
         if event is None:
             raise Unavailable("the decode node ended the stream before the last token")
@@ -32,7 +32,7 @@ class DecodeStream:
     async def drain(self) -> None:
         """After a finished generation, waits for the call's end, by when its blocks are free."""
         self._commands.put_nowait(None)
-        async with self._member.waits.waiting():
+        async with self.member.waits.waiting():
             await anext(self._events, None)
 
     async def close(self) -> None:

@@ -17,7 +17,7 @@ from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.decode_stream import DecodeStream
-from msa_server.gateway.generation import Generation
+from msa_server.gateway.generation import Family, Generation
 from msa_server.gateway.member import Member
 from msa_server.gateway.settings import GatewaySettings
 
@@ -26,15 +26,12 @@ Fitted = TypeVar("Fitted", node.FitRouterResponse, node.TuneRouterResponse)
 
 
 class Dispatcher:
-    def __init__(
-        self, cluster: Cluster, peers: Peers, catalog: Database, settings: GatewaySettings, max_positions: int
-    ) -> None:
+    def __init__(self, cluster: Cluster, peers: Peers, catalog: Database, settings: GatewaySettings) -> None:
         self.affinity = Affinity()
         self._cluster = cluster
         self._peers = peers
         self._catalog = catalog
         self._settings = settings
-        self._max_positions = max_positions
 
     def memory(self, address: str) -> MemoryService:
         return self._peers.memory(address)
@@ -86,34 +83,34 @@ class Dispatcher:
 
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
-        """A generation whose prompt is prefilled. Leaving the block ends it on every node."""
-        attempts, start.stream_tokens = self._attempts(refresh), self._settings.stream_tokens
-
-        async def open(start: node.Start, stack: contextlib.AsyncExitStack) -> tuple[DecodeStream, node.Prefilled]:
-            decode, prefill = (
-                await attempts.choose("decode", start.prompt),
-                await attempts.choose("prefill", start.prompt),
-            )
-            stack.enter_context(self._cluster.calling(decode))
-            start.prefill_address = prefill.address
-
-            async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
-                stream = DecodeStream(decode, self._peers.decode(decode.address), start)
-                stack.push_async_callback(stream.close)
-                return stream, (await stream.next()).prefilled
-
-            return await self._on_prefill(prefill, start.prompt.memory.bank, begin)
-
-        generation = Generation(start, open, attempts, self._max_positions)
+        """A generation whose prompt is prefilled. Leaving the block ends it and its forks on every node."""
+        start.stream_tokens = self._settings.stream_tokens
+        family = Family(self._open, partial(self._attempts, refresh))
         try:
+            generation = Generation(start, family)
             await generation.prefill()
             yield generation
-            await generation.drain()
+            for member in list(family.members):
+                await member.drain()
         finally:
-            await generation.close()
+            await family.close()
 
-    def _attempts(self, refresh: Refresh | None = None) -> Attempts:
-        return Attempts(self._cluster, self.affinity, self._settings, refresh)
+    async def _open(
+        self, start: node.Start, attempts: Attempts, stack: contextlib.AsyncExitStack
+    ) -> tuple[DecodeStream, node.Prefilled]:
+        decode, prefill = [await attempts.choose(role, start.prompt) for role in ("decode", "prefill")]
+        stack.enter_context(self._cluster.calling(decode))
+        start.prefill_address = prefill.address
+
+        async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
+            stream = DecodeStream(decode, self._peers.decode(decode.address), start)
+            stack.push_async_callback(stream.close)
+            return stream, (await stream.next()).prefilled
+
+        return await self._on_prefill(prefill, start.prompt.memory.bank, begin)
+
+    def _attempts(self, refresh: Refresh | None = None, near: Member | None = None) -> Attempts:
+        return Attempts(self._cluster, self.affinity, self._settings, refresh, near)
 
     async def _retried(
         self,

@@ -5,38 +5,61 @@ depends only on the seed and its position, so the stream goes on as it would hav
 """
 
 import contextlib
+import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from msa_core.errors import MsaError
 from msa_core.proto import node
 from msa_core.routing import pin_selections
+from msa_core.rpc.services import Stream
 from msa_core.sampling import Stopping
 from msa_server.gateway.attempts import RETRIED, Attempts
 from msa_server.gateway.decode_stream import DecodeStream
+from msa_server.gateway.member import Member
 
 # Picks nodes and has the prompt prefilled. What it holds ends with the stack.
-Open: TypeAlias = Callable[[node.Start, contextlib.AsyncExitStack], Awaitable[tuple[DecodeStream, node.Prefilled]]]
+Open: TypeAlias = Callable[
+    [node.Start, Attempts, contextlib.AsyncExitStack], Awaitable[tuple[DecodeStream, node.Prefilled]]
+]
+
+
+@dataclass
+class Family:
+    """What a generation and its forks share."""
+
+    open: Open
+    # From the decode node to try first.
+    attempts: Callable[[Member | None], Attempts]
+    # Those that haven't been closed.
+    members: set["Generation"] = field(default_factory=set)
+    moves: int = 0
+
+    async def close(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:  # All of them, even if this is cancelled.
+            for member in self.members:
+                stack.push_async_callback(member.aclose)
 
 
 class Generation:
-    def __init__(self, start: node.Start, open: Open, attempts: Attempts, max_positions: int) -> None:
+    def __init__(self, start: node.Start, family: Family, near: Member | None = None) -> None:
         self.prefilled = node.Prefilled()
-        self.moves = 0
+        self.family = family
+        # The most tokens that may follow the prompt.
+        self.room = 0
+        # It is kept up to date, for a move to begin with.
         self._start = node.Start()
         self._start.CopyFrom(start)
-        self._open = open
-        self._attempts = attempts
-        self._room = max_positions + 1 - start.prompt.first_position - len(start.prompt.token_ids)
+        self._start.handle = secrets.token_hex(16)
+        self._attempts = family.attempts(near)
         self._stack = contextlib.AsyncExitStack()
         self._stream: DecodeStream | None = None
-        # After the prompt, and how many of them are part of the present stream's prompt.
-        self._tokens: list[int] = []
-        self._replayed = 0
         self._finished = False
         self._arrived: deque[node.Token] = deque()
         self._together = start.stream_tokens > 1
+        family.members.add(self)
 
     @property
     def has_more(self) -> bool:
@@ -50,8 +73,21 @@ class Generation:
         """Waits until a decode node has the prompt's KV."""
         _, self.prefilled = await self._begin()
         pin_selections(self._start.prompt, self.prefilled.round)
+        self._start.ClearField("prompt_logprobs")
 
-    async def tokens(self) -> AsyncIterator[node.Token]:
+    async def fork(self, token_ids: list[int], settings: node.Start) -> "Generation":
+        """Another way on from the same prompt, after these tokens. It shares what blocks it can with this one."""
+        own = self._start
+        start = node.Start(prompt=own.prompt, token_ids=token_ids, parent=own.handle, stream_tokens=own.stream_tokens)
+        start.MergeFrom(settings)
+        child = Generation(start, self.family, self._stream.member if self._stream else None)
+        if len(token_ids) < self.room:
+            await child.prefill()
+        else:
+            child._finished = True
+        return child
+
+    async def tokens(self) -> Stream[node.Token]:
         """Up to the one with a finish reason. After a rewind it goes on with the new ones."""
         while not self._finished:
             if not self._arrived:
@@ -64,7 +100,7 @@ class Generation:
                     continue
                 self._arrived.extend((*message.earlier, message.token))
             token = self._arrived.popleft()
-            self._tokens.append(token.id)
+            self._start.token_ids.append(token.id)
             self._start.stopping.max_tokens -= 1
             self._start.urgency.begun = True
             self._finished = bool(token.finish_reason)
@@ -72,14 +108,13 @@ class Generation:
 
     async def rewind(self, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         """Whatever was decoded past the first `keep` tokens is dropped."""
-        self._tokens[keep:] = token_ids
+        self._start.token_ids[keep:] = token_ids
         self._arrived.clear()
         self._start.stopping.CopyFrom(stopping.to_proto())
-        self._finished = len(self._tokens) >= self._room
-        if self._stream is None or keep < self._replayed:
-            await self.close()
+        self._finished = len(self._start.token_ids) >= self.room
+        if self._stream is None:
             return
-        command = node.Rewind(keep=keep - self._replayed, token_ids=token_ids, stopping=stopping.to_proto())
+        command = node.Rewind(keep=keep, token_ids=token_ids, stopping=stopping.to_proto())
         try:
             async with self._attempts.stage("the next token"):
                 self._finished = (await self._stream.rewind(command)).full
@@ -91,7 +126,8 @@ class Generation:
             with contextlib.suppress(*RETRIED):  # Every token is here.
                 await self._stream.drain()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
+        self.family.members.discard(self)
         self._stream = None
         self._arrived.clear()
         await self._stack.aclose()
@@ -100,18 +136,17 @@ class Generation:
         while True:
             start = node.Start()
             start.CopyFrom(self._start)
-            start.prompt.token_ids.extend(self._tokens)
             try:
                 async with self._attempts.stage("waiting for the first token"):
-                    self._stream, prefilled = await self._open(start, self._stack)
+                    self._stream, prefilled = await self.family.open(start, self._attempts, self._stack)
             except RETRIED as error:
                 await self._lose(error)
                 continue
-            self._replayed = len(self._tokens)
+            self.room = prefilled.room
             return self._stream, prefilled
 
     async def _lose(self, error: MsaError) -> None:
         self._stream = None
         await self._stack.__aexit__(type(error), error, error.__traceback__)
         await self._attempts.failed(error, self._start.prompt)
-        self.moves += 1
+        self.family.moves += 1

@@ -16,6 +16,7 @@ from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering import raw
 from msa_server.gateway.answering.adapted import AdaptedLoop
 from msa_server.gateway.answering.joining import joined
+from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.native import NativeLoop
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.retrieval import retrieve
@@ -38,7 +39,8 @@ class Inference:
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
         with self.requests.admitting():
-            question, run = Question.from_proto(request), Run(self.context, request)
+            question = Question.from_proto(request)
+            run = Run(self.context, request, await Modes.of(self.context, request))
             view = await View.open(self.context, request.bank, request.routing, request.filter)
             run.refresh = view.refresh
             loop = (NativeLoop if self.context.checkpoint.native else AdaptedLoop)(view, run, question)
@@ -66,7 +68,10 @@ class Inference:
                     case "citation":
                         answer.citations.append(event.citation)
                     case "text":
-                        answer.text += event.text
+                        answer.text += "" if event.choice else event.text
+                        event.usage.CopyFrom(run.usage)
+                    case "reasoning":
+                        answer.reasoning += "" if event.choice else event.reasoning
                         event.usage.CopyFrom(run.usage)
                     case "answer":
                         answer.missing_shards.extend(sorted(view.missing_shards))
@@ -76,7 +81,9 @@ class Inference:
                         for routed, timings in zip(answer.rounds, run.rounds, strict=True) if explain else ():
                             routed.timings.CopyFrom(timings)
                         event.answer.MergeFrom(answer)
-                        event.answer.MergeFrom(api.Answer(usage=run.usage, timings=run.finish()))
+                        event.answer.MergeFrom(
+                            api.Answer(prompt=run.prompt_scores, usage=run.usage, timings=run.finish())
+                        )
                 yield event
 
     async def batch_ask(self, request: api.BatchAskRequest) -> Stream[api.BatchAskResponse]:

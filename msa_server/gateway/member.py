@@ -14,6 +14,8 @@ class Member:
     status: api.NodeStatus = field(default_factory=api.NodeStatus)
     mismatched: bool = False
     cache_epoch: int = 0
+    # Digests, by name.
+    adapters: dict[str, str] = field(default_factory=dict)
     # This gateway's calls in flight.
     calls: int = 0
     # Those that were, when it last reported.

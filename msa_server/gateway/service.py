@@ -82,6 +82,7 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
                 *(member.status for member in self.cluster.members),
             ],
             shards=self._shard_statuses(),
+            adapters=sorted(self.cluster.adapters()),
             banks=(await self.list_banks(api.ListBanksRequest())).banks,
         )
 
@@ -129,7 +130,7 @@ async def open_gateway(
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         eos = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
         parts = (
-            Dispatcher(cluster, peers, catalog, settings, checkpoint.max_positions),
+            Dispatcher(cluster, peers, catalog, settings),
             Presence(catalog),
             Filters(catalog),
             Routers(catalog),

@@ -1,6 +1,5 @@
 """Banks, documents, search and questions. The bodies are the Python client's options and results."""
 
-import json
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired, Required
@@ -21,6 +20,7 @@ from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
 from msa_server.http.events import STREAMED, EventStream, event
 from msa_server.http.failures import BadParameter
+from msa_server.metadata import json_object
 
 _exact = with_config(ConfigDict(extra="forbid"))
 
@@ -76,7 +76,7 @@ def question_routes(guard: Guard) -> APIRouter:
 
     @routes.post("/ask", response_model=Answer, responses=STREAMED)
     async def ask(bank: str, body: AskBody) -> Answer | Response:
-        """With `stream`, the events are `notice`, `round`, `citation` and `text`, and last `answer` or `error`."""
+        """With `stream`, `notice`, `round`, `citation`, `reasoning` and `text` events end in `answer` or `error`."""
         options: dict[str, Any] = {**body, "bank": bank}
         if options.pop("stream", False):
             return EventStream(_named(client.stream(**options)))
@@ -177,9 +177,6 @@ async def _named(events: Stream[Event]) -> Stream[bytes]:
 
 
 def _object(text: str) -> dict[str, object]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except (ValueError, RecursionError):
-        pass
+    if (value := json_object(text)) is not None:
+        return value
     raise BadParameter("metadata", f"'metadata' must be a JSON object, not {quoted(text)}")

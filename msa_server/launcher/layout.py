@@ -17,6 +17,9 @@ class Layout:
     embedded: bool = True
     # For every node process.
     flags: tuple[str, ...] = ()
+    # Ranks of each node of that role.
+    prefill_tp: int = 1
+    decode_tp: int = 1
 
 
 @dataclass(frozen=True)

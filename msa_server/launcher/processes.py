@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
@@ -49,16 +49,22 @@ def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, s
     """Deals out devices, prefill and decode first. Nodes share a device's memory, and a role's cores, evenly."""
     nodes = [("prefill", model)] * (layout.prefill or 1) + [("decode", model)] * (layout.decode or 1)
     nodes += [("memory", arguments) for shard in shards for arguments in _replicas(data, layout, shard)]
-    devices = [device for device, _ in zip(cycle(layout.devices or [settings.device]), nodes, strict=False)]
-    sharing, peers = Counter(devices), Counter(role for role, _ in nodes)
+    degrees = {"prefill": layout.prefill_tp, "decode": layout.decode_tp, "memory": 1}
+    pack = cycle(layout.devices or [settings.device])
+    hands = [[next(pack) for _ in range(degrees[role])] for role, _ in nodes]
+    sharing, peers = Counter(chain(*map(set, hands))), Counter(role for role, _ in nodes)
     plans = []
-    for (role, arguments), device in zip(nodes, devices, strict=True):
-        # A role's only node keeps torch's default, which counts physical cores.
-        threads = settings.threads or (max(1, _cores() // peers[role]) if peers[role] > 1 else None)
-        share = settings.memory_fraction / sharing[device]
-        plans.append(
-            NodePlan(role, arguments, replace(settings, device=device, memory_fraction=share, threads=threads))
+    for (role, arguments), hand in zip(nodes, hands, strict=True):
+        # A role's only process keeps torch's default, which counts physical cores.
+        processes = peers[role] * degrees[role]
+        own = replace(
+            settings,
+            device=",".join(hand) if layout.devices else settings.device,
+            memory_fraction=settings.memory_fraction / max(sharing[device] for device in hand),
+            threads=settings.threads or (max(1, cores() // processes) if processes > 1 else None),
+            tp=degrees[role],
         )
+        plans.append(NodePlan(role, arguments, own))
     return plans
 
 
@@ -148,5 +154,5 @@ async def _stop(process: asyncio.subprocess.Process) -> None:
         await process.wait()
 
 
-def _cores() -> int:
+def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,7 +1,7 @@
 """Builds each kind of node. Importing this imports torch."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
 from decode_node.service import DecodeNode
@@ -12,6 +12,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
 from msa_core.tasks import running
 from msa_core.worker import Worker
+from msa_server.launcher.ranks import Ranks
 from prefill_node.service import PrefillNode
 
 # Of the memory that a decode node would take for its pool. Prompts need more room to work in.
@@ -28,7 +29,10 @@ class Host:
         self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads, settings.stall_seconds)))
 
     async def load(self, checkpoint: Checkpoint) -> Model:
-        return await self._worker.run(load_model, checkpoint, self._settings)
+        load: Callable[[Checkpoint, NodeSettings], Model] = load_model
+        if self._settings.tp > 1:
+            load = self._stack.enter_context(contextlib.closing(Ranks())).load
+        return await self._worker.run(load, checkpoint, self._settings)
 
     def memory(self, data: Path, shard: int, settings: NodeSettings) -> MemoryNode:
         memory = MemoryNode(data, shard, settings, self._peers, self._worker)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from decode_node import engine as engine_module
+from decode_node.request import read_request
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
 from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.sampling import Sampling, Stopping
@@ -68,15 +69,16 @@ async def test_cancellation_and_deadlines_free_everything(loaded, stage, ending,
 async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_next_owner(tmp_path):
     async with start_cluster(tmp_path, grpc=False) as cluster:
         decode, engine = cluster.decode[0], cluster.decode[0].engine
-        gone, heir = (decode._read(start_of(node.Prompt(token_ids=[token] * 8), 1)) for token in (5, 6))
+        starts = [start_of(node.Prompt(token_ids=[token] * 8), 1) for token in (5, 6)]
+        gone, heir = [await read_request(start, decode._model, engine.policy, None) for start in starts]
         with engine.holding(gone):
             [block] = gone.sequence.tables[0]
             engine.receive(gone, 0, torch.full((8, 2, 2, 32), 7.0))
         with engine.holding(heir):
             engine.receive(heir, heir.sequence.tables.index([block]), torch.full((8, 2, 2, 32), 1.0))
-            await eventually(lambda: (engine.pool.blocks[block, :8] == 1).all())
+            await eventually(lambda: (engine.pool.store.blocks[block, :8] == 1).all())
             await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
-            assert (engine.pool.blocks[block, :8] == 1).all()
+            assert (engine.pool.store.blocks[block, :8] == 1).all()
 
 
 async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
@@ -93,7 +95,7 @@ async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
 async def test_a_transfer_that_fails_in_the_pool_leaves_nothing_wrong_in_the_cache(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS) as cluster:
         with torch.inference_mode():
-            cluster.decode[0].engine.pool.blocks[:200] = torch.nan
+            cluster.decode[0].engine.pool.store.blocks[:200] = torch.nan
         with monkeypatch.context() as patch:
             patch.setattr(cluster.decode[0].engine.pool, "carry_out", lambda _: 1 / 0)
             with pytest.raises(ZeroDivisionError):
@@ -150,7 +152,7 @@ async def test_a_seed_fixes_the_text_whatever_runs_beside_it(loaded):
 @pytest.mark.parametrize("overshoot", [0, 1, 9])
 async def test_a_rewind_leaves_no_trace_in_the_cache_or_the_sampler(loaded, overshoot):
     async def after_rewind(extra):
-        start = start_of(node.Prompt(token_ids=[5, 6, 7]), 4 + extra, append_tokens=30)
+        start = start_of(node.Prompt(token_ids=[5, 6, 7]), 4 + extra)
         start.sampling.CopyFrom(Sampling(temperature=3, seed=4).to_proto())
         async with loaded.gateway.context.nodes.generate(start) as generation:
             before, _ = await take(generation, 4 + extra)

@@ -1,13 +1,19 @@
 import asyncio
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
-from decode_node.speculation import Lookup, StepCosts
+from decode_node.draft_model import DraftModel
+from decode_node.lookup import Lookup
+from decode_node.speculation import StepCosts
+from msa_core.errors import Mismatch
 from msa_core.proto import api
 from tests.support import tiny
 from tests.support.cluster import ask, generate, start_cluster, stats
+from tests.support.models import tiny_backbone
 
 
 @given(prompt=st.lists(st.sampled_from([0, 1, 0xD800, 150_000]), min_size=1, max_size=30), data=st.data())
@@ -73,6 +79,63 @@ async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path,
     (plain, without), (guessed, counts) = await run(False), await run(True)
     assert guessed == plain and not without.draft_tokens
     assert 20 < counts.accepted_tokens < counts.draft_tokens and counts.steps < without.steps
+
+
+@pytest.fixture
+def draft_model(tmp_path, monkeypatch):
+    """The tiny model with noise in its weights and a short context, taken to be cheap. The prompt gives no guesses."""
+    folder = tiny.variant(tmp_path / "draft", max_position_embeddings=48).folder
+    weights, seed = load_file(folder / "model.safetensors"), torch.manual_seed(0)
+    noisy = {name: w * (1 + 0.1 * torch.randn(w.shape, generator=seed)) for name, w in weights.items()}
+    save_file(noisy, folder / "model.safetensors")
+    monkeypatch.setattr(StepCosts, "least_odds", lambda *_: -0.95)
+    monkeypatch.setattr(Lookup, "draft", lambda *_: [])
+    return str(folder)
+
+
+async def test_a_draft_model_saves_steps_and_changes_no_output(draft_model, tmp_path):
+    async def run(**settings):
+        async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS, **settings) as cluster:
+            answers = await asyncio.gather(*(ask(cluster.api, case["question"]) for case in tiny.CASES[:12]))
+            request = {"text": tiny.CORPUS[3], "stopping": {"max_tokens": 80, "ignore_eos": True}}
+            samplings = ({}, {"temperature": 0.8, "seed": 3}, {"frequency_penalty": 0.5})
+            completions = [await generate(cluster.api, sampling=sampling, **request) for sampling in samplings]
+            return ([a.transcript for a in answers], [c.token_ids for c in completions]), (
+                await stats(cluster.api)
+            ).decode
+
+    (plain, without), (guessed, counts) = await run(speculation=False), await run(draft_model=draft_model)
+    assert guessed == plain and 100 < counts.accepted_tokens < counts.draft_tokens and counts.steps < without.steps
+
+
+async def test_sampling_under_speculation_keeps_the_targets_distribution(draft_model, tmp_path):
+    """Each token's rank, spread evenly over its own probability, is uniform only if it follows the target's logits."""
+    request = {"text": "Once", "stopping": {"max_tokens": 40, "ignore_eos": True}}
+    async with start_cluster(tmp_path, grpc=False, draft_model=draft_model) as cluster:
+        completions = [
+            await generate(cluster.api, sampling={"temperature": 1.5, "seed": seed}, decoding={"choices": 7}, **request)
+            for seed in range(0, 49, 7)
+        ]
+        counts, prompt = (await stats(cluster.api)).decode, cluster.gateway.context.tokenizer.ids("Once")
+    ids = torch.tensor([[*prompt, *choice.token_ids] for completion in completions for choice in completion.choices])
+    with torch.no_grad():
+        odds = (tiny_backbone()(ids).logits[:, len(prompt) - 1 : -1] / 1.5).softmax(-1).flatten(0, 1)
+    own = odds.gather(1, ids[:, len(prompt) :].reshape(-1, 1))
+    places = (odds * (odds > own)).sum(1) + own[:, 0] * torch.rand(len(own), generator=torch.manual_seed(0))
+    distance = (places.sort().values - torch.linspace(0, 1, len(places))).abs().max()
+    assert distance < 1.63 / len(places) ** 0.5  # Kolmogorov and Smirnov's test, at 1%.
+    assert counts.accepted_tokens > 200 and counts.draft_tokens - counts.accepted_tokens > 200
+
+
+async def test_a_draft_model_as_costly_as_its_target_is_never_run_and_a_foreign_one_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(DraftModel, "propose", None)
+    async with start_cluster(tmp_path, grpc=False, draft_model=str(tiny.MODEL)) as cluster:
+        assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 9, "ignore_eos": True})).token_ids
+    path = tiny.variant(tmp_path / "foreign").folder / "tokenizer.json"
+    path.write_text(path.read_text().replace('"!": 0', '"!": 1'))
+    with pytest.raises(Mismatch, match="another tokenizer"):
+        async with start_cluster(tmp_path, draft_model=str(path.parent)):
+            pass
 
 
 async def test_tokens_that_travel_together_give_the_same_answers_in_fewer_messages(loaded, tmp_path):

@@ -16,6 +16,7 @@ EVERY_OPTION = {
     "model": {"tokenSecret": "hub", "cache": {"existingClaim": "models"}},
     "gateway": {"replicas": 2, "serviceType": "LoadBalancer", "env": {"MSA_MAX_REQUESTS": 2_000_000}},
     "memory": {"storageClass": "fast", "nodeSelector": {"disk": "ssd"}, "env": {"MSA_KV_PLACEMENT": "host"}},
+    "decode": {"tensorParallel": 2},
     "auth": {"existingSecret": "keys"},
     "tls": {"gatewaySecret": "edge", "nodeSecret": "nodes"},
     "networkPolicy": {"clients": [{"podSelector": {}}], "monitoring": [{"namespaceSelector": {}}]},
@@ -124,6 +125,15 @@ def test_gpus_shards_and_autoscalers_follow_the_values():
     assert not any("replicas" in of_kind(manifests, "Deployment")[name]["spec"] for name in scalers)
 
 
+def test_each_role_has_its_own_degree_and_its_ranks_share_its_cores():
+    found = {}
+    for container in containers_of(render(decode={"tensorParallel": 2})):
+        given = {entry["name"]: entry.get("value") for entry in container["env"]}
+        shared = any(mount["mountPath"] == "/dev/shm" for mount in container.get("volumeMounts", ()))
+        found[container["name"]] = (given.get("MSA_TP"), given.get("MSA_THREADS"), shared)
+    assert (found["prefill"], found["decode"]) == (("1", "2", False), ("2", "1", True))
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -133,6 +143,7 @@ def test_gpus_shards_and_autoscalers_follow_the_values():
         ({"model": {"revision": ""}}, "model.revision"),
         ({"model": {"name": "another/model"}}, "model.revision"),
         ({"prefill": {"gpus": 1}}, "both prefill and decode"),
+        ({"prefill": {"gpus": 1}, "decode": {"gpus": 1, "tensorParallel": 2}}, "as many of decode.gpus"),
         ({"decode": {"autoscaling": {"minReplicas": 9}}}, "minReplicas"),
         ({"memory": {"shards": 0}}, "shards"),
         ({"memory": {"replcas": 2}}, "replcas"),

@@ -16,6 +16,8 @@ PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
         ({"temperature": 1, "top_k": 2}, torch.tensor([0, 0.4, 0, 0.3, 0])),
         ({"temperature": 1, "top_p": 0.8}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
         ({"temperature": 1, "top_p": 1e-9}, torch.tensor([0, 1.0, 0, 0, 0])),
+        ({"temperature": 1, "min_p": 0.3}, torch.tensor([0, 0.4, 0, 0.3, 0.15])),
+        ({"temperature": 0.5, "min_p": 0.3}, torch.tensor([0, 0.16, 0, 0.09, 0])),
         ({"temperature": 1e-30}, torch.tensor([0, 1.0, 0, 0, 0])),
         ({"temperature": 0}, torch.tensor([0, 1.0, 0, 0, 0])),
     ],
@@ -37,7 +39,8 @@ def test_a_row_does_not_depend_on_its_neighbours():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"top_p": 1.5}, {"top_k": -1}]
+    "settings",
+    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"top_p": 1.5}, {"top_k": -1}, {"min_p": 2}],
 )
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(InvalidArgument, match=next(iter(settings))):

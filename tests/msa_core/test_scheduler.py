@@ -174,10 +174,16 @@ class SchedulerMachine(RuleBasedStateMachine):
         if sequence := self.pick(data, begun):
             self.run.scheduler.rewind(sequence, data.draw(st.integers(0, len(sequence.tokens))), appended, Stopping(9))
 
-    @rule(data=st.data())
-    def fork(self, data):
-        if parent := self.pick(data, self.run.among(State.RESIDENT)):
-            self.run.live[self.run.scheduler.fork(parent)] = self.run.live[parent]
+    @rule(data=st.data(), appended=st.just([]) | tokens)
+    def fork(self, data, appended):
+        if parent := self.pick(data, list(self.run.live)):
+            bank, prompt, _ = self.run.live[parent]
+            own = parent.tokens[: data.draw(st.integers(0, len(parent.tokens)))] + appended
+            if self.run.scheduler.fork(parent, child := new_sequence(prompt, 20, bank, tokens=own)):
+                self.run.live[child] = self.run.live[parent]
+                SEEN["forks"] += 1
+                if not own:
+                    child.append(2)
 
     @rule(data=st.data())
     def abort_or_free(self, data):
@@ -215,7 +221,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 def test_any_history_conserves_blocks_writes_none_that_is_shared_and_ends_every_request():
     run_state_machine_as_test(SchedulerMachine, settings=settings(max_examples=200, stateful_step_count=40))
-    assert all(SEEN[name] for name in ("swaps", "recomputes", "copied_blocks", "prefix_cache_hits"))
+    assert all(SEEN[name] for name in ("forks", "swaps", "recomputes", "copied_blocks", "prefix_cache_hits"))
 
 
 def test_admission_answers_now_later_or_never():

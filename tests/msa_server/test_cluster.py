@@ -105,6 +105,12 @@ def test_devices_are_dealt_in_turn_and_shared_evenly():
     ]
 
 
+def test_each_rank_is_dealt_a_device():
+    layout = Layout(devices=("cuda:0", "cuda:1", "cuda:2", "cuda:3"), embedded=False, prefill_tp=1, decode_tp=2)
+    plans = plan([], Path("data"), NodeSettings(), layout, shards=[0])
+    assert [(p.settings.device, p.settings.tp) for p in plans] == [("cuda:0", 1), ("cuda:1,cuda:2", 2), ("cuda:3", 1)]
+
+
 @pytest.mark.parametrize(
     ("device", "has_cuda", "model"),
     [("auto", True, "MSA-4B"), ("cuda:1", False, "MSA-4B"), ("auto", False, "SmolLM2"), ("cpu", True, "SmolLM2")],

@@ -19,7 +19,19 @@ from msa_server.gateway import cluster as cluster_module
 from msa_server.gateway.discovery import Discovery
 from prefill_node.batch import Batch
 from tests.support import tiny
-from tests.support.cluster import ask, delete, eventually, generate, hold, put, search, serving, start_cluster, stats
+from tests.support.cluster import (
+    ask,
+    break_streams,
+    delete,
+    eventually,
+    generate,
+    hold,
+    put,
+    search,
+    serving,
+    start_cluster,
+    stats,
+)
 from tests.support.postgres import find_programs, running_postgres
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import memory_prompt, start_of, take
@@ -30,31 +42,6 @@ ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_0
 
 async def down(_):
     raise Unavailable("down")
-
-
-def break_streams(patch, cluster, after, times=1):
-    """The next streams die when they have sent so many events or tokens in all. Returns the nodes called."""
-    called, left = [], {"events": after, "deaths": times}
-
-    def breaking(decode, generate):
-        async def call(requests):
-            called.append(decode)
-            async with contextlib.aclosing(generate(requests)) as events:
-                async for event in events:
-                    room = left["events"]
-                    left["events"] -= 1 + len(event.earlier)
-                    if left["events"] < 0 < left["deaths"]:
-                        left["deaths"] -= 1
-                        if room > 0:
-                            yield type(event)(earlier=event.earlier[: room - 1], token=event.earlier[room - 1])
-                        raise Unavailable("it died")
-                    yield event
-
-        return call
-
-    for decode in cluster.decode:
-        patch.setattr(decode, "generate", breaking(decode, decode.generate))
-    return called
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +78,7 @@ async def test_every_steps_logits_survive_a_move(doubled, after, monkeypatch):
 
 async def test_a_rewind_may_reach_back_before_a_move(doubled, monkeypatch):
     async def rewound():
-        async with doubled.gateway.context.nodes.generate(start_of(prompt, 20, append_tokens=9)) as generation:
+        async with doubled.gateway.context.nodes.generate(start_of(prompt, 20)) as generation:
             await take(generation, 8)
             await generation.rewind(2, [5, 6], Stopping(5))
             return await take(generation, 9)

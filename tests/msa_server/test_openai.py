@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
 
 from msa_core.errors import Unavailable
@@ -144,6 +146,60 @@ async def test_a_completion_is_the_same_streamed_or_not_and_stops_at_a_string(sd
     )
 
 
+async def test_several_choices_with_logprobs_are_the_same_streamed_or_not(sdk):
+    settings = {"n": 3, "logprobs": True, "top_logprobs": 2, "temperature": 3, "seed": 5, "presence_penalty": 1}
+    settings |= {"max_tokens": 8, "logit_bias": {"597": -100}, "extra_body": {"memory": False, "min_p": 0.01}}
+    whole = await sdk.chat.completions.create(model=MODEL, messages=ASKED, **settings)
+    type(whole).model_validate(whole.to_dict())
+    texts, tokens, reasons = [""] * 3, [[], [], []], {}
+    async for chunk in await sdk.chat.completions.create(model=MODEL, messages=ASKED, stream=True, **settings):
+        [choice] = type(chunk).model_validate(chunk.to_dict()).choices
+        texts[choice.index] += choice.delta.content or ""
+        tokens[choice.index] += [token.token for token in choice.logprobs.content]
+        reasons[choice.index] = choice.finish_reason
+    assert texts == [choice.message.content for choice in whole.choices] and len(set(texts)) == 3
+    assert tokens == [[token.token for token in choice.logprobs.content] for choice in whole.choices]
+    assert reasons == dict.fromkeys(range(3), "length") and whole.usage.completion_tokens == 24
+    assert all(
+        len(t.top_logprobs) == 2 and t.logprob <= t.top_logprobs[0].logprob for t in whole.choices[0].logprobs.content
+    )
+
+
+async def test_echo_gives_the_prompts_logprobs(sdk, loaded):
+    scores = (await generate(loaded.api, text=QUESTION, decoding={"prompt_logprobs": 0})).prompt
+    for more in (0, 2):
+        reply = await sdk.completions.create(
+            model=MODEL, prompt=QUESTION, echo=True, logprobs=1, max_tokens=more, logit_bias={"597": -100}
+        )
+        [choice], count = reply.choices, len(scores.tokens)
+        assert choice.text.startswith(QUESTION) and len(choice.logprobs.tokens) == count + more
+        assert choice.logprobs.token_logprobs[0] is choice.logprobs.top_logprobs[0] is None
+        assert -sum(choice.logprobs.token_logprobs[1:count]) / (count - 1) == pytest.approx(scores.loss, abs=1e-4)
+        assert all(
+            choice.text[at:].startswith(t)
+            for at, t in zip(choice.logprobs.text_offset, choice.logprobs.tokens, strict=True)
+        )
+
+
+async def test_a_structured_reply_parses_after_its_reasoning_and_can_be_sent_back(sdk):
+    class Verdict(pydantic.BaseModel):
+        sure: bool
+        colour: Literal["red", "green"]
+
+    settings = {
+        "model": MODEL,
+        "reasoning_effort": "minimal",
+        "extra_body": {"memory": False},
+        "logit_bias": {"597": -9},
+    }
+    reply = await sdk.chat.completions.parse(messages=ASKED, response_format=Verdict, **settings)
+    message = reply.choices[0].message
+    assert isinstance(message.parsed, Verdict) and message.reasoning_content
+    assert 0 < reply.usage.completion_tokens_details.reasoning_tokens <= 64
+    again = [*ASKED, message.model_dump(warnings=False), *ASKED]
+    assert (await sdk.chat.completions.create(messages=again, max_tokens=2, **settings)).choices
+
+
 async def test_models_are_listed_and_another_is_not_found(sdk):
     assert [model.id async for model in sdk.models.list()] == [(await sdk.models.retrieve(MODEL)).id] == [MODEL]
     with pytest.raises(openai.NotFoundError) as caught:
@@ -155,13 +211,15 @@ async def test_models_are_listed_and_another_is_not_found(sdk):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ({"n": 2}, "'n'"),
-        ({"logprobs": True}, "logprobs"),
+        ({"n": 0}, "choices"),
+        ({"best_of": 2}, "best_of"),
         ({"logprobs": 0}, "logprobs"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "needs 'logprobs'"),
+        ({"frequency_penalty": 5}, "frequency_penalty"),
+        ({"logit_bias": {"five": 1}}, "logit_bias"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "not both"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"temprature": 1}, "temprature"),
         ({"memory": {"bnak": "a"}}, "memory.bnak"),
         ({"memory": {"filter": {"a": {"$near": 1}}}}, "near"),

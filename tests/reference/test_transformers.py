@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import shutil
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from prefill_node.forward import Lane, Piece, Slice
 from prefill_node.prompt import read_prompt
 from tests.support import tiny
 from tests.support.cluster import generate, start_cluster
+from tests.support.models import random_model
 from tests.support.steps import greedy
 
 LLAMA3_ROPE = {
@@ -40,22 +40,6 @@ ARCHITECTURES = {
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
     "qwen3-biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
 }
-
-
-def random_model(folder, family, overrides):
-    torch.manual_seed(0)
-    shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=608, num_hidden_layers=3, max_position_embeddings=1024, **shape | overrides
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    # Norms start at one and biases at zero, where a forgotten one wouldn't show.
-    for name, parameter in model.named_parameters():
-        parameter.data.normal_(1 if "norm" in name else 0, 0.2)
-    model.save_pretrained(folder, max_shard_size="100KB")
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(tiny.MODEL / name, folder)
-    return model
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -96,7 +80,9 @@ def test_int8_weights_keep_a_pretrained_models_perplexity(smol):
         model = load_model(smol, NodeSettings(device="cpu", dtype="float32", weights=weights))
         lane = Lane(model, read_prompt(node.Prompt(token_ids=ids), model), lambda *_: None)
         hidden = Slice(model, [Piece(lane, 0, len(ids))], 0).run_to(smol.depth)
-        return torch.nn.functional.cross_entropy(model.decoder.logits(hidden[:-1]), torch.tensor(ids[1:])).exp()
+        return torch.nn.functional.cross_entropy(
+            model.decoder.logits(model.decoder.states(hidden[:-1])), torch.tensor(ids[1:])
+        ).exp()
 
     ids = Tokenizer(smol).ids(prose())[:384]
     assert 1e-5 < abs(perplexity("int8") / perplexity("full") - 1) < 0.02

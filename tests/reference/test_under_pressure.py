@@ -127,7 +127,7 @@ async def test_requests_share_no_block_from_the_first_layer_where_their_selectio
 
 async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_has_changed(tmp_path, monkeypatch):
     async def sampled(preempt):
-        start = start_of(prompt, 12, append_tokens=12)
+        start = start_of(prompt, 12)
         start.sampling.temperature, start.sampling.seed = 2, 5
         async with cluster.gateway.context.nodes.generate(start) as generation:
             before, _ = await take(generation, 12)

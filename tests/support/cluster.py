@@ -5,13 +5,14 @@ import contextlib
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from msa_core.errors import Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_core.settings import NodeSettings
-from msa_core.tasks import stream_of
+from msa_core.tasks import all_of, stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
@@ -67,16 +68,20 @@ async def start_cluster(
     catalog=None,
     other_models=False,
     gateway=(),
+    degrees=None,
     **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
     gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, **dict(gateway))
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
-        host = await stack.enter_async_context(hosting(settings, peers))
+        # With `degrees`, prefill and decode each have their own weights and ranks.
+        own = [replace(settings, tp=degree, threads=1) for degree in degrees] if degrees else [settings]
+        host, *_ = hosts = [await stack.enter_async_context(hosting(each, peers)) for each in own]
         # Nodes that are started later must still outlive the gateway.
         ports = await stack.enter_async_context(contextlib.AsyncExitStack())
-        model, nodes, addresses = await host.load(checkpoint), {"Memory": [], "Prefill": [], "Decode": []}, []
+        models = await all_of(each.load(checkpoint) for each in hosts)
+        nodes, addresses = {"Memory": [], "Prefill": [], "Decode": []}, []
 
         async def start(role, service):
             nodes[role].append(service)
@@ -99,9 +104,9 @@ async def start_cluster(
         for replica, shard in itertools.product(range(replicas), await shards_to_start(gateway_settings)):
             await start_replica(replica, shard)
         for _ in range(prefill):
-            await start("Prefill", await host.prefill(model))
+            await start("Prefill", await hosts[0].prefill(models[0]))
         for _ in range(decode):
-            await start("Decode", await host.decode(model))
+            await start("Decode", await hosts[-1].decode(models[-1]))
         client = gateway = await stack.enter_async_context(another_gateway())
         gateway.start_shard, address = start_shard, ""
         if grpc:
@@ -166,6 +171,31 @@ def hold(monkeypatch, service, name):
 
     monkeypatch.setattr(service, name, held)
     return began, gate
+
+
+def break_streams(patch, cluster, after, times=1):
+    """The next streams die when they have sent so many events or tokens in all. Returns the nodes called."""
+    called, left = [], {"events": after, "deaths": times}
+
+    def breaking(decode, generate):
+        async def call(requests):
+            called.append(decode)
+            async with contextlib.aclosing(generate(requests)) as events:
+                async for event in events:
+                    room = left["events"]
+                    left["events"] -= 1 + len(event.earlier)
+                    if left["events"] < 0 < left["deaths"]:
+                        left["deaths"] -= 1
+                        if room > 0:
+                            yield type(event)(earlier=event.earlier[: room - 1], token=event.earlier[room - 1])
+                        raise Unavailable("it died")
+                    yield event
+
+        return call
+
+    for decode in cluster.decode:
+        patch.setattr(decode, "generate", breaking(decode, decode.generate))
+    return called
 
 
 async def stats(client):

@@ -3,7 +3,6 @@
 import torch
 
 from msa_core.proto import api, node
-from msa_core.rpc.tensors import TensorReader
 from msa_core.sampling import Sampling, Stopping
 from msa_server.gateway.answering.view import View
 
@@ -13,13 +12,12 @@ async def memory_prompt(gateway, golden_round, bank="", **routing):
     return await view.prompt(golden_round["input_ids"], golden_round["routing_query_indices"])
 
 
-def start_of(prompt, max_tokens, append_tokens=0):
+def start_of(prompt, max_tokens):
     return node.Start(
         prompt=prompt,
         sampling=Sampling().to_proto(),
         stopping=Stopping(max_tokens).to_proto(),
-        append_tokens=append_tokens,
-        return_logits=True,
+        report=node.Report(logits=True),
     )
 
 
@@ -28,7 +26,7 @@ async def take(generation, count):
     ids, rows = [], []
     async for token in generation.tokens():
         ids.append(token.id)
-        rows += TensorReader().feed(token.logits)
+        rows.append(torch.tensor(list(token.scores.logits)))
         if len(ids) == count:
             break
     return ids, torch.stack(rows)

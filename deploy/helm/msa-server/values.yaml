@@ -63,6 +63,8 @@ memory:
 prefill:
   replicas: 1
   gpus: 0
+  # Processes in each pod that share the model's layers. With GPUs, each takes one of `gpus`.
+  tensorParallel: 1
   # Both autoscalers need an adapter that serves Prometheus metrics as custom metrics.
   autoscaling:
     enabled: false
@@ -79,6 +81,8 @@ prefill:
 decode:
   replicas: 1
   gpus: 0
+  # It needn't be prefill's.
+  tensorParallel: 1
   autoscaling:
     enabled: false
     minReplicas: 2

@@ -1,6 +1,7 @@
 """Ask with an adapted checkpoint: find the best passages, then answer from them or say that there are none."""
 
 import math
+from contextlib import aclosing
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.retrieval import best_sentence, retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
-from msa_server.gateway.text.streaming import AnswerText, Detokenizer
+from msa_server.gateway.answering.writing import Writing, ask_events
 from msa_server.gateway.text.templates import Passage
 
 # Positions that passages leave free: the template's, and a short answer's.
@@ -38,7 +39,8 @@ class AdaptedLoop:
             yield api.AskResponse(round=routing)
         if numbers is None:
             run.count_routing(len(rounds), selecting.prefill_seconds)
-            yield api.AskResponse(text=_NOTHING_RELEVANT)
+            if not run.modes.rules.grammar:  # It would break the constraint.
+                yield api.AskResponse(text=_NOTHING_RELEVANT)
             yield api.AskResponse(answer=api.Answer(finish_reason=api.FINISH_REASON_NOTHING_RELEVANT))
             return
 
@@ -51,23 +53,17 @@ class AdaptedLoop:
 
         if passages and self._view.highlight:
             passages[0] = await self._highlighted(passages[0], len(passages))
-        prompt = await answer_prompt(self._view, self._question, passages)
-        token_ids = [*prompt.prefix_ids, *prompt.token_ids]
-        detokenizer, answer = Detokenizer(tokenizer.decode), AnswerText(run.stops)
-        finish = api.FINISH_REASON_LENGTH
-        async with run.generate(prompt) as generation:
+        prompt = await answer_prompt(self._view, self._question, passages, run.modes.thinks)
+        writing = Writing(run, stripped=True)
+        async with run.generate(prompt) as generation, aclosing(writing.deltas(generation)) as deltas:
             run.count_routing(len(rounds), selecting.prefill_seconds)
-            async for token in generation.tokens():
-                if kept := run.keeps(token):
-                    token_ids.append(token.id)
-                    if text := answer.feed(detokenizer.feed(token.id)):
-                        yield api.AskResponse(text=text)
-                if not kept or answer.stopped:
-                    finish = api.FINISH_REASON_STOP
-                    break
-        if text := answer.flush():
-            yield api.AskResponse(text=text)
-        yield api.AskResponse(answer=api.Answer(finish_reason=finish, transcript=tokenizer.decode(token_ids)))
+            async for delta in deltas:
+                for event in ask_events(delta):
+                    yield event
+        first = writing.first
+        transcript = tokenizer.decode([*prompt.prefix_ids, *prompt.token_ids, *first.opening, *first.result.token_ids])
+        answer = api.Answer(finish_reason=first.result.finish_reason, transcript=transcript, choices=writing.results)
+        yield api.AskResponse(answer=answer)
 
     async def _select(self) -> tuple[list[int] | None, list[api.Round]]:
         """The passages to read, or None if nothing is relevant."""
@@ -115,9 +111,11 @@ def default_relevance(passages: int) -> float:
     return min(max(_RELEVANCE_PER_DOUBLING * math.log2(max(1, passages)), least), most)
 
 
-async def answer_prompt(view: View, question: Question, passages: list[Passage]) -> node.Prompt:
+async def answer_prompt(view: View, question: Question, passages: list[Passage], thinking: bool = False) -> node.Prompt:
     """As a native round's, with all before the last turn as the prefix and the passages as selections."""
-    prefix, token_ids = view.context.templates.answer_prompt(question.text, passages, question.system, question.history)
+    prefix, token_ids = view.context.templates.answer_prompt(
+        question.text, passages, question.system, question.history, thinking
+    )
     prompt = node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix), scope=view.bank.uuid)
     if view.bank.settings.pooled_kv:
         numbers = [passage.number for passage in passages]

@@ -4,9 +4,12 @@ from contextlib import aclosing
 
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
+from msa_core.sampling import Stopping
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
+from msa_server.gateway.answering.writing import Writing, ask_events
+from msa_server.gateway.generation import Generation
 from msa_server.gateway.text.interleave import Interleave, Marker
 from msa_server.gateway.text.streaming import AnswerText
 from msa_server.gateway.text.templates import Passage
@@ -21,6 +24,7 @@ class NativeLoop:
         self._answer = AnswerText(run.stops)
         self._cited: dict[int, Passage] = {}
         self._finish = api.FINISH_REASON_UNSPECIFIED
+        self._choices: list[api.Choice] = []
 
     async def events(self) -> Stream[api.AskResponse]:
         interleave = self._interleave
@@ -40,13 +44,14 @@ class NativeLoop:
             yield api.AskResponse(text=text)
         if self._finish == api.FINISH_REASON_STOP and not interleave.answering:
             self._finish = api.FINISH_REASON_NO_ANSWER
-        yield api.AskResponse(answer=api.Answer(finish_reason=self._finish, transcript=interleave.transcript))
+        answer = api.Answer(finish_reason=self._finish, transcript=interleave.transcript, choices=self._choices)
+        yield api.AskResponse(answer=answer)
 
     async def _round(self, prompt: node.Prompt) -> Stream[api.AskResponse]:
         """Sets `_finish`, or leaves the transcript ready for another round."""
         interleave, run = self._interleave, self._run
         question_ids = interleave.question_ids
-        async with run.generate(prompt, interleave.passages_token.id, append_tokens=len(question_ids)) as generation:
+        async with run.generate(prompt, run.stopping(interleave.passages_token.id)) as generation:
             yield api.AskResponse(round=generation.prefilled.round)
             async for token in generation.tokens():
                 if not run.keeps(token):
@@ -55,6 +60,11 @@ class NativeLoop:
                 step = interleave.feed(token.id)
                 for passage in await self._cite(step.numbers):
                     yield api.AskResponse(citation=citation_of(passage))
+                if not run.modes.plain and interleave.stop_at_answer():
+                    async with aclosing(self._branch(generation)) as events:
+                        async for event in events:
+                            yield event
+                    return
                 if text := self._answer.feed(step.answer):
                     yield api.AskResponse(text=text)
 
@@ -68,6 +78,19 @@ class NativeLoop:
                     await generation.rewind(len(interleave.round_ids), question_ids, run.stopping())
                     interleave.inject_question()
         self._finish = api.FINISH_REASON_LENGTH
+
+    async def _branch(self, generation: Generation) -> Stream[api.AskResponse]:
+        """Writes the choices. The transcript and the citations follow the first."""
+        writing, opening = Writing(self._run, stripped=True), list(self._interleave.round_ids)
+        await generation.rewind(len(opening) - 1, opening[-1:], Stopping(1))  # From here it only holds the blocks.
+        async with aclosing(writing.deltas(generation, opening)) as deltas:
+            async for delta in deltas:
+                for token in () if delta.choice else delta.token_ids:
+                    for passage in await self._cite(self._interleave.feed(token).numbers):
+                        yield api.AskResponse(citation=citation_of(passage))
+                for event in ask_events(delta):
+                    yield event
+        self._finish, self._choices = writing.first.result.finish_reason, writing.results
 
     async def _cite(self, numbers: list[int]) -> list[Passage]:
         """The passages that exist among those named for the first time, in the order written."""

@@ -8,16 +8,17 @@ from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server import limits
 from msa_server.gateway.answering.joining import joined
+from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question, turns_of
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
+from msa_server.gateway.answering.writing import Writing
 from msa_server.gateway.context import Context
-from msa_server.gateway.text.streaming import Detokenizer, StopStrings
 from msa_server.gateway.text.tokenizer import Piece, Tokens
 
 
 async def generate(context: Context, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-    run = Run(context, request)
+    run = Run(context, request, await Modes.of(context, request))
     tokens = await asyncio.to_thread(_tokenize, context, request)
     prompt, missing = node.Prompt(token_ids=tokens.ids), set[int]()
     with contextlib.ExitStack() as stack:
@@ -33,7 +34,7 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
                 prompt.scope = view.bank.uuid
             for notice in view.notices:
                 yield api.GenerateResponse(notice=notice)
-        completing = _complete(context, run, prompt, request.HasField("memory"))
+        completing = _complete(run, prompt, request.HasField("memory"))
         async with contextlib.aclosing(joined(completing, run)) as events:
             async for event in events:
                 if missing and event.HasField("completion"):
@@ -41,27 +42,23 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
                 yield event
 
 
-async def _complete(context: Context, run: Run, prompt: node.Prompt, routed: bool) -> Stream[api.GenerateResponse]:
-    detokenizer, stops = Detokenizer(context.tokenizer.decode), StopStrings(run.stops)
-    token_ids, texts, finish = [], [], api.FINISH_REASON_LENGTH
+async def _complete(run: Run, prompt: node.Prompt, routed: bool) -> Stream[api.GenerateResponse]:
+    writing = Writing(run, stripped=False)
     async with run.generate(prompt) as generation:
         if routed:
             yield api.GenerateResponse(round=generation.prefilled.round)
-        async for token in generation.tokens():
-            if kept := run.keeps(token):
-                token_ids.append(token.id)
-                texts.append(stops.feed(detokenizer.feed(token.id)))
-                yield api.GenerateResponse(delta=api.Delta(token_ids=[token.id], text=texts[-1]), usage=run.usage)
-            if not kept or stops.stopped:
-                finish = api.FINISH_REASON_STOP
-                break
-    if held := stops.flush():
-        yield api.GenerateResponse(delta=api.Delta(text=held), usage=run.usage)
+        async with contextlib.aclosing(writing.deltas(generation)) as deltas:
+            async for delta in deltas:
+                yield api.GenerateResponse(delta=delta, usage=run.usage)
+    first = writing.first.result
     yield api.GenerateResponse(
         completion=api.Completion(
-            text="".join(texts) + held,
-            token_ids=token_ids,
-            finish_reason=finish,
+            text=first.text,
+            token_ids=first.token_ids,
+            finish_reason=first.finish_reason,
+            reasoning=first.reasoning,
+            choices=writing.results,
+            prompt=run.prompt_scores,
             usage=run.usage,
             timings=run.finish(),
         )
@@ -77,7 +74,9 @@ def _tokenize(context: Context, request: api.GenerateRequest) -> Tokens:
         if request.HasField("memory"):
             raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
         chat = Question(request.chat.message, system=request.chat.system, history=turns_of(request.chat.history))
-        before, after = context.tokenizer.chat_frame(chat.system, chat.history)
+        before, after = context.tokenizer.chat_frame(
+            chat.system, chat.history, request.decoding.HasField("thinking_budget")
+        )
         tokens = context.tokenizer.encode([*before, chat.text, *after])
     else:
         limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)

@@ -1,24 +1,29 @@
 """One request's generation settings and its accounts, over all its rounds."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Iterator
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling import Stopping
 from msa_server import limits
+from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.attempts import Refresh
 from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
 
-_DEFAULT_MAX_TOKENS = 512
 _DEFAULT_SESSION_SECONDS = 600
 
 
 class Run:
-    def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest) -> None:
+    def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest, modes: Modes) -> None:
         stopping = request.stopping
+        self.modes = modes
+        # Of the last round.
+        self.prompt_ids: list[int] = []
+        self.prompt_scores: api.PromptScores | None = None
         self.usage = api.Usage()
         self.rounds: list[api.RoundTimings] = []
         # Set if it reads a bank.
@@ -28,18 +33,15 @@ class Run:
         self.stop_token_ids = frozenset(stopping.stop_token_ids).union(
             () if stopping.ignore_eos else context.eos_token_ids
         )
-        self._context = context
-        self._sampling = Sampling.from_proto(request.sampling)
+        self.context = context
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
         self._cached_slots = 0
         self._generation: Generation | None = None
-        self._max_tokens = stopping.max_tokens if stopping.HasField("max_tokens") else _DEFAULT_MAX_TOKENS
         self._timings = api.Timings()
         self._began = time.perf_counter()
         self._last_token = 0.0
 
-        limits.require_between("max_tokens", self._max_tokens, 1, limits.TOKENS)
         limits.require_between("the number of stop strings", len(self.stops), 0, limits.STOP_STRINGS)
         limits.require_between("the number of stop tokens", len(stopping.stop_token_ids), 0, limits.STOP_TOKENS)
         for stop in self.stops:
@@ -49,12 +51,13 @@ class Run:
 
     @property
     def tokens_left(self) -> int:
-        return self._max_tokens - self.usage.completion_tokens
+        """Until the choices part."""
+        return self.modes.max_tokens - self.usage.completion_tokens
 
     @property
     def has_more(self) -> bool:
         """True if its next token is to be streamed with the last."""
-        return bool(self._generation and self._generation.has_more)
+        return bool(self._generation and self._generation.has_more and self.modes.plain)
 
     def urgency(self) -> node.Urgency:
         age, begun = time.perf_counter() - self._began, bool(self._timings.first_token_seconds)
@@ -67,43 +70,55 @@ class Run:
         """Counts a generated token, unless it is the one that ends the text and is no part of it."""
         if token.id in self.stop_token_ids:
             return False
-        monitor, now = self._context.monitor, time.perf_counter()
-        if self.usage.completion_tokens:
+        monitor, now = self.context.monitor, time.perf_counter()
+        if self.usage.completion_tokens and self.modes.choices == 1 and not self.modes.asked.beams:
             monitor.between_tokens.observe(now - self._last_token)
         monitor.generated_tokens.inc()
         self.usage.completion_tokens += 1
         self._last_token = now
         return True
 
+    def spelled(self, token: api.ScoredToken) -> api.ScoredToken:
+        """Gives it and its alternatives their text."""
+        token.text = self.context.tokenizer.decode([token.id])
+        for alternative in token.top:
+            alternative.text = self.context.tokenizer.decode([alternative.id])
+        return token
+
     @contextlib.asynccontextmanager
-    async def generate(self, prompt: node.Prompt, *also_stop: int, append_tokens: int = 0) -> AsyncIterator[Generation]:
-        self._context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
+    async def generate(self, prompt: node.Prompt, stopping: Stopping | None = None) -> AsyncIterator[Generation]:
+        """By default it runs to the end if the request is plain, and otherwise only waits to be forked."""
+        modes, self.prompt_ids = self.modes, list(prompt.token_ids)
+        self.context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
+        modes.require_small(self.context, len(prompt.token_ids))
         start = node.Start(
             prompt=prompt,
-            sampling=self._sampling.to_proto(),
-            stopping=self.stopping(*also_stop).to_proto(),
-            append_tokens=append_tokens,
+            sampling=modes.sampling.to_proto(),
+            stopping=(stopping or (self.stopping() if modes.plain else Stopping(1))).to_proto(),
             urgency=self.urgency(),
+            prompt_logprobs=modes.prompt_logprobs,
         )
-        start.prompt.session.CopyFrom(self._session)
+        start.prompt.MergeFrom(node.Prompt(session=self._session, adapter=modes.adapter))
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
-                generation = await stack.enter_async_context(self._context.nodes.generate(start, self.refresh))
+                generation = await stack.enter_async_context(self.context.nodes.generate(start, self.refresh))
             self._generation = generation
             self._count_round(prompt, generation.prefilled, timings)
+            if modes.prompt_logprobs is not None:
+                self.prompt_scores = await asyncio.to_thread(self._score_prompt, generation.prefilled)
             began = time.perf_counter()
             try:
                 yield generation
             finally:
                 timings.decode_seconds = time.perf_counter() - began
-                self.usage.moves += generation.moves
-                self._context.monitor.migrations.inc(generation.moves)
+                self.usage.moves += generation.family.moves
+                self.context.monitor.migrations.inc(generation.family.moves)
 
     @contextlib.contextmanager
     def prefilling(self) -> Iterator[api.RoundTimings]:
         """What it yields has the block's time afterwards."""
         began, timings = time.perf_counter(), api.RoundTimings()
-        with self._context.questions.urgent():
+        with self.context.questions.urgent():
             yield timings
         timings.prefill_seconds = time.perf_counter() - began
         self._timings.prefill_seconds += timings.prefill_seconds
@@ -118,18 +133,23 @@ class Run:
         self._timings.total_seconds = time.perf_counter() - self._began
         self._timings.routing_seconds = sum(timings.routing_seconds for timings in self.rounds)
         self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
-        self._context.monitor.finished(self._timings, len(self.rounds))
+        self.context.monitor.finished(self._timings, len(self.rounds))
         return self._timings
 
+    def _score_prompt(self, prefilled: node.Prefilled) -> api.PromptScores:
+        logprobs = [token.logprob for token in prefilled.prompt]
+        tokens = map(self.spelled, [api.ScoredToken(id=self.prompt_ids[0]), *prefilled.prompt])
+        return api.PromptScores(tokens=tokens, loss=-sum(logprobs) / len(logprobs) if logprobs else None)
+
     def _count_round(self, prompt: node.Prompt, prefilled: node.Prefilled, timings: api.RoundTimings) -> None:
-        monitor, tokens = self._context.monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
+        monitor, tokens = self.context.monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
         timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
         timings.prefill_seconds -= timings.routing_seconds
         self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
         self.usage.prompt_tokens += tokens
         monitor.prompt_tokens.inc(tokens)
         self._cached_slots += prefilled.cached_slots
-        self.usage.cached_tokens = self._cached_slots // self._context.checkpoint.depth
+        self.usage.cached_tokens = self._cached_slots // self.context.checkpoint.depth
         if not self.rounds:
             self._timings.first_token_seconds = time.perf_counter() - self._began
             monitor.first_token.observe(self._timings.first_token_seconds)

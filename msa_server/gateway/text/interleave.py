@@ -107,6 +107,14 @@ class Interleave:
         self.answering = bool(marker)
         return answer
 
+    def stop_at_answer(self) -> bool:
+        """True if the last token completed the answer's marker. The round's tokens then end exactly with it."""
+        if reached := _ANSWER in self._text:
+            self.round_ids, self.answering = self._tokenizer.through(self.round_ids, _ANSWER), True
+            self.retrieving = False
+            self._begin_generating()
+        return reached
+
     def injection(self, passages: Iterable[Passage]) -> str:
         return "".join(f"[{passage.number}]. {passage.titled}\n" for passage in passages)
 

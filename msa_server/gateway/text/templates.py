@@ -44,13 +44,20 @@ class Templates:
         return [*self._start, *self.tokenizer.ids(f"[{number}]. {text}[{number}]"), *self._end]
 
     def answer_prompt(
-        self, question: str, passages: Sequence[Passage], system: str = "", history: Sequence[Turn] = ()
+        self,
+        question: str,
+        passages: Sequence[Passage],
+        system: str = "",
+        history: Sequence[Turn] = (),
+        thinking: bool = False,
     ) -> tuple[list[int], list[int]]:
         """An adapted model's chat prompt, as all that comes before the last turn and the rest.
 
         `passages` come best first, and are shown best last, next to the question.
         """
-        before, after = self.tokenizer.chat_frame(system, history) if system or history else self._chat
+        before, after = (
+            self.tokenizer.chat_frame(system, history, thinking) if system or history or thinking else self._chat
+        )
         context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
         turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
         tokens = self.tokenizer.encode([*before, turn, *after])

@@ -110,7 +110,14 @@ class Tokenizer:
         """Reads control tokens out of a string. For templates, never for users' text."""
         return [self.controls.get(part, part) for part in self._control_pattern.split(trusted) if part]
 
-    def chat_frame(self, system: str = "", history: Sequence[Turn] = ()) -> tuple[list[Piece], list[Piece]]:
+    def through(self, token_ids: list[int], marker: str) -> list[int]:
+        """Tokens whose last one has just completed the marker, without what it has beyond that."""
+        beyond = self.decode(token_ids[-len(marker) :]).partition(marker)[2]
+        return token_ids[:-1] + self.ids(self.decode(token_ids[-1:]).removesuffix(beyond)) if beyond else token_ids
+
+    def chat_frame(
+        self, system: str = "", history: Sequence[Turn] = (), thinking: bool = False
+    ) -> tuple[list[Piece], list[Piece]]:
         """What goes before and after the user's last turn, up to where the assistant begins."""
         earlier = [*([Turn("system", system)] if system else []), *history]
         if not self._wrapper.chat_template:
@@ -122,7 +129,7 @@ class Tokenizer:
                 [{"role": role, "content": f"\ue000{index}\ue000"} for index, role in enumerate(roles)],
                 tokenize=False,
                 add_generation_prompt=True,
-                enable_thinking=False,
+                enable_thinking=thinking,
             )
         except TemplateError as error:
             raise InvalidArgument(f"the checkpoint's chat template refuses this conversation: {error}") from None

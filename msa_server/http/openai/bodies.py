@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
 
 from msa_core.errors import quoted
 from msa_core.proto import api
@@ -12,17 +12,8 @@ from msa_server.http.failures import BadParameter
 
 # Parameters that we lack, with the values besides null that ask for nothing. Libraries send those unasked.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "echo": (False,),
     "suffix": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "logit_bias": ({},),
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
@@ -30,6 +21,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "store": (False,),
     "service_tier": ("auto", "default"),
 }
+_THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096}
+# Ours, and theirs, by the same name.
+_AS_THEY_ARE = (
+    *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
+    *("min_tokens", "beams", "length_penalty", "regex"),
+)
+# What a reply has that the model isn't shown again.
+_SENT_BACK = ("reasoning_content", "parsed")
 
 
 class _Exact(BaseModel):
@@ -52,6 +51,27 @@ class StreamOptions(_Exact):
     include_obfuscation: Literal[False] | None = None
 
 
+class NamedSchema(_Exact):
+    name: str = ""
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(default=None, description="The schema is always enforced.")
+
+
+class ResponseFormat(_Exact):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if (self.type == "json_schema") != bool(self.json_schema):
+            raise BadParameter(
+                "response_format", "'response_format' has a json_schema if, and only if, that is its type"
+            )
+        if self.json_schema:
+            return self.json_schema.definition
+        return {"type": "object"} if self.type == "json_object" else None
+
+
 class Body(BaseModel):
     """What chats and completions share."""
 
@@ -68,7 +88,18 @@ class Body(BaseModel):
     temperature: float | None = Field(default=None, description="Default 0, which is greedy.")
     top_p: float | None = None
     top_k: int | None = Field(default=None, ge=-1, description="How many tokens to sample from. 0 and -1 are all.")
+    min_p: float | None = None
     seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    min_tokens: int | None = None
+    n: int | None = None
+    beams: int | None = Field(default=None, description="Beam search, which returns its best `n`.")
+    length_penalty: float | None = None
+    response_format: ResponseFormat | None = None
+    regex: str | None = Field(default=None, description="A regular expression that the text must match.")
     priority: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -85,7 +116,7 @@ class Body(BaseModel):
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise BadParameter("max_tokens", "'max_tokens' and 'max_completion_tokens' differ; give one")
 
-    def _ask(self, question: str, conversation: AskOptions) -> api.AskRequest:
+    def _ask(self, question: str, adapter: str, more: AskOptions) -> api.AskRequest:
         memory = self.memory if isinstance(self.memory, Memory) else Memory()
         limits = (self.max_completion_tokens, self.max_tokens, self.default_max_tokens)
         options = AskOptions(
@@ -96,13 +127,15 @@ class Body(BaseModel):
             max_tokens=next((limit for limit in limits if limit is not None), None),
             stop=self.stop or None,
             ignore_eos=bool(self.ignore_eos),
-            temperature=self.temperature,
-            top_p=self.top_p,
+            choices=None if self.n == 1 else self.n,
+            json_schema=self.response_format.constraint() if self.response_format else None,
+            adapter=adapter,
             sample_top_k=max(0, self.top_k or 0),
             seed=None if self.seed is None else self.seed % 2**64,  # Theirs is signed.
             priority=self.priority or 0,
         )
-        request = ask_request(question, memory.bank, options | conversation)
+        same: Any = {name: getattr(self, name) for name in _AS_THEY_ARE}
+        request = ask_request(question, memory.bank, options | same | more)
         with fitting("'stop_token_ids'"):
             request.stopping.stop_token_ids.extend(self.stop_token_ids or ())
         return request
@@ -128,13 +161,19 @@ class ChatBody(Body):
     """Without `memory`, it answers from the default bank if that holds documents."""
 
     messages: list[Message] = Field(min_length=1)
+    logprobs: StrictBool | None = None
+    top_logprobs: int | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
+    thinking_budget: int | None = Field(default=None, description="In tokens, in place of `reasoning_effort`.")
 
-    def ask(self) -> api.AskRequest:
+    def ask(self, adapter: str) -> api.AskRequest:
         system = [message.text for message in takewhile(lambda m: m.role in ("system", "developer"), self.messages)]
         turns: list[Turn] = []
         for index, message in enumerate(self.messages):
             # A reply that is sent back has its other fields, all empty.
-            if extras := [name for name, value in (message.model_extra or {}).items() if value]:
+            if extras := [
+                name for name, value in (message.model_extra or {}).items() if value and name not in _SENT_BACK
+            ]:
                 raise BadParameter(f"messages.{index}", f"{quoted(extras[0])} isn't supported in a message")
             if message.role == "user" or message.role == "assistant":
                 turns.append({"role": message.role, "content": message.text})
@@ -142,10 +181,19 @@ class ChatBody(Body):
                 raise BadParameter(f"messages.{index}", f"a {message.role} message must come before the others")
         if not turns or turns[-1]["role"] != "user":
             raise BadParameter("messages", "the last message must be the user's")
-        return self._ask(turns[-1]["content"], {"system": "\n\n".join(system), "history": turns[:-1]})
+        if self.top_logprobs and not self.logprobs:
+            raise BadParameter("top_logprobs", "'top_logprobs' needs 'logprobs'")
+        budget = self.thinking_budget
+        more = AskOptions(
+            system="\n\n".join(system),
+            history=turns[:-1],
+            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            thinking_budget=_THINKING_BUDGETS.get(self.reasoning_effort or "") if budget is None else budget,
+        )
+        return self._ask(turns[-1]["content"], adapter, more)
 
-    def without_memory(self) -> api.GenerateRequest:
-        ask = self.ask()
+    def without_memory(self, adapter: str) -> api.GenerateRequest:
+        ask = self.ask(adapter)
         request = _generation(ask)
         request.chat.CopyFrom(api.Chat(system=ask.system, history=ask.history, message=ask.question))
         return request
@@ -158,14 +206,20 @@ class CompletionBody(Body):
 
     prompt: str | list[int] | list[str] | list[list[int]]
     parse_control_tokens: bool = Field(default=False, description="Read <|im_end|> and the like as control tokens.")
+    logprobs: StrictInt | Literal[False] | None = None
+    echo: bool | None = Field(default=None, description="With `logprobs`, the prompt's too. Not in a stream.")
 
-    def generation(self) -> api.GenerateRequest:
+    def generation(self, adapter: str) -> api.GenerateRequest:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
             if len(prompt) > 1:
                 raise BadParameter("prompt", "several prompts aren't supported; send a request for each")
             [prompt] = prompt
-        ask = self._ask("", {})
+        if self.echo and self.stream:
+            raise BadParameter("echo", "'echo' isn't supported in a stream")
+        logprobs = None if self.logprobs is False else self.logprobs
+        # The prompt's tokens come with their scores.
+        ask = self._ask("", adapter, {"logprobs": logprobs, "prompt_logprobs": logprobs or 0 if self.echo else None})
         request = _generation(ask)
         with fitting("'prompt'"):
             given = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
@@ -176,9 +230,11 @@ class CompletionBody(Body):
 
 
 def _generation(ask: api.AskRequest) -> api.GenerateRequest:
-    return api.GenerateRequest(sampling=ask.sampling, stopping=ask.stopping, priority=ask.priority)
+    return api.GenerateRequest(
+        sampling=ask.sampling, stopping=ask.stopping, decoding=ask.decoding, priority=ask.priority
+    )
 
 
 def _same(value: object, other: object) -> bool:
-    """To Python 0 is False, but `logprobs: 0` asks for something."""
+    """To Python 0 is False, and 1 is True."""
     return value == other and isinstance(value, bool) == isinstance(other, bool)

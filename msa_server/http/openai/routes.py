@@ -7,12 +7,12 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from msa_core.errors import quoted
-from msa_core.rpc.services import Stream
+from msa_core.proto import api
 from msa_server.gateway.context import Context
 from msa_server.http.events import STREAMED, EventStream
 from msa_server.http.failures import ModelNotFound
 from msa_server.http.openai.bodies import Body, ChatBody, CompletionBody, StreamOptions
-from msa_server.http.openai.replies import Piece, Reply, answered, generated
+from msa_server.http.openai.replies import Reply, answered, generated
 from msa_server.services import DEFAULT_BANK, Api
 
 
@@ -21,39 +21,53 @@ def openai_routes(gateway: Api, context: Context) -> APIRouter:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "msa-server"}
     card["max_model_len"] = context.checkpoint.max_positions
 
-    def require_model(model: str | None) -> None:
-        if model and model not in (name, PurePath(name).name, "default"):
-            raise ModelNotFound(f"there is no model {quoted(model)}; this server has {quoted(name, 200)}")
+    def adapter_of(model: str | None) -> str:
+        """An adapter is served as a model of its own."""
+        if not model or model in (name, PurePath(name).name, "default"):
+            return ""
+        if model not in context.cluster.adapters():
+            names = ", ".join([quoted(name, 200), *map(quoted, sorted(context.cluster.adapters()))])
+            raise ModelNotFound(f"there is no model {quoted(model)}; this server has {names}")
+        return model
 
-    async def reply(body: Body, pieces: Stream[Piece]) -> dict[str, Any] | Response:
-        writer = Reply(name, isinstance(body, ChatBody))
+    def card_of(adapter: str) -> dict[str, Any]:
+        return card | {"id": adapter, "parent": name} if adapter else card
+
+    async def reply(body: Body, request: api.AskRequest | api.GenerateRequest) -> dict[str, Any] | Response:
+        asked = request.decoding
+        pieces = (
+            answered(gateway.ask(request))
+            if isinstance(request, api.AskRequest)
+            else generated(gateway.generate(request))
+        )
+        writer = Reply(
+            asked.adapter or name, isinstance(body, ChatBody), asked.HasField("logprobs"), context.tokenizer.decode
+        )
         if body.stream:
             return EventStream(writer.chunks(pieces, body.stream_options or StreamOptions()))
         return await writer.whole(pieces)
 
     @routes.post("/chat/completions", response_model=None, responses=STREAMED)
     async def chat(body: ChatBody) -> dict[str, Any] | Response:
-        """The reply, or its chunk with a finish reason, also has `citations`, `notices` and `missing_shards`."""
-        require_model(body.model)
+        """The reply, or its chunks with a finish reason, also have `citations`, `notices` and `missing_shards`."""
+        adapter = adapter_of(body.model)
         body.require_supported()
-        if (await context.bank(DEFAULT_BANK)).documents if body.memory is None else body.memory:
-            return await reply(body, answered(gateway.ask(body.ask())))
-        return await reply(body, generated(gateway.generate(body.without_memory())))
+        remembers = (await context.bank(DEFAULT_BANK)).documents if body.memory is None else body.memory
+        return await reply(body, body.ask(adapter) if remembers else body.without_memory(adapter))
 
     @routes.post("/completions", response_model=None, responses=STREAMED)
     async def complete(body: CompletionBody) -> dict[str, Any] | Response:
         """Continues a prompt as it is."""
-        require_model(body.model)
+        adapter = adapter_of(body.model)
         body.require_supported()
-        return await reply(body, generated(gateway.generate(body.generation())))
+        return await reply(body, body.generation(adapter))
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card, *map(card_of, sorted(context.cluster.adapters()))]}
 
     @routes.get("/models/{model:path}")
     async def get_model(model: str) -> dict[str, Any]:
-        require_model(model)
-        return card
+        return card_of(adapter_of(model))
 
     return routes

@@ -46,6 +46,7 @@ securityContext:
 {{- $memory := eq .role "memory" }}
 {{- $sqlite := and $gateway (eq $values.catalog.kind "sqlite") }}
 {{- $edgeTls := and $gateway $values.tls.gatewaySecret }}
+{{- $parallel := gt (int ($own.tensorParallel | default 1)) 1 }}
 {{- $preStop := ternary $values.gateway.preStopSeconds 0 $gateway -}}
 metadata:
   labels:
@@ -117,6 +118,9 @@ spec:
       resources: {{ mergeOverwrite (deepCopy $own.resources) $gpus | toJson }}
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
+        {{- if $parallel }}
+        - {name: shared-memory, mountPath: /dev/shm}
+        {{- end }}
         - {name: node-tls, mountPath: /tls/node, readOnly: true}
         {{- if not $memory }}
         - {name: models, mountPath: /models}
@@ -129,6 +133,10 @@ spec:
         {{- end }}
   volumes:
     - {name: scratch, emptyDir: {}}
+    {{- if $parallel }}
+    # NCCL needs more than a container's own 64 MB.
+    - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+    {{- end }}
     - {name: node-tls, secret: {secretName: {{ include "msa.nodeSecret" .root | quote }}}}
     {{- if not $memory }}
     - name: models

@@ -51,9 +51,13 @@ MSA_TLS_KEY: /tls/gateway/tls.key
 MSA_DEVICE: {{ if $own.gpus }}cuda{{ else }}cpu{{ end }}
 MSA_DTYPE: {{ $values.model.dtype }}
 MSA_WEIGHTS: {{ $values.model.weights | default "full" }}
+{{- $ranks := $own.tensorParallel | default 1 }}
+{{- if ne .role "memory" }}
+MSA_TP: {{ $ranks | quote }}
+{{- end }}
 {{- /* torch would start a thread for each core of the host. */}}
 {{- with dig "requests" "cpu" "" $own.resources | toString }}
-MSA_THREADS: {{ ternary (divf (trimSuffix "m" .) 1000) (float64 .) (hasSuffix "m" .) | ceil | max 1 | quote }}
+MSA_THREADS: {{ divf (ternary (divf (trimSuffix "m" .) 1000) (float64 .) (hasSuffix "m" .)) $ranks | ceil | max 1 | quote }}
 {{- end }}
 {{- end }}
 {{- end }}

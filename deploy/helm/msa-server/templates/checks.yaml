@@ -15,7 +15,11 @@
 {{- fail "set model.revision to a commit of model.name, so that every pod loads the same weights" }}
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
-{{- with (get $.Values $role).autoscaling }}
+{{- $own := get $.Values $role }}
+{{- if and $own.gpus (lt (int $own.gpus) (int $own.tensorParallel)) }}
+{{- fail (printf "%s.tensorParallel needs as many of %s.gpus" $role $role) }}
+{{- end }}
+{{- with $own.autoscaling }}
 {{- if gt (int .minReplicas) (int .maxReplicas) }}
 {{- fail (printf "%s.autoscaling.minReplicas is above its maxReplicas" $role) }}
 {{- end }}

@@ -1,0 +1,112 @@
+"""One Generate call on a decode node."""
+
+import asyncio
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from decode_node.grammar import Grammars
+from decode_node.lookup import Lookup
+from decode_node.rules import Rules
+from msa_core.caching.block_keys import BlockKeys
+from msa_core.caching.keys import Chain
+from msa_core.caching.retention import Session
+from msa_core.errors import InvalidArgument, MsaError
+from msa_core.logprobs import require_alternatives
+from msa_core.model.loader import Model
+from msa_core.policy import Policy
+from msa_core.proto import api, node
+from msa_core.sampling import Sampling, Stopping
+from msa_core.sequence import Finish, Sequence
+
+_REASONS = {None: None, Finish.STOP: api.FINISH_REASON_STOP, Finish.LENGTH: api.FINISH_REASON_LENGTH}
+
+
+@dataclass(eq=False)
+class Request:
+    sequence: Sequence
+    sampling: Sampling
+    prompt_ids: list[int]
+    # Of the first token after the prompt.
+    first_position: int
+    lookup: Lookup
+    adapter: str = ""
+    report: node.Report | None = None
+    rules: Rules | None = None
+    # Set by a step in which its rules couldn't be followed.
+    failure: MsaError | None = None
+    # The prompt's last hidden state, from which a fork chooses its own first token.
+    state: Collection[float] = ()
+    # As in its Start, and the tokens that wait for that.
+    stream_tokens: int = 0
+    unsent: list[node.Token] = field(default_factory=list)
+    # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+    supplied: asyncio.Event = field(default_factory=asyncio.Event)
+    # Bounded by the sequence's room, so the loop never waits for a reader. None wakes the reader.
+    outbox: asyncio.Queue[node.GenerateResponse | Exception | None] = field(default_factory=asyncio.Queue)
+
+    def emit(self, tokens: list[node.Token], draft: Iterable[int] = ()) -> int:
+        """Records and sends tokens, as far as the first that the draft didn't foresee. Returns how many it did."""
+        sequence, unsent, accepted = self.sequence, self.unsent, 0
+        if self.failure:
+            sequence.finished = True
+            self.outbox.put_nowait(self.failure)
+            return 0
+        for token, guess in zip_longest(tokens, draft):
+            if reason := _REASONS[sequence.append(token.id)]:
+                token.finish_reason = reason
+            self.lookup.append(token.id)
+            unsent.append(token)
+            if token.id != guess or sequence.finished:
+                break
+            accepted += 1
+        if len(unsent) >= self.stream_tokens or len(unsent) == sequence.generated == 1 or sequence.finished:
+            # Logits are too large to share a message.
+            together = self.stream_tokens and not (self.report and self.report.logits)
+            for *earlier, last in [unsent] if together else ([token] for token in unsent):
+                self.outbox.put_nowait(node.GenerateResponse(token=last, earlier=earlier))
+            unsent.clear()
+        return accepted
+
+
+async def read_request(start: node.Start, model: Model, policy: Policy, grammars: Grammars) -> Request:
+    """Checks it, so that it can't fail the batch that it joins."""
+    prompt, tokens, checkpoint = start.prompt, list(start.token_ids), model.checkpoint
+    if prompt.memory.max_chunks < 0 or start.report.candidates < 0:
+        raise InvalidArgument("max_chunks and candidates can't be negative")
+    end, routers = prompt.first_position + len(prompt.token_ids), set(prompt.memory.layers)
+    checkpoint.require_positions(end + len(tokens))
+    checkpoint.require_tokens(prompt.token_ids)
+    checkpoint.require_tokens(every := [*prompt.prefix_ids, *prompt.token_ids, *tokens])
+    require_alternatives(start.report.logprobs)
+    if not routers <= set(range(checkpoint.depth)):
+        raise InvalidArgument(f"memory layers must be between 0 and {checkpoint.depth - 1}")
+    keys = BlockKeys(Chain.of(prompt), len(prompt.prefix_ids), end, checkpoint.depth, routers)
+    keys.rewrite(0, tokens)
+    sequence = Sequence(
+        [keys.prompt_tokens + prompt.memory.max_chunks * (layer in routers) for layer in range(checkpoint.depth)],
+        checkpoint.max_positions - end + 1,  # The last token is sampled but never fed, so it needs no position.
+        Stopping.from_proto(start.stopping),
+        keys,
+        policy.rank(start.urgency),
+        start.urgency.priority,
+        Session.from_proto(prompt.session),
+        tokens=tokens,
+    )
+    request = Request(
+        sequence,
+        Sampling.from_proto(start.sampling),
+        every[: keys.prompt_tokens],
+        end,
+        Lookup(prompt.token_ids),
+        model.require_adapter(prompt.adapter),
+        start.report if start.report.ListFields() else None,
+        stream_tokens=start.stream_tokens,
+    )
+    if tokens:
+        request.lookup.rewrite(0, tokens)
+    if start.HasField("rules"):
+        about = (request.prompt_ids, sequence.stopping.stop_token_ids, checkpoint.vocabulary)
+        request.rules = await asyncio.to_thread(Rules, start.rules, *about, grammars)
+    return request

@@ -1,0 +1,51 @@
+"""One choice as it is written: tokens in, deltas out."""
+
+from msa_core.proto import api, node
+from msa_core.rpc.services import Stream
+from msa_core.sampling import Stopping
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.generation import Generation
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings
+
+
+class Choice:
+    def __init__(self, run: Run, index: int, stripped: bool) -> None:
+        self.index = index
+        # All but its text.
+        self.result = api.Choice(finish_reason=api.FINISH_REASON_LENGTH)
+        # What lies between the prompt and its answer, and how many more tokens it may take.
+        self.opening: list[int] = []
+        self.tokens_left = run.tokens_left
+        self._run = run
+        self._scored = bool(run.modes.report.ListFields())
+        self._detokenizer = Detokenizer(run.context.tokenizer.decode)
+        self._text = AnswerText(run.stops) if stripped else StopStrings(run.stops)
+        self._texts: list[str] = []
+
+    async def fork(self, parent: Generation, settings: node.Start, stopping: Stopping) -> Generation:
+        settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self._run.urgency()))
+        return await parent.fork(self.opening, settings)
+
+    async def write(self, tokens: Stream[node.Token]) -> Stream[api.Delta]:
+        result = self.result
+        async for token in tokens:
+            if kept := self._run.keeps(token):
+                yield self._delta(token)
+            if not kept or self._text.stopped:
+                result.finish_reason = api.FINISH_REASON_STOP
+                break
+        if held := self._text.flush():
+            yield api.Delta(text=held, choice=self.index)
+        result.text = "".join(self._texts) + held
+        if self._run.modes.asked.HasField("logprobs"):
+            result.cumulative_logprob = sum(token.logprob for token in result.tokens)
+
+    def _delta(self, token: node.Token) -> api.Delta:
+        self._texts.append(self._text.feed(self._detokenizer.feed(token.id)))
+        self.result.token_ids.append(token.id)
+        delta = api.Delta(token_ids=[token.id], text=self._texts[-1], choice=self.index)
+        if self._scored:
+            token.scores.id = token.id
+            delta.tokens.append(self._run.spelled(token.scores))
+            self.result.tokens.extend(delta.tokens)
+        return delta

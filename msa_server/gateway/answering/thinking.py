@@ -1,0 +1,53 @@
+"""Reasoning in <think> tags, within a budget.
+
+The gateway opens the tag, unless the prompt has, and closes it if the model hasn't in time.
+"""
+
+from msa_core.proto import api
+from msa_core.rpc.services import Stream
+from msa_core.sampling import Stopping
+from msa_server.gateway.answering.choice import Choice
+from msa_server.gateway.answering.run import Run
+from msa_server.gateway.generation import Generation
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+class Thinking:
+    def __init__(self, run: Run, choice: Choice, parent: Generation) -> None:
+        # Afterwards, the one to fork the answer from.
+        self.generation = parent
+        self._run = run
+        self._choice = choice
+        self._tokenizer = run.context.tokenizer
+
+    async def deltas(self) -> Stream[api.Delta]:
+        """Leaves the choice's opening ready for its answer."""
+        run, choice, tokenizer = self._run, self._choice, self._tokenizer
+        if not tokenizer.decode(run.prompt_ids[-2 * len(_OPEN) :]).rstrip().endswith(_OPEN):
+            choice.opening += self._ids(f"{_OPEN}\n")
+        detokenizer, text, thoughts = Detokenizer(tokenizer.decode), AnswerText([_CLOSE]), []
+        if budget := min(run.modes.asked.thinking_budget, choice.tokens_left):
+            settings = run.modes.for_thinking(choice.index, len(choice.opening))
+            self.generation = await choice.fork(self.generation, settings, Stopping(budget, run.stop_token_ids))
+            async for token in self.generation.tokens():
+                if not run.keeps(token):
+                    break
+                run.usage.reasoning_tokens += 1
+                choice.tokens_left -= 1
+                choice.opening.append(token.id)
+                if thought := text.feed(detokenizer.feed(token.id)):
+                    thoughts.append(thought)
+                    yield api.Delta(reasoning=thought, choice=choice.index)
+                if text.stopped:
+                    choice.opening = tokenizer.through(choice.opening, _CLOSE)
+                    break
+        if held := text.flush():
+            yield api.Delta(reasoning=held, choice=choice.index)
+        choice.result.reasoning = "".join(thoughts) + held
+        choice.opening += self._ids("\n\n" if text.stopped else f"\n{_CLOSE}\n\n")
+
+    def _ids(self, ours: str) -> list[int]:
+        """To some tokenizers the tags are control tokens."""
+        return self._tokenizer.encode(self._tokenizer.parse(ours)).ids

@@ -1,0 +1,76 @@
+"""Starts the further ranks of a tensor-parallel node, and ends them all when one fails."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import Unavailable
+from msa_core.model.loader import Model, load_model
+from msa_core.model.part import Part
+from msa_core.parallel.group import Group
+from msa_core.settings import NodeSettings
+from msa_server.launcher.processes import cores
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.processes: list[subprocess.Popen[bytes]] = []
+
+    def load(self, checkpoint: Checkpoint, settings: NodeSettings) -> Model:
+        """All ranks load at once. They meet only when each has said that it is ready, so none waits for a dead one."""
+        settings = replace(settings, threads=settings.threads or max(1, cores() // settings.tp))
+        torch.set_num_threads(settings.threads or 1)
+        with tempfile.TemporaryDirectory(prefix="msa-ranks-") as folder:
+            meeting = str(Path(folder, "meeting"))
+            job = {"folder": str(checkpoint.folder), "name": checkpoint.name, "settings": vars(settings)}
+            for rank in range(1, settings.tp):
+                self.processes.append(process := _spawn())
+                _tell(process, json.dumps(job | {"rank": rank, "meeting": meeting}).encode() + b"\n")
+            group = Group(Part(0, settings.tp), [partial(_tell, process) for process in self.processes])
+            model = load_model(checkpoint, settings, group)
+            for rank, process in enumerate(self.processes, 1):
+                _await_ready(rank, process)
+                threading.Thread(target=self._watch, args=(rank, process, group), name="msa-rank", daemon=True).start()
+            for process in self.processes:
+                _tell(process, b"\n")
+            group.connect(meeting, model.decoder.device, settings.stall_seconds)
+        return model
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()  # A rank has nothing to save.
+            process.wait()
+
+    def _watch(self, rank: int, process: subprocess.Popen[bytes], group: Group) -> None:
+        group.fail(f"its rank {rank} exited with status {process.wait()}")
+        self.close()
+
+
+def _spawn() -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", "-m", "msa_server.launcher.rank"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, process_group=0)
+
+
+def _tell(process: subprocess.Popen[bytes], line: bytes) -> None:
+    assert process.stdin
+    process.stdin.write(line)
+    process.stdin.flush()
+
+
+def _await_ready(rank: int, process: subprocess.Popen[bytes]) -> None:
+    assert process.stdout
+    with process.stdout:
+        for line in process.stdout:
+            if line.startswith(b'{"ready"'):
+                return
+            if line.startswith(b'{"error"'):
+                raise Unavailable(f"rank {rank} can't start: {json.loads(line)['error']}")
+    raise Unavailable(f"rank {rank} exited with status {process.wait()} while starting")
