@@ -19,8 +19,8 @@ class Served(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(model: str, *flags: str, data: Path | None = None) -> Iterator[Served]:
-    """In float32, unless the flags round the weights."""
+def serving(model: str, *flags: str, data: Path | None = None, checkout: Path | None = None) -> Iterator[Served]:
+    """In float32, unless the flags round the weights. `checkout` has the code to run, if not this."""
     with tempfile.TemporaryDirectory() as temporary:
         options = [
             f"--model={model}",
@@ -32,7 +32,7 @@ def serving(model: str, *flags: str, data: Path | None = None) -> Iterator[Serve
             *flags,
         ]
         command = [sys.executable, "-m", "msa_server", "serve", *options]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=checkout) as process:
             try:
                 assert process.stderr
                 address = next(line.split()[-1] for line in process.stderr if line.startswith("Serving gRPC"))

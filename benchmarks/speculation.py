@@ -52,8 +52,11 @@ async def measure(plain_address: str, guessing_address: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
-    model = parser.parse_args().model
-    with serving(model, INT8, "--no-speculation") as plain, serving(model, INT8) as guessing:
+    parser.add_argument("--draft-model", help="measure what this adds to prompt lookup instead")
+    arguments = parser.parse_args()
+    model, draft = arguments.model, arguments.draft_model
+    before, after = ([], [f"--draft-model={draft}"]) if draft else (["--no-speculation"], [])
+    with serving(model, INT8, *before) as plain, serving(model, INT8, *after) as guessing:
         asyncio.run(measure(plain.address, guessing.address))
 
 
