@@ -1,12 +1,12 @@
 """Pulls a request's KV from a prefill node: at its start, and again whenever a preemption dropped it."""
 
 import time
-from collections import OrderedDict
 from contextlib import aclosing
 
 from decode_node.engine import Engine
 from decode_node.request import Request
 from msa_core.caching.keys import selections_of
+from msa_core.caching.recent import Recent
 from msa_core.errors import Unavailable
 from msa_core.model.loader import Model
 from msa_core.proto import api, node
@@ -23,7 +23,7 @@ class Handoff:
         self._engine = engine
         self._peers = peers
         # By bank: the slots that recent selections took. Without that, their cached blocks can't be named.
-        self._sizes: OrderedDict[tuple[str, tuple[int, bytes]], int] = OrderedDict()
+        self._sizes: Recent[tuple[str, tuple[int, bytes]], int] = Recent(_SIZES_KEPT)
 
     def prepare(self, request: Request, prompt: node.Prompt) -> None:
         """Tells the sequence its selections, if they are known before it is prefilled."""
@@ -87,7 +87,4 @@ class Handoff:
         keys = request.sequence.keys
         keys.select(selections_of(prefilled.round.selections), lambda _: None)
         for key, size in keys.measure(request.sequence.context).items():
-            self._sizes[prompt.memory.bank.uuid, key] = size
-            self._sizes.move_to_end((prompt.memory.bank.uuid, key))
-        while len(self._sizes) > _SIZES_KEPT:
-            self._sizes.popitem(last=False)
+            self._sizes.put((prompt.memory.bank.uuid, key), size)

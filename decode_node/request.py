@@ -12,11 +12,10 @@ from msa_core.caching.block_keys import BlockKeys
 from msa_core.caching.keys import Chain
 from msa_core.caching.retention import Session
 from msa_core.errors import InvalidArgument, MsaError
-from msa_core.logprobs import require_alternatives
 from msa_core.model.loader import Model
 from msa_core.policy import Policy
 from msa_core.proto import api, node
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling import Sampling, Stopping, require_alternatives
 from msa_core.sequence import Finish, Sequence
 
 _REASONS = {None: None, Finish.STOP: api.FINISH_REASON_STOP, Finish.LENGTH: api.FINISH_REASON_LENGTH}
@@ -79,7 +78,7 @@ async def read_request(start: node.Start, model: Model, policy: Policy, grammars
     checkpoint.require_positions(end + len(tokens))
     checkpoint.require_tokens(prompt.token_ids)
     checkpoint.require_tokens(every := [*prompt.prefix_ids, *prompt.token_ids, *tokens])
-    require_alternatives(start.report.logprobs)
+    require_alternatives("logprobs", start.report.logprobs)
     if not routers <= set(range(checkpoint.depth)):
         raise InvalidArgument(f"memory layers must be between 0 and {checkpoint.depth - 1}")
     keys = BlockKeys(Chain.of(prompt), len(prompt.prefix_ids), end, checkpoint.depth, routers)

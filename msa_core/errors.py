@@ -1,8 +1,11 @@
 """Errors that users see. Each names its cause in one line and maps to a gRPC status."""
 
+import logging
 import traceback
 
 from grpc import StatusCode
+
+log = logging.getLogger(__name__)
 
 
 class MsaError(Exception):
@@ -88,3 +91,11 @@ def describe(error: BaseException) -> str:
 def trace(error: BaseException) -> str:
     """For logs: where it was raised, without its message, which may quote a question or a document."""
     return f"{type(error).__name__} at\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"
+
+
+def reported(error: Exception, work: str) -> MsaError:
+    """As a caller is told of it. Any but our own is a bug, and is logged."""
+    if isinstance(error, MsaError):
+        return error
+    log.error("%s failed: %s", work, trace(error))
+    return MsaError(describe(error))

@@ -5,16 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-
-MOST_ALTERNATIVES = 20
-
-
-def require_alternatives(count: int) -> int:
-    if not 0 <= count <= MOST_ALTERNATIVES:
-        raise InvalidArgument(f"a token may have between 0 and {MOST_ALTERNATIVES} alternatives, not {count}")
-    return count
 
 
 def score_tokens(logits: Tensor, token_ids: Sequence[int], alternatives: int) -> list[api.ScoredToken]:

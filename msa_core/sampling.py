@@ -11,6 +11,8 @@ from typing import Self
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 
+_MOST_ALTERNATIVES = 20
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -94,3 +96,9 @@ class Stopping:
 
     def to_proto(self) -> node.Stopping:
         return node.Stopping(max_tokens=self.max_tokens, stop_token_ids=sorted(self.stop_token_ids))
+
+
+def require_alternatives(name: str, count: int) -> int:
+    if not 0 <= count <= _MOST_ALTERNATIVES:
+        raise InvalidArgument(f"{name} must be between 0 and {_MOST_ALTERNATIVES}, not {count}")
+    return count

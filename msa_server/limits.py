@@ -40,7 +40,6 @@ CONCURRENCY = 256
 ROUNDS = 256
 TOKENS = 1 << 24
 CHOICES = 64
-ALTERNATIVES = 20
 BIASED_TOKENS = 1024
 CONSTRAINT_CHARACTERS = 100_000
 # Of the log-probabilities, logits and hidden states in one response.

@@ -9,14 +9,13 @@ from dataclasses import replace
 
 from msa_core.errors import InvalidArgument, RouterMissing
 from msa_core.fingerprint import Fingerprint, require_block_size, router_hash
-from msa_core.logprobs import require_alternatives
 from msa_core.model.loader import Model
 from msa_core.model.weights import Weights
 from msa_core.policy import PRIORITY_SECONDS, Policy
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream, pieces
-from msa_core.sampling import Sampling
+from msa_core.sampling import Sampling, require_alternatives
 from msa_core.settings import NodeSettings
 from msa_core.sizing import cache_tokens, step_tokens, token_bytes
 from msa_core.tasks import all_of
@@ -130,7 +129,8 @@ class PrefillNode:
         held = list(request.held_slots) or [0] * self._model.checkpoint.depth
         if len(held) != self._model.checkpoint.depth or min(held) < 0:
             raise InvalidArgument("held_slots needs a count for each layer")
-        scored = require_alternatives(request.prompt_logprobs) if request.HasField("prompt_logprobs") else None
+        require_alternatives("prompt_logprobs", request.prompt_logprobs)
+        scored = request.prompt_logprobs if request.HasField("prompt_logprobs") else None
         handoff = Handoff(Sampling.from_proto(request.sampling), held, request.int8, scored)
         job = replace(self._job(request.prompt, request.urgency), handoff=handoff)
         async with aclosing(self.engine.submit(job)) as messages:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -21,14 +20,11 @@ from msa_core.errors import (
     InvalidArgument,
     MsaError,
     Unavailable,
-    describe,
-    trace,
+    reported,
 )
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
 from msa_core.rpc.tls import Tls
 from msa_core.telemetry import tracing
-
-log = logging.getLogger(__name__)
 
 # The secret that the current call came with, if any.
 BEARER = ContextVar("bearer", default="")
@@ -171,11 +167,8 @@ async def _write(context: Context, response: Any) -> bool:
 def _reporting(method: MethodDescriptor) -> Iterator[None]:
     try:
         yield
-    except MsaError:
-        raise
     except Exception as error:
-        log.error("%s failed: %s", method.name, trace(error))
-        raise MsaError(describe(error)) from None
+        raise reported(error, method.name) from None
 
 
 async def _abort(context: Context, error: MsaError, method: MethodDescriptor, more: Iterable[tuple[str, str]]) -> None:

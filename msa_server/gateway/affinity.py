@@ -4,11 +4,11 @@ The gateway only remembers what it sent where. A wrong guess costs a cache miss.
 """
 
 import random
-from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
 from msa_core.caching.keys import PAGE_TOKENS, Chain
+from msa_core.caching.recent import Recent
 from msa_core.proto import node
 from msa_server.gateway.member import Member
 
@@ -20,8 +20,8 @@ _PAGES_KEPT = 1 << 17
 class Affinity:
     def __init__(self) -> None:
         self.hits = 0
-        # By (address, process, the name of a prompt's opening), oldest first.
-        self._sent: OrderedDict[tuple[str, int, bytes], None] = OrderedDict()
+        # By (address, process, the name of a prompt's opening).
+        self._sent: Recent[tuple[str, int, bytes], bool] = Recent(_PAGES_KEPT)
 
     def choose(self, members: Sequence[Member], prompt: node.Prompt | None) -> Member:
         """Also notes that the chosen one will have the prompt."""
@@ -31,16 +31,13 @@ class Affinity:
         names = [chain.name(end) for end in range(PAGE_TOKENS, len(chain) + 1, PAGE_TOKENS)]
 
         def share(member: Member) -> float:
-            held = takewhile(lambda name: (member.address, member.status.pid, name) in self._sent, names)
+            held = takewhile(lambda name: self._sent.get((member.address, member.status.pid, name)), names)
             return sum(PAGE_TOKENS for _ in held) / len(chain)
 
         chosen = min(members, key=lambda member: (member.load - _WHOLE_PROMPT_LOAD * share(member), random.random()))
         self.hits += share(chosen) > 0
         for name in reversed(names):
-            self._sent[key := (chosen.address, chosen.status.pid, name)] = None
-            self._sent.move_to_end(key)
-        while len(self._sent) > _PAGES_KEPT:
-            self._sent.popitem(last=False)
+            self._sent.put((chosen.address, chosen.status.pid, name), True)
         return chosen
 
     def reset(self) -> None:

@@ -121,6 +121,11 @@ class Generation:
         except RETRIED as error:
             await self._lose(error)
 
+    async def hold(self) -> None:
+        """Stops decoding after the tokens that have been read, and keeps their blocks for forks."""
+        token_ids = self._start.token_ids
+        await self.rewind(len(token_ids) - 1, token_ids[-1:], Stopping(1))
+
     async def drain(self) -> None:
         if self._finished and self._stream:
             with contextlib.suppress(*RETRIED):  # Every token is here.

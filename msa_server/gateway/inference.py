@@ -1,12 +1,11 @@
 """The public inference calls."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from contextlib import aclosing
 
-from msa_core.errors import Exhausted, InvalidArgument, MsaError, describe, trace
+from msa_core.errors import Exhausted, InvalidArgument, describe, reported
 from msa_core.proto import api
 from msa_core.routing import selection_of
 from msa_core.rpc.services import Stream
@@ -23,8 +22,6 @@ from msa_server.gateway.answering.retrieval import retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, search_hit_of
 from msa_server.gateway.context import Context
-
-log = logging.getLogger(__name__)
 
 _DEFAULT_CONCURRENCY = 16
 _DEFAULT_HITS = 16
@@ -144,7 +141,7 @@ class Inference:
             async with slots:
                 return api.BatchAskResponse(index=index, answer=await self._answer_when_admitted(request))
         except Exception as error:
-            if not isinstance(error, MsaError):
-                log.error("a question of a batch failed: %s", trace(error))
-            code = (error if isinstance(error, MsaError) else MsaError).code
-            return api.BatchAskResponse(index=index, failure=api.Failure(code=code.value[0], message=describe(error)))
+            failure = reported(error, "a question of a batch")
+            return api.BatchAskResponse(
+                index=index, failure=api.Failure(code=failure.code.value[0], message=describe(failure))
+            )

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from msa_core.errors import DeadlineExceeded, MsaError, describe, trace
+from msa_core.errors import DeadlineExceeded, MsaError, reported
 from msa_core.rpc import server
 from msa_core.rpc.services import MESSAGE_BYTES
 from msa_core.tasks import running
@@ -19,8 +18,6 @@ from msa_server.gateway.waits import Waits
 from msa_server.http.events import event
 from msa_server.http.failures import TooLarge, failure_of, refusal
 from msa_server.http.origins import require_own_name, require_same_origin
-
-log = logging.getLogger(__name__)
 
 _ROUTE_WORDS = frozenset(
     ("", "v1", "chat", "completions", "models", "status", "banks", "ask", "search", "documents", "files")
@@ -50,9 +47,7 @@ class Edge:
                 async with self._requests.waiting():
                     await exchange.run(self._app)
             except Exception as error:
-                if not isinstance(error, MsaError):
-                    log.error("an HTTP request failed: %s", trace(error))
-                failure = error if isinstance(error, MsaError) else MsaError(describe(error))
+                failure = reported(error, "an HTTP request")
                 await exchange.fail(failure)
                 raise failure from None
 

@@ -12,7 +12,7 @@ from memory_node.segment import map_segment
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.ranking import rank_native
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.catalog import schema
 from msa_server.gateway.upkeep import compactor, keeper
@@ -84,11 +84,11 @@ async def test_a_running_request_keeps_what_it_reads_from_being_purged(reader, t
             await delete(cluster.api, "0")
             compacting = asyncio.create_task(compact(cluster.api))
             await asyncio.sleep(keeper.HURRIED_GRACE_SECONDS + 0.5)
-            assert not compacting.done() and len((await rank(view, Question("q"), 9))[0]) == 2
+            assert not compacting.done() and len((await rank_native(view, Question("q"), 9))[0]) == 2
             assert len(await view.passages([0, 1])) == 2
         await compacting
         with pytest.raises(Unavailable, match="has purged version 2"):
-            await rank(view, Question("q"), 9)
+            await rank_native(view, Question("q"), 9)
 
 
 async def test_an_answer_under_way_is_unchanged_by_a_purge(tmp_path):

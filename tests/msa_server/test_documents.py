@@ -5,7 +5,7 @@ from msa_core.proto import api
 from msa_core.tasks import stream_of
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank
+from msa_server.gateway.answering.ranking import rank_native
 from msa_server.gateway.answering.view import View
 from prefill_node import ingest
 from tests.support import tiny
@@ -48,7 +48,7 @@ async def test_a_request_reads_one_version_while_the_bank_changes(stocked):
     view = await View.open(stocked.gateway.context, "versions", api.Routing())
     old = set(await found(stocked.api, "versions"))
     await put(stocked.api, {"long": tiny.CORPUS[39]}, "versions")
-    hits, _ = await rank(view, Question("anything"), 100)
+    hits, _ = await rank_native(view, Question("anything"), 100)
     assert {hit.number for hit in hits} == old == set(await view.passages(range(100)))
     assert len(old) > 2 and not old & set(await found(stocked.api, "versions"))
 

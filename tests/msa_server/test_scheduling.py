@@ -8,7 +8,7 @@ import pytest
 
 from msa_core import sizing
 from msa_core.errors import InvalidArgument
-from msa_core.model.decoder import Layer
+from msa_core.model.layer import Layer
 from msa_core.proto import api, node
 from prefill_node import batch
 from tests.support import tiny

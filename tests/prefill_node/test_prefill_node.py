@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch
-from msa_core.model.decoder import Layer
+from msa_core.model.layer import Layer
 from msa_core.proto import node
 from msa_core.rpc.tensors import TensorReader
 from tests.support import tiny

@@ -73,7 +73,7 @@ class AdaptedLoop:
             return view.given_numbers, [round_of(given)]
         found = await retrieve(view, self._question, view.top_k, self._run.urgency())
         # Who fixes the number of passages, or of tokens as a load test does, wants the model to run.
-        default = 0 if view.top_k_is_callers or self._run.ignores_eos else default_relevance(view.bank.passages)
+        default = 0 if view.top_k_is_callers or self._run.modes.ignores_eos else default_relevance(view.bank.passages)
         if found.relevance < (default if view.min_relevance is None else view.min_relevance):
             return None, found.rounds
         hits = found.hits

@@ -19,8 +19,12 @@ class Choice:
         self._run = run
         self._scored = bool(run.modes.report.ListFields())
         self._detokenizer = Detokenizer(run.context.tokenizer.decode)
-        self._text = AnswerText(run.stops) if stripped else StopStrings(run.stops)
+        self._stripped = stripped
+        self._text = self.new_text()
         self._texts: list[str] = []
+
+    def new_text(self) -> AnswerText | StopStrings:
+        return (AnswerText if self._stripped else StopStrings)(self._run.modes.stops)
 
     async def fork(self, parent: Generation, settings: node.Start, stopping: Stopping) -> Generation:
         settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self._run.urgency()))

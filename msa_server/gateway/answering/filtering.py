@@ -1,9 +1,8 @@
 """Works out which passages a request's filter allows, once per filter and version of the bank."""
 
-from collections import OrderedDict
-
 from google.protobuf.struct_pb2 import Struct
 
+from msa_core.caching.recent import Recent
 from msa_server.gateway.catalog import labels
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
@@ -15,18 +14,16 @@ _KEPT = 64
 class Filters:
     def __init__(self, catalog: Database) -> None:
         self._catalog = catalog
-        self._recent: OrderedDict[tuple[str, int, bytes], bytes] = OrderedDict()
+        self._recent: Recent[tuple[str, int, bytes], bytes] = Recent(_KEPT)
 
     async def allowed(self, bank: Bank, filter: Struct) -> bytes | None:
         """A bit per passage number, or None for the empty filter."""
         if not filter.fields:
             return None
         key = (bank.uuid, bank.version, filter.SerializeToString(deterministic=True))
-        if (bits := self._recent.pop(key, None)) is None:
+        if (bits := self._recent.get(key)) is None:
             bits = await self._catalog.read(labels.allowed, bank, parse_filter(filter))
-        self._recent[key] = bits
-        if len(self._recent) > _KEPT:
-            self._recent.popitem(last=False)
+        self._recent.put(key, bits)
         return bits
 
 

@@ -1,4 +1,4 @@
-"""A request's decoding modes: checked, and as the nodes take them."""
+"""How a request decodes and stops: checked, and as the nodes take them."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from typing import Self
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
-from msa_core.sampling import Penalties, Sampling
+from msa_core.sampling import Penalties, Sampling, require_alternatives
 from msa_server import limits
 from msa_server.gateway.context import Context
 from msa_server.gateway.text.constraints import grammar_of
@@ -22,6 +22,10 @@ class Modes:
     sampling: Sampling
     # For each choice.
     max_tokens: int
+    stops: list[str]
+    # With end of sequence, unless that is ignored.
+    stop_token_ids: frozenset[int]
+    ignores_eos: bool
     # With no `answer_start`.
     rules: node.Rules
     # Its digest, or nothing.
@@ -41,7 +45,9 @@ class Modes:
             rules.penalties.CopyFrom(request.sampling)
         if asked.WhichOneof("constraint"):
             rules.grammar = await asyncio.to_thread(grammar_of, asked, native)
-        return cls(asked, Sampling.from_proto(request.sampling), max_tokens, rules, await _adapter(context, asked))
+        ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else context.eos_token_ids)
+        ending = (max_tokens, list(stopping.stop), ends, stopping.ignore_eos)
+        return cls(asked, Sampling.from_proto(request.sampling), *ending, rules, await _adapter(context, asked))
 
     @property
     def plain(self) -> bool:
@@ -103,9 +109,15 @@ def _check(request: api.AskRequest | api.GenerateRequest, max_tokens: int, nativ
     limits.require_between("beams", asked.beams, 0, limits.CHOICES)
     if asked.HasField("choices"):
         limits.require_between("the number of choices", asked.choices, 1, asked.beams or limits.CHOICES)
-    limits.require_between("logprobs", asked.logprobs, 0, limits.ALTERNATIVES)
-    limits.require_between("prompt_logprobs", asked.prompt_logprobs, 0, limits.ALTERNATIVES)
+    require_alternatives("logprobs", asked.logprobs)
+    require_alternatives("prompt_logprobs", asked.prompt_logprobs)
     limits.require_between("the size of logit_bias", len(request.sampling.logit_bias), 0, limits.BIASED_TOKENS)
+    limits.require_between("the number of stop strings", len(stopping.stop), 0, limits.STOP_STRINGS)
+    limits.require_between("the number of stop tokens", len(stopping.stop_token_ids), 0, limits.STOP_TOKENS)
+    for stop in stopping.stop:
+        limits.require_short("a stop string", stop, limits.NAME_CHARACTERS)
+        if not stop:
+            raise InvalidArgument("a stop string is empty")
     refusals = {
         "length_penalty must be between -10 and 10": not abs(asked.length_penalty) <= 10,
         "length_penalty needs beams": asked.HasField("length_penalty") and not asked.beams,

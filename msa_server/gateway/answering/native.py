@@ -4,7 +4,6 @@ from contextlib import aclosing
 
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
@@ -21,7 +20,7 @@ class NativeLoop:
         self._run = run
         self._question = question
         self._interleave = Interleave(view.context.tokenizer, question.flattened)
-        self._answer = AnswerText(run.stops)
+        self._answer = AnswerText(run.modes.stops)
         self._cited: dict[int, Passage] = {}
         self._finish = api.FINISH_REASON_UNSPECIFIED
         self._choices: list[api.Choice] = []
@@ -82,7 +81,7 @@ class NativeLoop:
     async def _branch(self, generation: Generation) -> Stream[api.AskResponse]:
         """Writes the choices. The transcript and the citations follow the first."""
         writing, opening = Writing(self._run, stripped=True), list(self._interleave.round_ids)
-        await generation.rewind(len(opening) - 1, opening[-1:], Stopping(1))  # From here it only holds the blocks.
+        await generation.hold()
         async with aclosing(writing.deltas(generation, opening)) as deltas:
             async for delta in deltas:
                 for token in () if delta.choice else delta.token_ids:

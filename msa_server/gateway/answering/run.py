@@ -1,4 +1,4 @@
-"""One request's generation settings and its accounts, over all its rounds."""
+"""Starts one request's rounds on the nodes, and keeps its accounts over all of them."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,6 @@ _DEFAULT_SESSION_SECONDS = 600
 
 class Run:
     def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest, modes: Modes) -> None:
-        stopping = request.stopping
         self.modes = modes
         # Of the last round.
         self.prompt_ids: list[int] = []
@@ -28,11 +27,6 @@ class Run:
         self.rounds: list[api.RoundTimings] = []
         # Set if it reads a bank.
         self.refresh: Refresh | None = None
-        self.stops = list(stopping.stop)
-        self.ignores_eos = stopping.ignore_eos
-        self.stop_token_ids = frozenset(stopping.stop_token_ids).union(
-            () if stopping.ignore_eos else context.eos_token_ids
-        )
         self.context = context
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
@@ -41,13 +35,6 @@ class Run:
         self._timings = api.Timings()
         self._began = time.perf_counter()
         self._last_token = 0.0
-
-        limits.require_between("the number of stop strings", len(self.stops), 0, limits.STOP_STRINGS)
-        limits.require_between("the number of stop tokens", len(stopping.stop_token_ids), 0, limits.STOP_TOKENS)
-        for stop in self.stops:
-            limits.require_short("a stop string", stop, limits.NAME_CHARACTERS)
-            if not stop:
-                raise InvalidArgument("a stop string is empty")
 
     @property
     def tokens_left(self) -> int:
@@ -64,11 +51,11 @@ class Run:
         return node.Urgency(priority=self._priority, age_seconds=age, begun=begun)
 
     def stopping(self, *also: int) -> Stopping:
-        return Stopping(self.tokens_left, self.stop_token_ids.union(also))
+        return Stopping(self.tokens_left, self.modes.stop_token_ids.union(also))
 
     def keeps(self, token: node.Token) -> bool:
         """Counts a generated token, unless it is the one that ends the text and is no part of it."""
-        if token.id in self.stop_token_ids:
+        if token.id in self.modes.stop_token_ids:
             return False
         monitor, now = self.context.monitor, time.perf_counter()
         if self.usage.completion_tokens and self.modes.choices == 1 and not self.modes.asked.beams:

@@ -30,7 +30,7 @@ class Thinking:
         detokenizer, text, thoughts = Detokenizer(tokenizer.decode), AnswerText([_CLOSE]), []
         if budget := min(run.modes.asked.thinking_budget, choice.tokens_left):
             settings = run.modes.for_thinking(choice.index, len(choice.opening))
-            self.generation = await choice.fork(self.generation, settings, Stopping(budget, run.stop_token_ids))
+            self.generation = await choice.fork(self.generation, settings, Stopping(budget, run.modes.stop_token_ids))
             async for token in self.generation.tokens():
                 if not run.keeps(token):
                     break
@@ -41,6 +41,7 @@ class Thinking:
                     thoughts.append(thought)
                     yield api.Delta(reasoning=thought, choice=choice.index)
                 if text.stopped:
+                    await self.generation.hold()
                     choice.opening = tokenizer.through(choice.opening, _CLOSE)
                     break
         if held := text.flush():

@@ -54,7 +54,9 @@ class Writing:
             async for delta in self._search(source, settings, most_tokens):
                 yield delta
             return
-        async with aclosing(await choice.fork(source, settings, Stopping(most_tokens, run.stop_token_ids))) as answer:
+        async with aclosing(
+            await choice.fork(source, settings, Stopping(most_tokens, run.modes.stop_token_ids))
+        ) as answer:
             if source is not parent:
                 await source.aclose()
             async for delta in choice.write(answer.tokens()):
@@ -63,9 +65,9 @@ class Writing:
 
     async def _search(self, source: Generation, settings: node.Start, most_tokens: int) -> Stream[api.Delta]:
         run, first, asked = self._run, self.first, self._run.modes.asked
-        settings.MergeFrom(node.Start(stopping=Stopping(1, run.stop_token_ids).to_proto(), urgency=run.urgency()))
+        settings.MergeFrom(node.Start(stopping=Stopping(1, run.modes.stop_token_ids).to_proto(), urgency=run.urgency()))
         # Enough that some go on, however many of them end.
-        settings.report.candidates = 2 * asked.beams + len(run.stop_token_ids)
+        settings.report.candidates = 2 * asked.beams + len(run.modes.stop_token_ids)
         length_penalty = asked.length_penalty if asked.HasField("length_penalty") else 1.0
         await run_search(
             search := BeamSearch(asked.beams, length_penalty, most_tokens, self._ends), source, first.opening, settings
@@ -77,9 +79,10 @@ class Writing:
                 yield delta
 
     def _ends(self, beam: Beam) -> bool:
-        run = self._run
-        text = run.context.tokenizer.decode(beam.token_ids) if run.stops else ""
-        return bool(beam.candidate and beam.candidate.id in run.stop_token_ids) or any(s in text for s in run.stops)
+        modes, text = self._run.modes, self.first.new_text()
+        if modes.stops:
+            text.feed(self._run.context.tokenizer.decode(beam.token_ids))
+        return text.stopped or bool(beam.candidate and beam.candidate.id in modes.stop_token_ids)
 
 
 def ask_events(delta: api.Delta) -> list[api.AskResponse]:
