@@ -27,7 +27,7 @@ class Speculation:
         """Before a step is scheduled, since nothing may come between that and the step."""
         if self._draft_model:
             running = [r for r in requests if r.sequence.state is State.RESIDENT and not r.sequence.finished]
-            odds = self.costs.least_odds(max(1, len(running)))
+            odds = self.costs.least_odds(len(running))
             wanted = self._draft_model.seat(
                 requests, [r for r in running if _open(r) and not r.lookup.draft(odds)], odds
             )
@@ -57,7 +57,7 @@ class StepCosts:
     def least_odds(self, sequences: int) -> float:
         """What a guessed token costs, as a share of what a token costs without guessing."""
         count, x, y, xx, xy = self._sums
-        share = _FIRST_SHARE
+        share, sequences = _FIRST_SHARE, max(1, sequences)
         if count:
             prior = y / count * _FIRST_SHARE / (1 + _FIRST_SHARE * (x / count - 1))
             slope = max(prior / 4, (xy - x * y / count + count * prior) / (xx - x * x / count + count))

@@ -901,18 +901,18 @@ class RouterTrial(_message.Message):
     def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., recall: _Optional[_Mapping[int, float]] = ..., mrr: _Optional[float] = ..., kept: _Optional[bool] = ...) -> None: ...
 
 class AdaptBankResponse(_message.Message):
-    __slots__ = ("bank", "trials", "held_out_questions", "passages", "skipped_questions")
+    __slots__ = ("bank", "trials", "held_out_questions", "ranked_passages", "skipped_questions")
     BANK_FIELD_NUMBER: _ClassVar[int]
     TRIALS_FIELD_NUMBER: _ClassVar[int]
     HELD_OUT_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
-    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    RANKED_PASSAGES_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
     bank: BankStatus
     trials: _containers.RepeatedCompositeFieldContainer[RouterTrial]
     held_out_questions: int
-    passages: int
+    ranked_passages: int
     skipped_questions: int
-    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ..., trials: _Optional[_Iterable[_Union[RouterTrial, _Mapping]]] = ..., held_out_questions: _Optional[int] = ..., passages: _Optional[int] = ..., skipped_questions: _Optional[int] = ...) -> None: ...
+    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ..., trials: _Optional[_Iterable[_Union[RouterTrial, _Mapping]]] = ..., held_out_questions: _Optional[int] = ..., ranked_passages: _Optional[int] = ..., skipped_questions: _Optional[int] = ...) -> None: ...
 
 class ExportRouterRequest(_message.Message):
     __slots__ = ("name",)

@@ -98,7 +98,7 @@ async def _import(gateway: Api, data: bytes, options: BankOptions) -> None:
 def _show(response: api.AdaptBankResponse, compared: bool) -> None:
     bank, settings = response.bank, response.bank.settings
     if response.trials:
-        among = plural(response.passages, "passage")
+        among = plural(response.ranked_passages, "passage")
         print(f"The router alone, on {plural(response.held_out_questions, 'held-out question')} among {among}:")
         depths = sorted(response.trials[0].recall)
         rows: list[tuple[object, ...]] = [

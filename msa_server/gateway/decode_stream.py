@@ -33,7 +33,8 @@ class DecodeStream:
         """After a finished generation, waits for the call's end, by when its blocks are free."""
         self._commands.put_nowait(None)
         async with self.member.waits.waiting():
-            await anext(self._events, None)
+            async for _ in self._events:
+                pass
 
     async def close(self) -> None:
         """Cancels the call, if it is still going."""

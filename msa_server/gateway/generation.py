@@ -127,8 +127,9 @@ class Generation:
         await self.rewind(len(token_ids) - 1, token_ids[-1:], Stopping(1))
 
     async def drain(self) -> None:
-        if self._finished and self._stream:
-            with contextlib.suppress(*RETRIED):  # Every token is here.
+        """If it has at most one token to come, waits until its blocks are free."""
+        if self._stream and (self._finished or self._start.stopping.max_tokens == 1):
+            with contextlib.suppress(*RETRIED):  # Every token that is wanted is here.
                 await self._stream.drain()
 
     async def aclose(self) -> None:

@@ -55,6 +55,14 @@ def test_a_guess_must_be_likelier_where_tokens_cost_more():
     assert least_odds(0, 1, 1) > 0.7
 
 
+@given(steps=st.lists(st.tuples(st.integers(1, 600), st.floats(1e-6, 100)), max_size=20), sequences=st.integers(0, 256))
+def test_any_timings_give_odds(steps, sequences):
+    costs = StepCosts()
+    for tokens, seconds in steps:
+        costs.observe(tokens, seconds)
+    assert 0 < costs.least_odds(sequences) <= 1 + 1e-9
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"weights": "int8", "kv_dtype": "int8", "block_size": 4}], ids=["full", "int8"]
 )

@@ -89,6 +89,7 @@ async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(postgr
         assert status and "msa shard drain 1" in log
 
 
+@pytest.mark.long
 async def test_the_default_values_answer_and_pass_their_upgrade_hook(tmp_path):
     async with installed(render(**QUICK, prefill=ONE_CORE, decode=ONE_CORE), tmp_path) as (release, client):
         assert (await client.ask(tiny.CASES[0]["question"])).text == "Orla Venn"

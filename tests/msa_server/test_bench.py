@@ -197,6 +197,7 @@ def test_a_trace_keeps_its_times_and_a_bad_row_is_named(tmp_path):
             workload.replayed(write(tmp_path / "trace.jsonl", row), None)
 
 
+@pytest.mark.long
 async def test_the_command_loads_both_ports_writes_cleans_up_and_compares(loaded, web, tmp_path):
     def bench(label, *flags):
         common = ("--num-prompts=6", "--output-len=40", "--write-share=0.25", "--goodput", "ttft:60000", "tpot:9000")

@@ -361,6 +361,7 @@ def test_an_embedded_run_follows_its_corpus_and_encodes_only_what_changed(tmp_pa
 @pytest.mark.parametrize(
     "number", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGKILL], ids=lambda number: number.name
 )
+@pytest.mark.long
 def test_no_process_outlives_the_launcher(number, moment, tmp_path):
     with daemon(tmp_path / "log", "serve", *MODEL, "--memory=1", "--data", tmp_path) as server:
         server.wait_for("Ready" if moment == "serving" else "Loading")
@@ -372,6 +373,7 @@ def test_no_process_outlives_the_launcher(number, moment, tmp_path):
     assert "Traceback" not in server.log.read_text()
 
 
+@pytest.mark.long
 def test_a_node_that_cannot_start_stops_the_cluster_and_says_why(tmp_path):
     result = msa(*CLUSTER, "--data", tmp_path, "--grpc-port=0", "--dtype=int4", check=False)
     assert result.returncode == 1 and "node can't start: the dtype must be" in result.stderr.splitlines()[-1]

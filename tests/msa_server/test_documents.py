@@ -9,7 +9,7 @@ from msa_server.gateway.answering.ranking import rank_native
 from msa_server.gateway.answering.view import View
 from prefill_node import ingest
 from tests.support import tiny
-from tests.support.cluster import ask, bank_status, hold, put, search, start_cluster
+from tests.support.cluster import ask, bank_status, eventually, hold, put, search, start_cluster
 
 CASE = tiny.CASES[12]
 
@@ -19,7 +19,12 @@ async def found(client, bank=""):
 
 
 async def test_a_replacement_gets_new_numbers_and_a_deletion_is_final(stocked, encoded):
+    async def idle():
+        return not any(each.pending_passages for each in (await client.list_banks(api.ListBanksRequest())).banks)
+
     client, bank = stocked.api, "changing"
+    await eventually(idle)  # Other tests share the cluster.
+    encoded.clear()
     assert (await put(client, {"a": "one", "b": "two"}, bank)).added == 2
     outcome = await put(client, {"a": "one", "b": "three", "c": "four"}, bank)
     assert (outcome.added, outcome.replaced, outcome.unchanged, len(encoded)) == (1, 1, 1, 4)

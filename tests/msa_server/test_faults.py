@@ -265,6 +265,7 @@ async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
             await delete(client, "0")
 
 
+@pytest.mark.long
 async def test_while_postgresql_is_down_or_frozen_calls_that_need_it_fail_and_then_all_recovers(postgres, tmp_path):
     async def assert_calls_fail():
         calls = [put(cluster.api, ["a"]), delete(cluster.api, "0"), *(ask(cluster.api, "q") for _ in range(40))]
@@ -289,6 +290,7 @@ async def test_while_postgresql_is_down_or_frozen_calls_that_need_it_fail_and_th
             await assert_recovered("after a freeze")
 
 
+@pytest.mark.long
 async def test_a_known_prompt_among_a_thousand_mixed_requests_always_gets_the_same_answer(tmp_path):
     chance, slots = random.Random(0), asyncio.Semaphore(64)
 

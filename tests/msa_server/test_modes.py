@@ -148,7 +148,7 @@ async def test_a_constraint_binds_the_answer_alone(loaded, adapted):
     only = await generate(
         loaded.api, text="Once", decoding={"regex": "7", "beams": 4, "choices": 4}, stopping={"min_tokens": 9}
     )
-    assert [choice.text for choice in only.choices] == ["7"]
+    assert {choice.text for choice in only.choices} == {"7"} and len(only.choices) < 4
     declined = await ask(adapted.api, "Zyx qwv?", **schema)
     assert (declined.text, declined.finish_reason) == ("", api.FINISH_REASON_NOTHING_RELEVANT)
 

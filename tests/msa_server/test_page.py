@@ -7,7 +7,7 @@ from playwright.async_api import async_playwright, expect
 
 from msa_core.proto import api
 from tests.support import tiny
-from tests.support.cluster import eventually, hold, listed, put, start_cluster
+from tests.support.cluster import eventually, hold, listed, put, search, start_cluster
 from tests.support.programs import program
 from tests.support.web import serving_http
 
@@ -99,6 +99,7 @@ async def test_a_dropped_document_full_of_markup_is_only_text(page, tmp_path):
         await expect(page.locator("#upload-report .problem")).to_contain_text(f"{name}.exe")
         await expect(page.locator("#documents .link")).to_have_text([name])
         await expect(page.locator("#loading")).to_be_hidden()
+        await eventually(lambda: search(cluster.api, MARKUP))  # The page may not have seen that it is loading.
         await ask(page, MARKUP)
         await expect(page.locator("#citations blockquote")).to_have_text([MARKUP])
         await expect(page.locator(".round .cited")).to_contain_text(name)

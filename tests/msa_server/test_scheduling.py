@@ -27,7 +27,12 @@ async def cached(client, first, length=100, **fields):
 async def test_a_later_round_computes_only_its_new_tokens_in_the_lower_layers(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False) as cluster:
         rows, load = [], batch.Slice.hand_over
-        monkeypatch.setattr(batch.Slice, "hand_over", lambda s, n: rows.extend(p[1:] for p in s.pieces) or load(s, n))
+
+        def noting(slice, layer):
+            rows.extend(piece[1:] for piece in slice.pieces if layer == 2)
+            load(slice, layer)
+
+        monkeypatch.setattr(batch.Slice, "hand_over", noting)
         answer, seen = await ask(cluster.api, THREE_HOPS["question"]), await stats(cluster.api)
         lengths = [3 + len(golden["input_ids"]) for golden in THREE_HOPS["rounds"]]
         starts = [0, *(length // 16 * 16 for length in lengths[:-1])]
@@ -90,10 +95,10 @@ async def test_a_question_is_prefilled_in_the_middle_of_a_pack_of_passages(tmp_p
     async with start_cluster(tmp_path, grpc=False) as cluster:
         sizes, finish = [], Layer.finish
 
-        def slow(layer, hidden, attended):
+        def slow(layer, hidden, *rest):
             sizes.append(len(hidden))
             time.sleep(0.3 if len(hidden) > 20 else 0)
-            return finish(layer, hidden, attended)
+            return finish(layer, hidden, *rest)
 
         monkeypatch.setattr(Layer, "finish", slow)
         loading = asyncio.create_task(put(cluster.api, [tiny.CORPUS[22]]))

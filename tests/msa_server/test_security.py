@@ -160,6 +160,7 @@ async def test_nodes_take_only_their_own_authoritys_certificates_and_follow_a_ro
         assert lasting.node(server.address)._channel is not channel
 
 
+@pytest.mark.long
 def test_a_cluster_under_tls_and_keys_answers_and_logs_no_secret_or_text(tmp_path):
     edge, inner, model = issue(tmp_path / "edge"), issue(tmp_path / "inner"), ("--model", tiny.MODEL)
     mutual = ("--node-cert", inner.certificate, "--node-key", inner.key, "--node-ca", inner.authority)

@@ -198,6 +198,7 @@ def collecting():
             server.shutdown()
 
 
+@pytest.mark.long
 def test_each_request_has_a_whole_trace_through_four_roles_and_its_id_in_the_log(tmp_path):
     def is_whole(id):
         """One tree, in which each role is called by the one before."""

@@ -50,6 +50,7 @@ async def test_the_references_transcripts_and_every_steps_logits_are_unchanged(d
         assert cluster.decode[0].engine.pool.store.blocks.shape[3] == 2 // degrees[1]
 
 
+@pytest.mark.long
 async def test_ranks_swap_fork_and_keep_int8_kv_as_one_does(tmp_path):
     async def run(**settings):
         async with start_cluster(

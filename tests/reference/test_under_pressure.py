@@ -33,7 +33,7 @@ async def assert_unchanged(cluster, at_once=True, cases=tiny.CASES):
             "recomputes",
             marks=pytest.mark.long,
         ),
-        ({"step_tokens": 8}, "chunked_steps"),
+        pytest.param({"step_tokens": 8}, "chunked_steps", marks=pytest.mark.long),
         pytest.param(
             SMALL | {"step_tokens": 8, "swap_tokens": 120, "scheduling": "priority"},
             "requests_delayed",

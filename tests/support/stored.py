@@ -21,7 +21,7 @@ def checkpoint(kind, scratch):
 
 
 async def contents(client):
-    hits = await search(client, QUESTION, limit=100)
+    hits = await search(client, QUESTION, limit=100, routing={"rerank": False})
     return {
         "documents": [*map(list, (await listed(client)).items())],
         "hits": [[h.id, h.number, h.score] for h in hits],

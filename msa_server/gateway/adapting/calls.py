@@ -45,7 +45,7 @@ class RouterCalls(BankCalls):
             tuning.sample.layers[:] = layers
             tuning.choose, tuning.training_steps = _MOST_LAYERS * (not request.layers), _TRAINING_STEPS * request.train
             response.trials.extend(await self._tune(bank, tuning))
-            response.held_out_questions, response.passages = tests, len(tuning.sample.passages)
+            response.held_out_questions, response.ranked_passages = tests, len(tuning.sample.passages)
         response.bank.CopyFrom(await self._status_of(await catalog.read(banks.current, bank)))
         return response
 
