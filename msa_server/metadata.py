@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from google.protobuf.struct_pb2 import Struct, Value
 
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, quoted
 
 Scalar: TypeAlias = str | float | bool
 
@@ -16,12 +16,14 @@ DEPTH = 16
 _EXACT = 2**53
 
 
-def json_object(text: str) -> dict[str, Any] | None:
-    """None if the text is anything else."""
+def json_object(text: str, name: str) -> dict[str, Any]:
     try:
-        return value if isinstance(value := json.loads(text), dict) else None
-    except (ValueError, RecursionError):
-        return None
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{name} must be a JSON object, and isn't JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{name} must be a JSON object, not {quoted(text)}")
+    return value
 
 
 def plain(struct: Struct, depth: int = DEPTH) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from msa_server.files.corpus import Reading
 from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
 from msa_server.http.events import STREAMED, EventStream, event
-from msa_server.http.failures import BadParameter
 from msa_server.metadata import json_object
 
 _exact = with_config(ConfigDict(extra="forbid"))
@@ -106,7 +105,14 @@ def document_routes(guard: Guard) -> APIRouter:
     ) -> Added:
         """Reads files as `msa add` does, with their names as ids. What can't be read is listed, and the rest added."""
         guard.require(api.SCOPE_WRITE, bank)  # Before the work of parsing them.
-        reading = Reading(id_column, text_column, title_column, None, tuple(metadata_column or ()), _object(metadata))
+        reading = Reading(
+            id_column,
+            text_column,
+            title_column,
+            None,
+            tuple(metadata_column or ()),
+            json_object(metadata, "'metadata'"),
+        )
         upload = Upload([(part.filename or "", part.file) for part in file], reading)
         return await put_corpora(guard.api, api.PutDocumentsRequest(bank=bank, background=not wait), [upload])
 
@@ -174,9 +180,3 @@ async def _named(events: Stream[Event]) -> Stream[bytes]:
     async with aclosing(events):
         async for happening in events:
             yield event(happening, type(happening).__name__.lower())
-
-
-def _object(text: str) -> dict[str, object]:
-    if (value := json_object(text)) is not None:
-        return value
-    raise BadParameter("metadata", f"'metadata' must be a JSON object, not {quoted(text)}")

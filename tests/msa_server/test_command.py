@@ -358,9 +358,7 @@ def test_an_embedded_run_follows_its_corpus_and_encodes_only_what_changed(tmp_pa
 
 
 @pytest.mark.parametrize("moment", ["starting", "serving"])
-@pytest.mark.parametrize(
-    "number", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGKILL], ids=lambda number: number.name
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.long
 def test_no_process_outlives_the_launcher(number, moment, tmp_path):
     with daemon(tmp_path / "log", "serve", *MODEL, "--memory=1", "--data", tmp_path) as server:

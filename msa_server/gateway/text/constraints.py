@@ -1,6 +1,7 @@
 """A request's JSON schema or regular expression, as a grammar for llguidance."""
 
 import json
+import re
 
 from llguidance import LLMatcher
 
@@ -11,6 +12,8 @@ from msa_server.metadata import json_object
 
 # With free white space, a weak model may write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# In llguidance's messages: places in, and lines of, a grammar that the caller never saw.
+_ABOUT_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* *\|.*", re.MULTILINE)
 
 
 def grammar_of(decoding: api.Decoding, after_marker: bool) -> str:
@@ -23,8 +26,7 @@ def grammar_of(decoding: api.Decoding, after_marker: bool) -> str:
         if after_marker:
             _require_valid(kind, grammar := LLMatcher.grammar_from_regex(f" ?(?:{decoding.regex})"))
         return grammar
-    if (schema := json_object(decoding.json_schema)) is None:
-        raise InvalidArgument(f"the json_schema must be a JSON object, not {quoted(decoding.json_schema)}")
+    schema = json_object(decoding.json_schema, "the json_schema")
     opening = '" "? ' * after_marker
     _require_valid(kind, grammar := f"start: {opening}body\nbody: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}")
     return grammar
@@ -33,4 +35,6 @@ def grammar_of(decoding: api.Decoding, after_marker: bool) -> str:
 def _require_valid(kind: str, grammar: str) -> None:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
-        raise InvalidArgument(f"the {kind} can't be used: {quoted(' '.join(messages[0].split()), 300)}")
+        raise InvalidArgument(
+            f"the {kind} can't be used: {quoted(' '.join(_ABOUT_GRAMMAR.sub('', messages[0]).split()), 300)}"
+        )
