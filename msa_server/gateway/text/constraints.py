@@ -13,7 +13,7 @@ from msa_server.metadata import json_object
 # With free white space, a weak model may write nothing else until its tokens run out.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # In llguidance's messages: places in, and lines of, a grammar that the caller never saw.
-_ABOUT_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *\d* *\|.*", re.MULTILINE)
+_ABOUT_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *(\d* *\|.*|\^+$)", re.MULTILINE)
 
 
 def grammar_of(decoding: api.Decoding, after_marker: bool) -> str:
