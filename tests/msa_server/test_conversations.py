@@ -79,6 +79,11 @@ def test_a_template_that_cannot_take_a_conversation_says_so(template, cause, tmp
         with_template(tmp_path / "model", template).chat_frame("Be brief.")
 
 
+def test_a_template_is_told_whether_to_think(tmp_path):
+    tokenizer = with_template(tmp_path / "model", "{{ messages[0].content }}{{ 'hm' if enable_thinking else 'no' }}")
+    assert [tokenizer.chat_frame(thinking=thinking)[1] for thinking in (True, False)] == [["hm"], ["no"]]
+
+
 @pytest.mark.parametrize("kind", ["native", "adapted"])
 async def test_a_configured_system_prompt_is_cached_before_its_first_use(kind, tmp_path, tokenizer):
     async def warm(banks):
