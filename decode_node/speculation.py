@@ -28,9 +28,8 @@ class Speculation:
         if self._draft_model:
             running = [r for r in requests if r.sequence.state is State.RESIDENT and not r.sequence.finished]
             odds = self.costs.least_odds(len(running))
-            wanted = self._draft_model.seat(
-                requests, [r for r in running if _open(r) and not r.lookup.draft(odds)], odds
-            )
+            lacking = [r for r in running if _open(r) and not r.lookup.draft(odds)]
+            wanted = self._draft_model.seat(requests, lacking, odds)
             self._proposed = await self._worker.run(self._draft_model.propose, wanted) if wanted else {}
 
     def drafts(self, batch: Collection[Request]) -> list[list[int]]:

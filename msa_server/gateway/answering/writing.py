@@ -54,9 +54,8 @@ class Writing:
             async for delta in self._search(source, settings, most_tokens):
                 yield delta
             return
-        async with aclosing(
-            await choice.fork(source, settings, Stopping(most_tokens, run.modes.stop_token_ids))
-        ) as answer:
+        answer = await choice.fork(source, settings, Stopping(most_tokens, run.modes.stop_token_ids))
+        async with aclosing(answer):
             if source is not parent:
                 await source.aclose()
             async for delta in choice.write(answer.tokens()):
@@ -69,9 +68,8 @@ class Writing:
         # Enough that some go on, however many of them end.
         settings.report.candidates = 2 * asked.beams + len(run.modes.stop_token_ids)
         length_penalty = asked.length_penalty if asked.HasField("length_penalty") else 1.0
-        await run_search(
-            search := BeamSearch(asked.beams, length_penalty, most_tokens, self._ends), source, first.opening, settings
-        )
+        search = BeamSearch(asked.beams, length_penalty, most_tokens, self._ends)
+        await run_search(search, source, first.opening, settings)
         del self.choices[max(1, len(search.finished)) :]  # A constraint may allow fewer texts than were asked for.
         for choice, (score, beam) in zip(self.choices, search.finished, strict=False):
             choice.result.score, choice.result.reasoning = score, first.result.reasoning
@@ -88,6 +86,6 @@ class Writing:
 def ask_events(delta: api.Delta) -> list[api.AskResponse]:
     if delta.reasoning:
         return [api.AskResponse(reasoning=delta.reasoning, choice=delta.choice)]
-    return [api.AskResponse(text=delta.text, choice=delta.choice, tokens=delta.tokens)] * bool(
-        delta.text or delta.tokens
-    )
+    if delta.text or delta.tokens:
+        return [api.AskResponse(text=delta.text, choice=delta.choice, tokens=delta.tokens)]
+    return []

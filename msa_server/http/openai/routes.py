@@ -34,15 +34,12 @@ def openai_routes(gateway: Api, context: Context) -> APIRouter:
         return card | {"id": adapter, "parent": name} if adapter else card
 
     async def reply(body: Body, request: api.AskRequest | api.GenerateRequest) -> dict[str, Any] | Response:
-        asked = request.decoding
-        pieces = (
-            answered(gateway.ask(request))
-            if isinstance(request, api.AskRequest)
-            else generated(gateway.generate(request))
-        )
-        writer = Reply(
-            asked.adapter or name, isinstance(body, ChatBody), asked.HasField("logprobs"), context.tokenizer.decode
-        )
+        if isinstance(request, api.AskRequest):
+            pieces = answered(gateway.ask(request))
+        else:
+            pieces = generated(gateway.generate(request))
+        model, scored = request.decoding.adapter or name, request.decoding.HasField("logprobs")
+        writer = Reply(model, isinstance(body, ChatBody), scored, context.tokenizer.decode)
         if body.stream:
             return EventStream(writer.chunks(pieces, body.stream_options or StreamOptions()))
         return await writer.whole(pieces)
