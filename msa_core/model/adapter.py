@@ -46,7 +46,7 @@ class Adapter:
 
         # By projection: A [rank, inputs], and B [outputs, rank] times the adapter's scale.
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
-        cuts = {name: cut for fused in Part().products(config).values() for name, cut in fused.items()}
+        cuts = {name: cut for fused in Part().products(config) for name, cut in fused.items()}
         scales = []
         for name, cut in ((f"model.layers.{i}.{name}", cut) for i in range(config.depth) for name, cut in cuts.items()):
             a, b = (tensors.pop(f"base_model.model.{name}.lora_{half}.weight", None) for half in "AB")

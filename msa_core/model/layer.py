@@ -38,7 +38,7 @@ class Layer:
     def __init__(
         self, config: DecoderConfig, weights: Weights, index: int, adapters: Collection[Adapter], group: Group
     ) -> None:
-        name, products = f"model.layers.{index}", group.part.products(config).values()
+        name, products = f"model.layers.{index}", group.part.products(config)
         self._qkv, self._output, self._gate_up, self._down = (
             Product(weights, {f"{name}.{key}": cut for key, cut in cuts.items()}, adapters) for cuts in products
         )

@@ -34,15 +34,15 @@ class Part:
         kv_heads, mlp_size = (len(range(count)[self.of(count)]) for count in (config.kv_heads, config.mlp_size))
         return replace(config, heads=kv_heads * config.heads // config.kv_heads, kv_heads=kv_heads, mlp_size=mlp_size)
 
-    def products(self, config: DecoderConfig) -> dict[str, dict[str, Cut]]:
-        """A layer's four products, each with the projections that are fused in it."""
+    def products(self, config: DecoderConfig) -> list[dict[str, Cut]]:
+        """A layer's four products in order, each with the projections that are fused in it."""
         hidden, group = config.hidden_size, config.heads // config.kv_heads
         q = Cut(config.heads * config.head_dim, hidden, self.of(config.kv_heads, group * config.head_dim))
         kv = Cut(config.kv_heads * config.head_dim, hidden, self.of(config.kv_heads, config.head_dim))
         up = Cut(config.mlp_size, hidden, self.of(config.mlp_size))
-        return {
-            "qkv": {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv},
-            "output": {"self_attn.o_proj": Cut(hidden, q.outputs, columns=q.rows)},
-            "gate_up": {"mlp.gate_proj": up, "mlp.up_proj": up},
-            "down": {"mlp.down_proj": Cut(hidden, up.outputs, columns=up.rows)},
-        }
+        return [
+            {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv},
+            {"self_attn.o_proj": Cut(hidden, q.outputs, columns=q.rows)},
+            {"mlp.gate_proj": up, "mlp.up_proj": up},
+            {"mlp.down_proj": Cut(hidden, up.outputs, columns=up.rows)},
+        ]

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, distributed
 
+from msa_core.device import dtype_name
 from msa_core.errors import Unavailable, describe
 from msa_core.model.part import Part
 
@@ -111,7 +112,7 @@ class Group:
 
         def announce(tensor: Tensor) -> object:
             tensors.append(tensor)
-            return {_TENSOR: [tensor.shape, str(tensor.dtype).removeprefix("torch."), tensor.is_cpu]}
+            return {_TENSOR: [tensor.shape, dtype_name(tensor.dtype), tensor.is_cpu]}
 
         own = [a.of(Part(rank, self.part.degree)) if isinstance(a, ByHead) else a for a in arguments]
         follower(json.dumps([name, own], default=announce).encode() + b"\n")

@@ -1,13 +1,13 @@
 """torch tensors in and out of frames."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable
 
 import numpy
 import torch
 from torch import Tensor
 
 from msa_core.proto import node
-from msa_core.rpc.frames import FrameReader, Parcel, RawTensor, open_parcel, parcel, split
+from msa_core.rpc.frames import FrameReader, Parcel, RawTensor, open_parcel, parcel
 
 
 def raw_of(tensor: Tensor) -> RawTensor:
@@ -23,10 +23,6 @@ def raw_of(tensor: Tensor) -> RawTensor:
 
 def tensor_of(raw: RawTensor) -> Tensor:
     return torch.frombuffer(raw.data, dtype=getattr(torch, raw.dtype)).view(raw.shape)
-
-
-def frames_of(tensor: Tensor) -> Iterator[node.TensorFrame]:
-    return split(raw_of(tensor))
 
 
 def pack(head: Parcel, tensors: Iterable[Tensor]) -> list[Parcel]:

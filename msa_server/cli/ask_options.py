@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from itertools import cycle
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,8 +100,9 @@ class DecodingOptions:
     hidden_states: Annotated[bool, flag("With --json: each token's last hidden state.", "--hidden-states")] = False
 
     def __post_init__(self) -> None:
-        self.values()  # A slip shows before a model loads.
+        _ = self.values  # A slip shows before a model loads.
 
+    @cached_property
     def values(self) -> dict[str, Any]:
         """As the client takes them."""
         try:
@@ -143,7 +145,7 @@ class AskOptions:
     concurrency: Annotated[int, count("Questions in flight at once.")] = 16
 
     def request(self, question: str, bank: str) -> api.AskRequest:
-        options: Any = {name: value for name, value in vars(self).items() if name not in _OWN} | self.decoding.values()
+        options: Any = {name: value for name, value in vars(self).items() if name not in _OWN} | self.decoding.values
         options["select"] = None if self.select is None else integers(self.select, "--select", 2**63 - 1)
         turns = zip(cycle(("user", "assistant")), self.turn or ())
         options["history"] = [{"role": role, "content": text} for role, text in turns]

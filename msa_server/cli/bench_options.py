@@ -108,11 +108,7 @@ class Subject:
     @contextlib.asynccontextmanager
     async def open(self, synthetic: bool) -> AsyncIterator[Backend]:
         target, ignore_eos = self.target, synthetic if self.ignore_eos is None else self.ignore_eos
-        if (
-            (self.backend is Kind.grpc)
-            if self.base_url
-            else (self.backend not in (None, Kind.grpc) or json_object(self.extra_body, "--extra-body"))
-        ):
+        if (self.backend is Kind.grpc) if self.base_url else (self.backend not in (None, Kind.grpc) or self._extra()):
             raise InvalidArgument("--backend openai, openai-chat and --extra-body go with --base-url, and grpc without")
         if not self.base_url:
             async with open_target(or_default_server(target), attempts=1) as gateway:
@@ -125,13 +121,12 @@ class Subject:
         bank = target.local.bank.given_bank
         memory = False if self.no_memory else {"bank": bank} if bank else None
         given = {"model": target.local.model.model, "memory": memory, "ignore_eos": ignore_eos or None}
-        body = (
-            {"temperature": self.temperature}
-            | {k: v for k, v in given.items() if v is not None}
-            | json_object(self.extra_body, "--extra-body")
-        )
+        body = {"temperature": self.temperature} | {k: v for k, v in given.items() if v is not None} | self._extra()
         async with http_session(target.credentials.api_key.strip(), target.credentials.tls_ca) as session:
             yield OpenAiBackend(session, self.base_url, self.backend is not Kind.openai, target.bank, body)
+
+    def _extra(self) -> dict[str, Any]:
+        return json_object(self.extra_body, "--extra-body")
 
 
 def parse_objectives(texts: Iterable[str]) -> dict[str, float]:

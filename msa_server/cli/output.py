@@ -35,18 +35,19 @@ def finish_reason(answer: api.Answer) -> str:
 
 
 def answer_json(answer: api.Answer) -> dict[str, Any]:
+    values = fields(answer)
     return {
         "question": answer.question,
         "answer": answer.text,
         "finish_reason": finish_reason(answer),
-        "citations": [_without_blanks(fields(citation)) for citation in answer.citations],
+        "citations": list(map(_without_blanks, values["citations"])),
         "rounds": list(map(_round_json, answer.rounds)),
         "transcript": answer.transcript,
-        "usage": fields(answer.usage),
-        "timings": fields(answer.timings),
+        "usage": values["usage"],
+        "timings": values["timings"],
         "notices": list(answer.notices),
         "missing_shards": list(answer.missing_shards),
-    } | {name: value for name, value in fields(answer).items() if value and name in ("reasoning", "choices", "prompt")}
+    } | {name: values[name] for name in ("choices", "prompt", "reasoning") if values[name]}
 
 
 def hit_json(hit: api.SearchHit) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import logging
 import os
 import sys
@@ -18,6 +17,7 @@ from msa_core.errors import Unavailable
 from msa_core.settings import NodeSettings
 from msa_core.tasks import all_of, cancel
 from msa_server.launcher.layout import Layout, Nodes, memory_folder
+from msa_server.launcher.supervision import read_report
 
 log = logging.getLogger(__name__)
 
@@ -137,10 +137,8 @@ async def node_processes(
 async def _address(role: str, process: asyncio.subprocess.Process) -> str:
     assert process.stdout
     while line := await process.stdout.readline():
-        if line.startswith(b'{"address"'):
-            return str(json.loads(line)["address"])
-        if line.startswith(b'{"error"'):
-            raise Unavailable(f"a {role} node can't start: {json.loads(line)['error']}")
+        if address := read_report(line, "address", f"a {role} node"):
+            return address
     raise Unavailable(f"a {role} node exited with status {await process.wait()} while starting")
 
 

@@ -18,6 +18,7 @@ from msa_core.model.part import Part
 from msa_core.parallel.group import Group
 from msa_core.settings import NodeSettings
 from msa_server.launcher.processes import cores
+from msa_server.launcher.supervision import read_report
 
 
 class Ranks:
@@ -68,9 +69,6 @@ def _tell(process: subprocess.Popen[bytes], line: bytes) -> None:
 def _await_ready(rank: int, process: subprocess.Popen[bytes]) -> None:
     assert process.stdout
     with process.stdout:
-        for line in process.stdout:
-            if line.startswith(b'{"ready"'):
-                return
-            if line.startswith(b'{"error"'):
-                raise Unavailable(f"rank {rank} can't start: {json.loads(line)['error']}")
+        if any(read_report(line, "ready", f"rank {rank}") for line in process.stdout):
+            return
     raise Unavailable(f"rank {rank} exited with status {process.wait()} while starting")

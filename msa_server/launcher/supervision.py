@@ -1,8 +1,10 @@
-"""The child's side of a local cluster. It speaks to its launcher over its standard streams."""
+"""How a child process speaks to its launcher: over its standard streams."""
 
 import json
 import os
 import threading
+
+from msa_core.errors import Unavailable
 
 
 def die_with_launcher() -> None:
@@ -17,5 +19,12 @@ def die_with_launcher() -> None:
 
 
 def report(**outcome: str) -> None:
-    """Tells the launcher this node's `address`, or the `error` that stopped it."""
+    """Tells the launcher a node's `address`, that a rank is `ready`, or the `error` that stopped it."""
     print(json.dumps(outcome), flush=True)
+
+
+def read_report(line: bytes, key: str, child: str) -> str | None:
+    """On the launcher's side: what a line of the child's output reports under `key`, if anything. Raises its error."""
+    if line.startswith(b'{"error"'):
+        raise Unavailable(f"{child} can't start: {json.loads(line)['error']}")
+    return str(json.loads(line)[key]) if line.startswith(f'{{"{key}"'.encode()) else None

@@ -2,16 +2,13 @@
 
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.generation import Generation
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings
 
 
 class Choice:
     def __init__(self, run: Run, index: int, stripped: bool) -> None:
         self.index = index
-        # All but its text.
         self.result = api.Choice(finish_reason=api.FINISH_REASON_LENGTH)
         # What lies between the prompt and its answer, and how many more tokens it may take.
         self.opening: list[int] = []
@@ -25,10 +22,6 @@ class Choice:
 
     def new_text(self) -> AnswerText | StopStrings:
         return (AnswerText if self._stripped else StopStrings)(self._run.modes.stops)
-
-    async def fork(self, parent: Generation, settings: node.Start, stopping: Stopping) -> Generation:
-        settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self._run.urgency()))
-        return await parent.fork(self.opening, settings)
 
     async def write(self, tokens: Stream[node.Token]) -> Stream[api.Delta]:
         result = self.result

@@ -53,6 +53,12 @@ class Run:
     def stopping(self, *also: int) -> Stopping:
         return Stopping(self.tokens_left, self.modes.stop_token_ids.union(also))
 
+    def for_fork(self, settings: node.Start, max_tokens: int) -> node.Start:
+        """Adds when the fork stops, and how urgent it is."""
+        stopping = Stopping(max_tokens, self.modes.stop_token_ids)
+        settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self.urgency()))
+        return settings
+
     def keeps(self, token: node.Token) -> bool:
         """Counts a generated token, unless it is the one that ends the text and is no part of it."""
         if token.id in self.modes.stop_token_ids:

@@ -5,7 +5,6 @@ The gateway opens the tag, unless the prompt has, and closes it if the model has
 
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.generation import Generation
@@ -30,7 +29,7 @@ class Thinking:
         detokenizer, text, thoughts = Detokenizer(tokenizer.decode), AnswerText([_CLOSE]), []
         if budget := min(run.modes.asked.thinking_budget, choice.tokens_left):
             settings = run.modes.for_thinking(choice.index, len(choice.opening))
-            self.generation = await choice.fork(self.generation, settings, Stopping(budget, run.modes.stop_token_ids))
+            self.generation = await self.generation.fork(choice.opening, run.for_fork(settings, budget))
             async for token in self.generation.tokens():
                 if not run.keeps(token):
                     break

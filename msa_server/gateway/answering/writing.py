@@ -9,7 +9,6 @@ from functools import partial
 
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
 from msa_core.tasks import merged, stream_of
 from msa_server.gateway.answering.beams import Beam, BeamSearch, run_search
 from msa_server.gateway.answering.choice import Choice
@@ -54,7 +53,7 @@ class Writing:
             async for delta in self._search(source, settings, most_tokens):
                 yield delta
             return
-        answer = await choice.fork(source, settings, Stopping(most_tokens, run.modes.stop_token_ids))
+        answer = await source.fork(choice.opening, run.for_fork(settings, most_tokens))
         async with aclosing(answer):
             if source is not parent:
                 await source.aclose()
@@ -64,12 +63,11 @@ class Writing:
 
     async def _search(self, source: Generation, settings: node.Start, most_tokens: int) -> Stream[api.Delta]:
         run, first, asked = self._run, self.first, self._run.modes.asked
-        settings.MergeFrom(node.Start(stopping=Stopping(1, run.modes.stop_token_ids).to_proto(), urgency=run.urgency()))
         # Enough that some go on, however many of them end.
         settings.report.candidates = 2 * asked.beams + len(run.modes.stop_token_ids)
         length_penalty = asked.length_penalty if asked.HasField("length_penalty") else 1.0
         search = BeamSearch(asked.beams, length_penalty, most_tokens, self._ends)
-        await run_search(search, source, first.opening, settings)
+        await run_search(search, source, first.opening, run.for_fork(settings, 1))
         del self.choices[max(1, len(search.finished)) :]  # A constraint may allow fewer texts than were asked for.
         for choice, (score, beam) in zip(self.choices, search.finished, strict=False):
             choice.result.score, choice.result.reasoning = score, first.result.reasoning
