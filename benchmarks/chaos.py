@@ -20,7 +20,7 @@ import psutil
 from benchmarks.serving import TINY, serving
 from msa_core.errors import MsaError
 from msa_core.proto import api
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.client.connection import connect
 from msa_server.services import Api
 

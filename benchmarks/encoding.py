@@ -8,10 +8,10 @@ import transformers
 from benchmarks.routers import fitted_router
 from benchmarks.timing import SMOL, report, seconds, side_by_side
 from msa_core.checkpoint import Checkpoint
-from msa_core.model.loader import load_model
+from msa_core.models.loader import load_model
 from msa_core.settings import NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
-from prefill_node.encoder import encode, projections
+from prefill_node.encoding.encoder import encode, projections
 
 PASSAGES, PASSAGE_TOKENS = 4, 256
 

@@ -12,7 +12,7 @@ from benchmarks.serving import serving
 from benchmarks.synthetic import documents
 from benchmarks.timing import SMOL, report
 from msa_core.proto import api
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
 from msa_server.services import Api

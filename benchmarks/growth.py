@@ -10,7 +10,7 @@ from benchmarks.serving import TINY, Served, serving
 from benchmarks.synthetic import documents
 from benchmarks.timing import report
 from msa_core.proto import api
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
 

@@ -25,12 +25,12 @@ from benchmarks.routing import TOP_K, table_of
 from benchmarks.timing import SMOL, report, seconds
 from memory_node.query import Query
 from msa_core.checkpoint import Checkpoint
-from msa_core.folders import cache_folder
-from msa_core.model.loader import load_model
+from msa_core.models.loader import load_model
 from msa_core.routing import Hit, Reductions
+from msa_core.runtime.folders import cache_folder
 from msa_core.settings import NodeSettings
 from msa_server.files.questions import read_questions
-from prefill_node.encoder import encode, projections
+from prefill_node.encoding.encoder import encode, projections
 
 PASSAGE_CHUNKS, QUERIES, QUERY_TOKENS = 6, 64, 32
 # A native router keeps a query's tokens apart, and takes the best. An adapted one averages them into one vector.

@@ -11,16 +11,16 @@ from benchmarks.serving import serving
 from benchmarks.synthetic import documents
 from benchmarks.timing import SMOL, report, seconds, side_by_side
 from msa_core.checkpoint import Checkpoint
-from msa_core.model.loader import load_model
+from msa_core.models.loader import load_model
 from msa_core.proto import api
+from msa_core.runtime.tasks import stream_of
 from msa_core.settings import NodeSettings
-from msa_core.tasks import stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
-from prefill_node.encoder import batch_tokens, packs, projections
+from prefill_node.encoding.encoder import batch_tokens, packs, projections
 
 WORDS = 200
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from benchmarks.timing import SMOL
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import node
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling.params import Sampling, Stopping
 from msa_core.settings import NodeSettings
 from msa_server.gateway.service import Gateway
 from msa_server.gateway.settings import GatewaySettings

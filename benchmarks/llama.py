@@ -15,8 +15,8 @@ from pathlib import Path
 import torch
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.fingerprint import Fingerprint
-from msa_core.folders import cache_folder
+from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.runtime.folders import cache_folder
 
 HOME = cache_folder() / "llama.cpp"
 PROGRAM = Path("build/bin/llama-batched-bench")

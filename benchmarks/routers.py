@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from msa_core.model.loader import Model
+from msa_core.models.loader import Model
 from prefill_node.adapting.sample import Sample
 from prefill_node.adapting.whitening import fit
-from prefill_node.encoder import go_on
-from prefill_node.router import AdaptedRouter
+from prefill_node.encoding.encoder import go_on
+from prefill_node.routing.router import AdaptedRouter
 
 
 def fitted_router(model: Model, layers: Sequence[int], passages: Sequence[Sequence[int]]) -> AdaptedRouter:

@@ -11,7 +11,7 @@ from memory_node.keys import Keys
 from memory_node.query import Query
 from memory_node.segment import Addition
 from msa_core.routing import Reductions
-from prefill_node.router import fold
+from prefill_node.routing.router import fold
 
 KV_HEADS, GROUP, HEAD_DIM, TOKENS, TOP_K = 8, 4, 128, 32, 16
 PASSAGE_CHUNKS = 4

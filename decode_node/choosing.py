@@ -6,12 +6,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from decode_node.request import Request
+from msa_core.engine.sequence import Work
 from msa_core.errors import MsaError
-from msa_core.logprobs import score_tokens
-from msa_core.model.decoder import Decoder
+from msa_core.models.decoder import Decoder
 from msa_core.proto import node
-from msa_core.sampler import sample
-from msa_core.sequence import Work
+from msa_core.sampling.logprobs import score_tokens
+from msa_core.sampling.sampler import sample
 
 
 class Row(NamedTuple):

@@ -14,23 +14,23 @@ import torch
 from torch import Tensor
 
 from decode_node.choosing import Row, choose, rows_of
-from decode_node.draft_model import DraftModel
 from decode_node.pool import Pool
 from decode_node.request import Request
 from decode_node.runner import forward
-from decode_node.speculation import Speculation
-from msa_core.blocks import BlockManager
+from decode_node.speculation.draft_model import DraftModel
+from decode_node.speculation.speculator import Speculation
+from msa_core.engine.block_pool import BlockManager
+from msa_core.engine.kv_cache_manager import Residency, Transfer
+from msa_core.engine.policy import PREFILL_FIRST_SECONDS, Policy
+from msa_core.engine.scheduler import Limits, Scheduler
+from msa_core.engine.sequence import Sequence, State, Work
+from msa_core.engine.sizing import step_tokens
 from msa_core.errors import Exhausted, InvalidArgument
-from msa_core.model.loader import Model
-from msa_core.policy import PREFILL_FIRST_SECONDS, Policy
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
-from msa_core.residency import Residency, Transfer
-from msa_core.sampling import Stopping
-from msa_core.scheduler import Limits, Scheduler
-from msa_core.sequence import Sequence, State, Work
+from msa_core.runtime.worker import Worker
+from msa_core.sampling.params import Stopping
 from msa_core.settings import NodeSettings
-from msa_core.sizing import step_tokens
-from msa_core.worker import Worker
 
 
 class Engine:

@@ -5,14 +5,14 @@ from contextlib import aclosing
 
 from decode_node.engine import Engine
 from decode_node.request import Request
-from msa_core.caching.keys import selections_of
-from msa_core.caching.recent import Recent
 from msa_core.errors import Unavailable
-from msa_core.model.loader import Model
+from msa_core.kv.keys import selections_of
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
 from msa_core.routing import pin_selections
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.tensors import TensorReader
+from msa_core.runtime.recent import Recent
+from msa_core.transport.tensors import TensorReader
 
 _SIZES_KEPT = 1 << 16
 

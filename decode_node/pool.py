@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from decode_node.store import Store
+from msa_core.distributed.group import ByHead
+from msa_core.engine.kv_cache_manager import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.engine.sizing import cache_tokens, free_host_memory
 from msa_core.errors import InvalidArgument, quoted
-from msa_core.model.loader import Model
-from msa_core.parallel.group import ByHead
-from msa_core.quantization import SCALE_BYTES
-from msa_core.residency import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.kv.quantization import SCALE_BYTES
+from msa_core.models.loader import Model
 from msa_core.settings import NodeSettings
-from msa_core.sizing import cache_tokens, free_host_memory
 
 # Of the host's free memory, unless set. It is taken only as sequences are swapped out.
 _SWAP_SHARE = 0.1

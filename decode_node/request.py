@@ -5,18 +5,18 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
-from decode_node.grammar import Grammars
-from decode_node.lookup import Lookup
+from decode_node.constraints.grammar import Grammars
 from decode_node.rules import Rules
-from msa_core.caching.block_keys import BlockKeys
-from msa_core.caching.keys import Chain
-from msa_core.caching.retention import Session
+from decode_node.speculation.lookup import Lookup
+from msa_core.engine.policy import Policy
+from msa_core.engine.sequence import Finish, Sequence
 from msa_core.errors import InvalidArgument, MsaError
-from msa_core.model.loader import Model
-from msa_core.policy import Policy
+from msa_core.kv.block_keys import BlockKeys
+from msa_core.kv.keys import Chain
+from msa_core.kv.retention import Session
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
-from msa_core.sampling import Sampling, Stopping, require_alternatives
-from msa_core.sequence import Finish, Sequence
+from msa_core.sampling.params import Sampling, Stopping, require_alternatives
 
 _REASONS = {None: None, Finish.STOP: api.FINISH_REASON_STOP, Finish.LENGTH: api.FINISH_REASON_LENGTH}
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor
 
-from decode_node.grammar import Grammars
+from decode_node.constraints.grammar import Grammars
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
-from msa_core.sampling import Penalties
+from msa_core.sampling.params import Penalties
 
 
 class Rules:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from decode_node.pool import Pool
-from msa_core.model.loader import Model
-from msa_core.model.lora import mixture_of
-from msa_core.sequence import Feed
+from msa_core.engine.sequence import Feed
+from msa_core.layers.lora import mixture_of
+from msa_core.models.loader import Model
 
 
 def forward(

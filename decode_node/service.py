@@ -4,19 +4,19 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from weakref import WeakValueDictionary
 
+from decode_node.constraints.grammar import Grammars
 from decode_node.engine import Engine
-from decode_node.grammar import Grammars
 from decode_node.handoff import Handoff
 from decode_node.request import Request, read_request
 from msa_core.errors import InvalidArgument
-from msa_core.model.loader import Model
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
+from msa_core.runtime.tasks import running
+from msa_core.runtime.worker import Worker
+from msa_core.sampling.params import Stopping
 from msa_core.settings import NodeSettings
-from msa_core.tasks import running
-from msa_core.worker import Worker
 
 
 class DecodeNode:

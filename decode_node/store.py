@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from msa_core import pages
 from msa_core.attention.compiled import MAX_QUERIES, CompiledAttention, Sequences
-from msa_core.model.loader import Share
-from msa_core.model.lora import Mixture
-from msa_core.model.rope import Rotation
-from msa_core.quantization import SCALE_BYTES, quantize
+from msa_core.kv.quantization import SCALE_BYTES, quantize
+from msa_core.layers.lora import Mixture
+from msa_core.layers.rope import Rotation
+from msa_core.models.loader import Share
+from msa_core.runtime import pages
 
 
 class Store:

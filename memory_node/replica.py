@@ -16,7 +16,7 @@ from memory_node.segment import Segment
 from memory_node.shard import Shard
 from memory_node.stored import Stored
 from msa_core.errors import Corrupt, Unavailable
-from msa_core.worker import Worker
+from msa_core.runtime.worker import Worker
 
 Result = TypeVar("Result")
 

@@ -15,8 +15,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
-from msa_core.fingerprint import Fingerprint
 
 FORMAT_VERSION = 2
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")

@@ -16,18 +16,18 @@ from memory_node.replica import Replica
 from memory_node.scans import Scans
 from memory_node.segment import Addition, Removal, Segment, join_chunks
 from memory_node.shard import Shard
-from msa_core.device import memory_budget, pick_device
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
-from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api, node
 from msa_core.routing import Reductions, selection_of
 from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
-from msa_core.rpc.tensors import pack, tensor_of, unpack
+from msa_core.runtime.device import memory_budget, pick_device
+from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
-from msa_core.staging import download
-from msa_core.worker import Worker
+from msa_core.transport.staging import download
+from msa_core.transport.tensors import pack, tensor_of, unpack
 
 _UUID = re.compile(r"[0-9a-f]{32}")
 

@@ -14,8 +14,8 @@ from memory_node.query import Query
 from memory_node.segment import Addition, Removal, Segment
 from memory_node.stored import Rows, Stored
 from memory_node.tile import NEVER
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable
-from msa_core.fingerprint import Fingerprint
 from msa_core.routing import Hit
 
 

@@ -13,7 +13,7 @@ from memory_node.keys import Keys
 from memory_node.query import Probe, Query
 from memory_node.scoring import score_chosen, score_passages
 from memory_node.sign_index import SignIndex, mask_of
-from msa_core import pages
+from msa_core.runtime import pages
 
 NEVER = 2**63 - 1
 # With fewer for each token and hit, the index would shortlist much of the tile.

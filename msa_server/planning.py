@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from msa_core.checkpoint import Architecture
+from msa_core.checkpoint.config import DecoderConfig
 from msa_core.errors import InvalidArgument
-from msa_core.model.config import DecoderConfig
 from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.launcher.defaults import CUDA_MODEL

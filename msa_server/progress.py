@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import MsaError
 from msa_core.proto import api
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.services import Api
 from msa_server.terminal import say
 

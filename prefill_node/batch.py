@@ -15,22 +15,22 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from msa_core.caching.keys import PAGE_TOKENS
 from msa_core.errors import NotFound
-from msa_core.model.layer import Projection
-from msa_core.model.loader import Model
+from msa_core.kv.keys import PAGE_TOKENS
+from msa_core.kv.quantization import quantize
+from msa_core.models.layer import Projection
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
-from msa_core.quantization import quantize
 from msa_core.routing import round_of
-from msa_core.rpc.tensors import pack
-from msa_core.staging import upload
-from msa_core.tasks import all_of
-from msa_core.worker import Worker
+from msa_core.runtime.tasks import all_of
+from msa_core.runtime.worker import Worker
+from msa_core.transport.staging import upload
+from msa_core.transport.tensors import pack
 from prefill_node.forward import Lane, Slice, cut
 from prefill_node.job import Job
 from prefill_node.outputs import SCORED_ROWS, first_tokens, prompt_scores
 from prefill_node.prefix_cache import Page, PrefixCache
-from prefill_node.shards import Reader, Shards
+from prefill_node.routing.shards import Reader, Shards
 
 Result = TypeVar("Result")
 

@@ -9,10 +9,10 @@ from operator import attrgetter
 from msa_core.errors import Exhausted
 from msa_core.proto import node
 from msa_core.rpc.services import Stream
-from msa_core.tasks import cancel
+from msa_core.runtime.tasks import cancel
 from msa_core.telemetry import tracing
 from prefill_node.batch import Batch, Resources
-from prefill_node.encoder import packs
+from prefill_node.encoding.encoder import packs
 from prefill_node.job import Job
 
 # A batch that is overtaken keeps its states while it waits.

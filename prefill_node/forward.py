@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msa_core.caching.keys import PAGE_TOKENS
-from msa_core.model.layer import Projection
-from msa_core.model.loader import Model
-from msa_core.model.lora import Mixture, mixture_of
+from msa_core.kv.keys import PAGE_TOKENS
+from msa_core.layers.lora import Mixture, mixture_of
+from msa_core.models.layer import Projection
+from msa_core.models.loader import Model
 from prefill_node.prefix_cache import Page
 from prefill_node.prompt import Prompt
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from msa_core.proto import node
 from msa_core.routing import Hit
-from msa_core.sampling import Sampling
+from msa_core.sampling.params import Sampling
 from msa_core.telemetry.tracing import PARENTS
 from prefill_node.prompt import Prompt
-from prefill_node.router import Router
+from prefill_node.routing.router import Router
 
 
 @dataclass(frozen=True)

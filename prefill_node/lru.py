@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from msa_core.caching.retention import Retention
+from msa_core.kv.retention import Retention
 
 Key = TypeVar("Key", bound=Hashable)
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from msa_core.logprobs import score_tokens
-from msa_core.model.decoder import Decoder
+from msa_core.models.decoder import Decoder
 from msa_core.proto import api, node
-from msa_core.sampler import sample
-from msa_core.sampling import Sampling
+from msa_core.sampling.logprobs import score_tokens
+from msa_core.sampling.params import Sampling
+from msa_core.sampling.sampler import sample
 from prefill_node.forward import Lane
 
 # A row of logits is as wide as the vocabulary.

@@ -8,10 +8,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from msa_core.caching.keys import PAGE_TOKENS
-from msa_core.model.loader import Model
+from msa_core.kv.keys import PAGE_TOKENS
+from msa_core.models.loader import Model
 from msa_core.proto import api
-from msa_core.rpc.tensors import raw_of
+from msa_core.transport.tensors import raw_of
 from prefill_node.lru import TensorCache
 from prefill_node.shared_cache import SharedCache
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from msa_core.caching.keys import PAGE_TOKENS, Chain, digest, selections_digest
-from msa_core.caching.retention import Session
 from msa_core.errors import InvalidArgument
-from msa_core.model.loader import Model
+from msa_core.kv.keys import PAGE_TOKENS, Chain, digest, selections_digest
+from msa_core.kv.retention import Session
+from msa_core.models.loader import Model
 from msa_core.proto import node
 from msa_core.routing import Hit, Reductions, hits_of
 

@@ -7,30 +7,30 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import replace
 
+from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size, router_hash
+from msa_core.engine.policy import PRIORITY_SECONDS, Policy
+from msa_core.engine.sizing import cache_tokens, step_tokens, token_bytes
 from msa_core.errors import InvalidArgument, RouterMissing
-from msa_core.fingerprint import Fingerprint, require_block_size, router_hash
-from msa_core.model.loader import Model
-from msa_core.model.weights import Weights
-from msa_core.policy import PRIORITY_SECONDS, Policy
+from msa_core.layers.weights import Weights
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream, pieces
-from msa_core.sampling import Sampling, require_alternatives
+from msa_core.runtime.tasks import all_of
+from msa_core.runtime.worker import Worker
+from msa_core.sampling.params import Sampling, require_alternatives
 from msa_core.settings import NodeSettings
-from msa_core.sizing import cache_tokens, step_tokens, token_bytes
-from msa_core.tasks import all_of
-from msa_core.worker import Worker
 from prefill_node.adapting.fitting import Fitting
 from prefill_node.batch import Resources
+from prefill_node.encoding.ingest import ingest
 from prefill_node.engine import Engine
-from prefill_node.hedging import Hedger
-from prefill_node.ingest import ingest
 from prefill_node.job import Handoff, Job
 from prefill_node.prefix_cache import PrefixCache
 from prefill_node.prompt import read_prompt
-from prefill_node.reranker import Reranker
-from prefill_node.router import AdaptedRouter, NativeRouter, Router
-from prefill_node.shards import PooledCache, Reader
+from prefill_node.reranking.reranker import Reranker
+from prefill_node.routing.hedging import Hedger
+from prefill_node.routing.router import AdaptedRouter, NativeRouter, Router
+from prefill_node.routing.shards import PooledCache, Reader
 from prefill_node.shared_cache import SharedCache
 
 _ROUTERS_KEPT = 32

@@ -7,9 +7,9 @@ import time
 import zlib
 from collections.abc import AsyncIterator, Iterable, Sequence
 
-from msa_core.caching.keys import digest
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable, Unsupported, describe
-from msa_core.fingerprint import Fingerprint
+from msa_core.kv.keys import digest
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from msa_core.errors import Unavailable
 from msa_core.kernels.library import kernels, usable_builds
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep import keeper
-from prefill_node import ingest
+from prefill_node.encoding import ingest
 from tests.support import tiny
 from tests.support.cluster import start_cluster
 from tests.support.postgres import find_programs, running_postgres

@@ -16,8 +16,8 @@ from memory_node.shard import Shard
 from memory_node.stored import Stored
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import node
-from msa_core.rpc.tensors import TensorReader
 from msa_core.settings import NodeSettings
+from msa_core.transport.tensors import TensorReader
 from msa_server.cli.conditions import parse_conditions
 from msa_server.gateway.filters import Group, Test, parse_filter
 from tests.support import stored

@@ -9,7 +9,7 @@ from torch import Tensor
 from msa_core.attention.pytorch import TorchAttention, attend_long_runs
 from msa_core.kernels import structures
 from msa_core.kernels.library import Kernels, address
-from msa_core.quantization import SCALE_BYTES
+from msa_core.kv.quantization import SCALE_BYTES
 
 HEAD_DIMS = (32, 64, 128)
 # The kernel takes one query at a time. With more than this in a sequence, a copy and a matrix product are faster.

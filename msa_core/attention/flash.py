@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msa_core.errors import InvalidArgument
-from msa_core.quantization import dequantize
+from msa_core.kv.quantization import dequantize
 
 PAGE_MULTIPLE = 256
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from msa_core.quantization import dequantize
+from msa_core.kv.quantization import dequantize
 
 # Queries per call when a mask is needed, which bounds the mask's size.
 _QUERY_STRIP = 512

@@ -1,4 +1,4 @@
-// The transformer with int8 weights, as msa_core/model/decoder.py has it in PyTorch.
+// The transformer with int8 weights, as msa_core/models/decoder.py has it in PyTorch.
 //
 // An exported function starts one team of threads. The others share out their loops among that team.
 #include "attention.h"
@@ -111,7 +111,7 @@ static void second_half(const Layer& layer, float* hidden, const float* attended
   }
 }
 
-// A token's K and V into a pool of float32, or of int8 as msa_core/quantization.py rounds them.
+// A token's K and V into a pool of float32, or of int8 as msa_core/kv/quantization.py rounds them.
 static void store(const float* kv, const Pool& pool, char* slot) {
   Int d = pool.head_dim;
   if (pool.format == FLOAT32) return (void)memcpy(slot, kv, 2 * pool.kv_heads * d * 4);

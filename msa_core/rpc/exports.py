@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from msa_core.errors import Corrupt, Unavailable
 from msa_core.proto import node
-from msa_core.rpc.frames import RawTensor, open_parcel
 from msa_core.rpc.peers import Peers
+from msa_core.transport.frames import RawTensor, open_parcel
 
 
 @dataclass

@@ -13,7 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 from msa_core import errors
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, Stream, python_name
 from msa_core.rpc.tls import Tls
-from msa_core.tasks import cancel, running
+from msa_core.runtime.tasks import cancel, running
 from msa_core.telemetry import tracing
 
 _OPTIONS = [

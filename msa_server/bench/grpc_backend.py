@@ -4,7 +4,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from msa_core.proto import api
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.bench.outcome import Outcome, now
 from msa_server.services import Api
 

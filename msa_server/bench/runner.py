@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Sequence
 
 from msa_core.errors import MsaError, NotFound
-from msa_core.tasks import all_of
+from msa_core.runtime.tasks import all_of
 from msa_server.bench.outcome import Backend, Failed, Outcome, now
 from msa_server.bench.workload import Work
 

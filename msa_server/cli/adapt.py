@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from msa_core.checkpoint.router_file import RouterHeader
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
-from msa_core.router_file import RouterHeader
 from msa_core.rpc.services import pieces
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.cli import loading
 from msa_server.cli.binary import reading, writing
 from msa_server.cli.commands import flag

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.server import Server, listen
-from msa_core.tasks import all_of, running
+from msa_core.runtime.tasks import all_of, running
 from msa_server.cli import loading, upkeep
 from msa_server.cli.commands import flag
 from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port

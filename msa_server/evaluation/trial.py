@@ -9,7 +9,7 @@ from typing import Self
 
 from msa_core.errors import InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.proto import api
-from msa_core.tasks import all_of
+from msa_core.runtime.tasks import all_of
 from msa_server.evaluation import metrics
 from msa_server.evaluation.judge import Judge
 from msa_server.evaluation.report import Scores

@@ -7,9 +7,9 @@ import random
 from collections.abc import Sequence
 from itertools import takewhile
 
-from msa_core.caching.keys import PAGE_TOKENS, Chain
-from msa_core.caching.recent import Recent
+from msa_core.kv.keys import PAGE_TOKENS, Chain
 from msa_core.proto import node
+from msa_core.runtime.recent import Recent
 from msa_server.gateway.member import Member
 
 # Having the whole prompt outweighs one more request in flight, and not two.

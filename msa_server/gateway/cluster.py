@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
 
+from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size
 from msa_core.errors import Mismatch, MsaError, Unavailable
-from msa_core.fingerprint import Fingerprint, require_block_size
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
-from msa_core.tasks import all_of, cancel
+from msa_core.runtime.tasks import all_of, cancel
 from msa_server.gateway.catalog.topology import ShardRecord, State
 from msa_server.gateway.discovery import Discovery
 from msa_server.gateway.member import Member

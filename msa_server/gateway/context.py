@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.fingerprint import Fingerprint
-from msa_core.precedence import Precedence
+from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.runtime.precedence import Precedence
 from msa_server.gateway.answering.filtering import Filters
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks

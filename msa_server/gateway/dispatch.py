@@ -10,7 +10,7 @@ from msa_core.proto import api, node
 from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService, PrefillService, Stream, pieces
-from msa_core.tasks import all_of, stream_of
+from msa_core.runtime.tasks import all_of, stream_of
 from msa_server.gateway.affinity import Affinity
 from msa_server.gateway.attempts import RETRIED, Attempts, Refresh
 from msa_server.gateway.catalog import banks

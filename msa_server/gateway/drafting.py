@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument, quoted
-from msa_core.precedence import Precedence
 from msa_core.proto import api
+from msa_core.runtime.precedence import Precedence
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.rows import Draft
 from msa_server.gateway.text.splitting import split_pages

@@ -15,7 +15,7 @@ from msa_core.errors import MsaError
 from msa_core.proto import node
 from msa_core.routing import pin_selections
 from msa_core.rpc.services import Stream
-from msa_core.sampling import Stopping
+from msa_core.sampling.params import Stopping
 from msa_server.gateway.attempts import RETRIED, Attempts
 from msa_server.gateway.decode_stream import DecodeStream
 from msa_server.gateway.member import Member

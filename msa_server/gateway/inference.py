@@ -9,7 +9,7 @@ from msa_core.errors import Exhausted, InvalidArgument, describe, reported
 from msa_core.proto import api
 from msa_core.routing import selection_of
 from msa_core.rpc.services import Stream
-from msa_core.tasks import cancel
+from msa_core.runtime.tasks import cancel
 from msa_server import limits
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering import raw

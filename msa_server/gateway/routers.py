@@ -1,7 +1,7 @@
 """What the gateway knows of banks' routers."""
 
+from msa_core.checkpoint.router_file import RouterHeader, stamped
 from msa_core.errors import NotFound
-from msa_core.router_file import RouterHeader, stamped
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database

@@ -8,10 +8,10 @@ from dataclasses import replace
 from functools import partial
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.fingerprint import Fingerprint
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import KeyCalls
 from msa_server.gateway.adapting.calls import RouterCalls

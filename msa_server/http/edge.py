@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from msa_core.errors import DeadlineExceeded, MsaError, reported
 from msa_core.rpc import server
 from msa_core.rpc.services import MESSAGE_BYTES
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_core.telemetry import tracing
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring

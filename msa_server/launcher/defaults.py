@@ -8,9 +8,9 @@ from importlib import metadata
 from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.fingerprint import Fingerprint
-from msa_core.folders import cache_folder
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.proto import api
+from msa_core.runtime.folders import cache_folder
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

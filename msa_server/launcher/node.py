@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.distributed.group import Group
 from msa_core.errors import Unavailable
-from msa_core.parallel.group import Group
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import NodeService
+from msa_core.runtime.tasks import first_of, running
 from msa_core.settings import NodeSettings
-from msa_core.tasks import first_of, running
 from msa_core.telemetry.node_metrics import exposition
 from msa_core.telemetry.probes import serving_probes
 from msa_server.launcher.endpoint import Endpoint

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
+from msa_core.runtime.tasks import all_of, cancel
 from msa_core.settings import NodeSettings
-from msa_core.tasks import all_of, cancel
 from msa_server.launcher.layout import Layout, Nodes, memory_folder
 from msa_server.launcher.supervision import read_report
 

@@ -35,9 +35,9 @@ def _follow(lines: queue.SimpleQueue[bytes]) -> None:
 
     from decode_node.store import Store
     from msa_core.checkpoint import Checkpoint
-    from msa_core.model.loader import Share
-    from msa_core.model.part import Part
-    from msa_core.parallel.group import Group
+    from msa_core.distributed.group import Group
+    from msa_core.distributed.partition import Part
+    from msa_core.models.loader import Share
     from msa_core.settings import NodeSettings
 
     job = json.loads(lines.get())

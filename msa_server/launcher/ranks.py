@@ -12,10 +12,10 @@ from pathlib import Path
 import torch
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.distributed.group import Group
+from msa_core.distributed.partition import Part
 from msa_core.errors import Unavailable
-from msa_core.model.loader import Model, load_model
-from msa_core.model.part import Part
-from msa_core.parallel.group import Group
+from msa_core.models.loader import Model, load_model
 from msa_core.settings import NodeSettings
 from msa_server.launcher.processes import cores
 from msa_server.launcher.supervision import read_report

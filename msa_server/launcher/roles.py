@@ -7,11 +7,11 @@ from pathlib import Path
 from decode_node.service import DecodeNode
 from memory_node.service import MemoryNode
 from msa_core.checkpoint import Checkpoint
-from msa_core.model.loader import Model, load_model
+from msa_core.models.loader import Model, load_model
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.tasks import running
+from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
-from msa_core.tasks import running
-from msa_core.worker import Worker
 from msa_server.launcher.ranks import Ranks
 from prefill_node.service import PrefillNode
 

@@ -6,16 +6,16 @@ from functools import partial
 from torch import Tensor
 
 from msa_core.errors import InvalidArgument
-from msa_core.model.loader import Model
+from msa_core.models.loader import Model
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_core.worker import Worker
+from msa_core.runtime.worker import Worker
 from prefill_node.adapting.exam import Exam
 from prefill_node.adapting.sample import Sample
 from prefill_node.adapting.training import train
 from prefill_node.adapting.whitening import fit
-from prefill_node.encoder import batch_tokens, packs
-from prefill_node.router import AdaptedRouter
+from prefill_node.encoding.encoder import batch_tokens, packs
+from prefill_node.routing.router import AdaptedRouter
 
 
 class Fitting:

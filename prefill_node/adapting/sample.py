@@ -6,8 +6,8 @@ from itertools import accumulate, chain
 import torch
 from torch import Tensor
 
-from msa_core.model.loader import Model
-from prefill_node.encoder import chunk_lengths, pooling, projections
+from msa_core.models.loader import Model
+from prefill_node.encoding.encoder import chunk_lengths, pooling, projections
 
 
 class Sample:

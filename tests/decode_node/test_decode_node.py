@@ -9,7 +9,7 @@ from decode_node import engine as engine_module
 from decode_node.request import read_request
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
 from msa_core.proto import api, api_pb2_grpc, node
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling.params import Sampling, Stopping
 from prefill_node.batch import Batch
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, start_cluster

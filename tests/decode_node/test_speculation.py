@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from decode_node.draft_model import DraftModel
-from decode_node.lookup import Lookup
-from decode_node.speculation import StepCosts
+from decode_node.speculation.draft_model import DraftModel
+from decode_node.speculation.lookup import Lookup
+from decode_node.speculation.speculator import StepCosts
 from msa_core.errors import Mismatch
 from msa_core.proto import api
 from tests.support import tiny

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server import AsyncClient, Unauthenticated
 from tests.support import tiny
 from tests.support.chart import of_kind, render

@@ -10,7 +10,7 @@ from memory_node.query import Probe, Query
 from memory_node.scoring import score_passages
 from memory_node.segment import Removal
 from msa_core.routing import Hit, Reductions, best, combine_layers
-from prefill_node.router import fold
+from prefill_node.routing.router import fold
 from tests.support.tables import METHODS, Table, unfolded_score
 
 

@@ -13,10 +13,10 @@ from memory_node.service import MemoryNode
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.tensors import pack, unpack
+from msa_core.runtime.tasks import stream_of
+from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
-from msa_core.tasks import stream_of
-from msa_core.worker import Worker
+from msa_core.transport.tensors import pack, unpack
 from tests.support.cluster import eventually
 from tests.support.segments import DAMAGES, segments
 

@@ -10,7 +10,7 @@ from msa_core.attention.flash import FlashAttention
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.errors import InvalidArgument, Unsupported
 from msa_core.kernels.library import Kernels, usable_builds
-from msa_core.quantization import quantize
+from msa_core.kv.quantization import quantize
 from tests.support import flash_stand_in, tiny
 from tests.support.cluster import ask, start_cluster
 

@@ -8,21 +8,21 @@ import time
 import pytest
 import torch
 
-from msa_core import worker as worker_module
-from msa_core.caching import retention
-from msa_core.caching.keys import Chain
-from msa_core.caching.retention import Retention, Session
-from msa_core.policy import PRIORITY_SECONDS, Policy
+from msa_core.engine.policy import PRIORITY_SECONDS, Policy
+from msa_core.engine.sizing import free_host_memory
+from msa_core.kv import retention
+from msa_core.kv.keys import Chain
+from msa_core.kv.quantization import dequantize, quantize
+from msa_core.kv.retention import Retention, Session
 from msa_core.proto import node
-from msa_core.quantization import dequantize, quantize
-from msa_core.sizing import free_host_memory
-from msa_core.worker import Worker
+from msa_core.runtime import worker as worker_module
+from msa_core.runtime.worker import Worker
 from tests.support.files import write
 
 
 def test_keys_are_the_same_under_any_hash_seed():
     script = """
-from msa_core.caching.keys import Chain, selections_digest
+from msa_core.kv.keys import Chain, selections_digest
 chain = Chain("bank")
 chain.extend(range(40), 3)
 print(chain.name(37).hex()[:12], selections_digest({3: list({5, 900, 17}), 2: [1]}, 3).hex()[:12])

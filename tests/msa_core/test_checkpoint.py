@@ -3,10 +3,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.device import pick_device, pick_dtype
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch, MsaError, NotFound
-from msa_core.fingerprint import Fingerprint
-from msa_core.model.loader import load_model
+from msa_core.models.loader import load_model
+from msa_core.runtime.device import pick_device, pick_dtype
 from msa_core.settings import NodeSettings
 from tests.support import tiny
 

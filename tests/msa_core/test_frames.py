@@ -3,8 +3,8 @@ import torch
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
-from msa_core.rpc.tensors import TensorReader, pack, unpack
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
+from msa_core.transport.tensors import TensorReader, pack, unpack
 
 F32 = node.DATA_TYPE_FLOAT32
 

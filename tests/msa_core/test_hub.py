@@ -4,7 +4,7 @@ import threading
 import huggingface_hub
 import pytest
 
-from msa_core import hub
+from msa_core.checkpoint import hub
 from msa_core.errors import Unavailable
 
 

@@ -4,10 +4,10 @@ import platform
 import pytest
 import torch
 
-from msa_core.device import pick_precision
 from msa_core.errors import InvalidArgument, Unsupported
 from msa_core.kernels.library import kernels, usable_builds
-from msa_core.staging import download, upload
+from msa_core.runtime.device import pick_precision
+from msa_core.transport.staging import download, upload
 
 CPU = torch.device("cpu")
 

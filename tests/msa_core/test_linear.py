@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from msa_core.model import linear
-from msa_core.pages import Arena
-from msa_core.quantization import round_rows
+from msa_core.kv.quantization import round_rows
+from msa_core.layers import linear
+from msa_core.runtime.pages import Arena
 
 
 @pytest.mark.parametrize("onednn", sorted({False, linear._HAS_ONEDNN}))

@@ -11,8 +11,8 @@ from msa_core import errors
 from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
-from msa_core.tasks import stream_of
-from msa_core.worker import Worker
+from msa_core.runtime.tasks import stream_of
+from msa_core.runtime.worker import Worker
 from tests.support.cluster import behind_port
 
 

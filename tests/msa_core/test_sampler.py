@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from msa_core.errors import InvalidArgument
-from msa_core.sampler import sample
-from msa_core.sampling import Sampling
+from msa_core.sampling.params import Sampling
+from msa_core.sampling.sampler import sample
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
 

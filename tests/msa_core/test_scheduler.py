@@ -7,15 +7,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from msa_core.blocks import BlockManager
-from msa_core.caching.block_keys import BlockKeys
-from msa_core.caching.keys import Chain
-from msa_core.caching.retention import Session
+from msa_core.engine.block_pool import BlockManager
+from msa_core.engine.kv_cache_manager import Copy, Fill, Residency, SwapOut
+from msa_core.engine.scheduler import Limits, Scheduler
+from msa_core.engine.sequence import Finish, Sequence, State
 from msa_core.errors import InvalidArgument
-from msa_core.residency import Copy, Fill, Residency, SwapOut
-from msa_core.sampling import Stopping
-from msa_core.scheduler import Limits, Scheduler
-from msa_core.sequence import Finish, Sequence, State
+from msa_core.kv.block_keys import BlockKeys
+from msa_core.kv.keys import Chain
+from msa_core.kv.retention import Session
+from msa_core.sampling.params import Stopping
 
 TOTAL, SIZE, DEPTH, ROUTER = 24, 2, 3, 1
 PREFIX, MAX_CHUNKS, STOP = (7, 7), 3, 0

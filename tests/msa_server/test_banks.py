@@ -4,7 +4,7 @@ import pytest
 
 from msa_core.errors import Mismatch, NotFound
 from msa_core.proto import api
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.client.uploading import put_requests
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, put, search, start_cluster

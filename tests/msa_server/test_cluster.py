@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, Unavailable
-from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings

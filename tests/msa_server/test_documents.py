@@ -2,12 +2,12 @@ import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank_native
 from msa_server.gateway.answering.view import View
-from prefill_node import ingest
+from prefill_node.encoding import ingest
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, eventually, hold, put, search, start_cluster
 

@@ -12,8 +12,8 @@ import torch
 from msa_core.errors import DeadlineExceeded, Exhausted, Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.server import Server
-from msa_core.sampling import Stopping
-from msa_core.tasks import cancel
+from msa_core.runtime.tasks import cancel
+from msa_core.sampling.params import Stopping
 from msa_server.client.connection import connect
 from msa_server.gateway import cluster as cluster_module
 from msa_server.gateway.discovery import Discovery

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from decode_node.grammar import Grammar
+from decode_node.constraints.grammar import Grammar
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server import AsyncClient, Reasoning, Text

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from msa_core.checkpoint import Architecture
+from msa_core.checkpoint.config import DecoderConfig
 from msa_core.errors import InvalidArgument
-from msa_core.model.config import DecoderConfig
 from msa_server.cli.app import build
 from tests.support import tiny
 from tests.support.cluster import put, start_cluster

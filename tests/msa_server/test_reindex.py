@@ -5,7 +5,7 @@ import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.gateway.catalog import banks, reading
 from msa_server.gateway.upkeep import keeper
 from tests.support import tiny

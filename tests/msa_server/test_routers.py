@@ -5,10 +5,10 @@ import json
 
 import pytest
 
+from msa_core.checkpoint.router_file import stamped
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
-from msa_core.router_file import stamped
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server.gateway import routers
 from msa_server.gateway.adapting import samples
 from msa_server.gateway.catalog import banks, log

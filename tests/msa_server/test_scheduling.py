@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from msa_core import sizing
+from msa_core.engine import sizing
 from msa_core.errors import InvalidArgument
-from msa_core.model.layer import Layer
+from msa_core.models.layer import Layer
 from msa_core.proto import api, node
 from prefill_node import batch
 from tests.support import tiny

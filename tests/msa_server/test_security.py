@@ -16,7 +16,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_core.rpc.services import python_name
 from msa_core.rpc.tls import NODE_NAME, Tls, TlsFiles
-from msa_core.tasks import stream_of
+from msa_core.runtime.tasks import stream_of
 from msa_server import limits
 from msa_server.client.connection import connect
 from msa_server.files.corpus import Corpus

@@ -9,8 +9,8 @@ import pytest
 from msa_core.errors import InvalidArgument, Mismatch, NotFound, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.tasks import running
 from msa_core.settings import NodeSettings
-from msa_core.tasks import running
 from msa_server.gateway.catalog import banks, moving, topology
 from msa_server.launcher.roles import hosting
 from tests.support import tiny

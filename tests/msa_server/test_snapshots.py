@@ -6,7 +6,7 @@ import pytest
 
 from msa_core.errors import AlreadyExists, Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import api
-from msa_core.tasks import running, stream_of
+from msa_core.runtime.tasks import running, stream_of
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.catalog import banks, leases
 from msa_server.gateway.snapshots import restoring

@@ -7,18 +7,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from msa_core import router_file
+from msa_core.checkpoint import router_file
+from msa_core.checkpoint.router_file import RouterHeader, stamped
 from msa_core.errors import Corrupt, Mismatch
-from msa_core.model.loader import load_model
+from msa_core.models.loader import load_model
 from msa_core.proto import node
-from msa_core.router_file import RouterHeader, stamped
 from msa_core.settings import NodeSettings
 from prefill_node.adapting import whitening
 from prefill_node.adapting.exam import Exam
 from prefill_node.adapting.sample import Sample
 from prefill_node.adapting.training import train
-from prefill_node.encoder import encode, go_on, projections
-from prefill_node.router import AdaptedRouter
+from prefill_node.encoding.encoder import encode, go_on, projections
+from prefill_node.routing.router import AdaptedRouter
 from tests.support import tiny
 
 PASSAGES = [document["token_ids"] for document in tiny.golden("memory")["documents"]]

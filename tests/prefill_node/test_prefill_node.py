@@ -4,9 +4,9 @@ import threading
 import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch
-from msa_core.model.layer import Layer
+from msa_core.models.layer import Layer
 from msa_core.proto import node
-from msa_core.rpc.tensors import TensorReader
+from msa_core.transport.tensors import TensorReader
 from tests.support import tiny
 from tests.support.cluster import ask, start_cluster
 from tests.support.steps import memory_prompt

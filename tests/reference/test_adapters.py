@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 from decode_node import engine
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.config import DecoderConfig
 from msa_core.errors import MsaError, NotFound
-from msa_core.model.adapter import Adapter, open_adapters
-from msa_core.model.config import DecoderConfig
+from msa_core.kv.quantization import round_rows
+from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.proto import api
-from msa_core.quantization import round_rows
 from tests.support import tiny
 from tests.support.cluster import ask, break_streams, generate, put, start_cluster
 from tests.support.models import random_adapter, random_model, tiny_backbone

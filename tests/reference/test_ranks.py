@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from msa_core.device import pick_devices
+from msa_core.distributed.partition import Part
 from msa_core.errors import InvalidArgument
-from msa_core.model.part import Part
 from msa_core.proto import api
+from msa_core.runtime.device import pick_devices
 from msa_server.client.connection import connect
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, start_cluster, stats

@@ -9,10 +9,10 @@ import transformers
 from torch.testing import assert_close
 
 from msa_core.checkpoint import Architecture, Checkpoint
-from msa_core.model.config import DecoderConfig
-from msa_core.model.loader import load_model
+from msa_core.checkpoint.config import DecoderConfig
+from msa_core.kv.quantization import round_rows
+from msa_core.models.loader import load_model
 from msa_core.proto import api, node
-from msa_core.quantization import round_rows
 from msa_core.settings import NodeSettings
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose

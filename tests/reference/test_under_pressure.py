@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from msa_core.proto import api, node
-from msa_core.sampling import Stopping
+from msa_core.sampling.params import Stopping
 from tests.support import oracle, tiny
 from tests.support.cluster import ask, delete, put, start_cluster, stats
 from tests.support.reference import ROUNDS, assert_every_steps_logits, each

@@ -11,8 +11,8 @@ from msa_core.errors import Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
+from msa_core.runtime.tasks import all_of, stream_of
 from msa_core.settings import NodeSettings
-from msa_core.tasks import all_of, stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start

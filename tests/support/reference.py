@@ -5,7 +5,7 @@ import asyncio
 import torch
 from torch.testing import assert_close
 
-from msa_core.sampling import Stopping
+from msa_core.sampling.params import Stopping
 from tests.support import oracle, tiny
 from tests.support.steps import memory_prompt, start_of, take
 

@@ -3,7 +3,7 @@
 import torch
 
 from msa_core.proto import api, node
-from msa_core.sampling import Sampling, Stopping
+from msa_core.sampling.params import Sampling, Stopping
 from msa_server.gateway.answering.view import View
 
 

@@ -6,8 +6,8 @@ from typing import Any, cast
 
 from google.protobuf.descriptor import MethodDescriptor
 
-from msa_core.caching.keys import digest
 from msa_core.errors import InvalidArgument, PermissionDenied, quoted
+from msa_core.kv.keys import digest
 from msa_core.proto import api
 from msa_core.rpc.server import BEARER
 from msa_core.rpc.services import Stream, python_name

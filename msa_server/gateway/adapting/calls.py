@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 
 from sqlalchemy import Connection
 
+from msa_core.checkpoint.fingerprint import router_hash
+from msa_core.checkpoint.router_file import RouterHeader
 from msa_core.errors import InvalidArgument, Mismatch, NotFound, quoted
-from msa_core.fingerprint import router_hash
 from msa_core.proto import api, node
-from msa_core.router_file import RouterHeader
 from msa_core.rpc.services import Stream, pieces
 from msa_server import limits
 from msa_server.gateway.adapting import samples

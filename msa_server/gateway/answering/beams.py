@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from msa_core.proto import node
-from msa_core.sampling import Stopping
-from msa_core.tasks import all_of
+from msa_core.runtime.tasks import all_of
+from msa_core.sampling.params import Stopping
 from msa_server.gateway.generation import Generation
 
 

@@ -2,7 +2,7 @@
 
 from google.protobuf.struct_pb2 import Struct
 
-from msa_core.caching.recent import Recent
+from msa_core.runtime.recent import Recent
 from msa_server.gateway.catalog import labels
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database

@@ -6,7 +6,7 @@ from typing import Self
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
-from msa_core.sampling import Penalties, Sampling, require_alternatives
+from msa_core.sampling.params import Penalties, Sampling, require_alternatives
 from msa_server import limits
 from msa_server.gateway.context import Context
 from msa_server.gateway.text.constraints import grammar_of

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, combine_layers, hits_of, round_of
-from msa_core.tasks import all_of
+from msa_core.runtime.tasks import all_of
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.text.interleave import Interleave

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
-from msa_core.sampling import Stopping
+from msa_core.sampling.params import Stopping
 from msa_server import limits
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.attempts import Refresh

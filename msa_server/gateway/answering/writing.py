@@ -9,7 +9,7 @@ from functools import partial
 
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
-from msa_core.tasks import merged, stream_of
+from msa_core.runtime.tasks import merged, stream_of
 from msa_server.gateway.answering.beams import Beam, BeamSearch, run_search
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select
 
+from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_core.errors import Mismatch, NotFound, quoted
-from msa_core.fingerprint import Fingerprint, router_hash
 from msa_core.proto import node
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import schema

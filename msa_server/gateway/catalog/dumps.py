@@ -6,8 +6,8 @@ from itertools import pairwise
 
 from sqlalchemy import Connection, bindparam, select
 
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import AlreadyExists, Corrupt, quoted
-from msa_core.fingerprint import Fingerprint
 from msa_core.proto import snapshot
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, leases, purging, reading, rebuilding

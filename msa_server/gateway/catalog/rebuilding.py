@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from msa_core.fingerprint import Fingerprint, router_hash
+from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, log, purging, reading
 from msa_server.gateway.catalog.banks import Bank, Stage

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch, MsaError
-from msa_core.fingerprint import Fingerprint
 from msa_core.proto import api, snapshot
 from msa_core.rpc.services import Stream
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.gateway.bank_calls import BankCalls, bank_name
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, dumps

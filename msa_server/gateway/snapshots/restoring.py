@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from msa_core.errors import Corrupt
 from msa_core.proto import node, snapshot
-from msa_core.rpc.frames import RawTensor, parcel
-from msa_core.tasks import all_of, any_of, stream_of
+from msa_core.runtime.tasks import all_of, any_of, stream_of
+from msa_core.transport.frames import RawTensor, parcel
 from msa_server import limits
 from msa_server.gateway.catalog import dumps, log
 from msa_server.gateway.catalog.banks import Bank

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from msa_core.errors import Unavailable
 from msa_core.proto import node
-from msa_core.tasks import all_of
+from msa_core.runtime.tasks import all_of
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context

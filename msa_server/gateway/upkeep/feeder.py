@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from msa_core.errors import Mismatch, quoted
 from msa_core.proto import api, node
-from msa_core.tasks import all_of, any_of
+from msa_core.runtime.tasks import all_of, any_of
 from msa_server.gateway.catalog import banks, log, reading
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.log import Reach, Stretch

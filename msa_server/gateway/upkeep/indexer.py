@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from msa_core.proto import api
-from msa_core.tasks import running
+from msa_core.runtime.tasks import running
 from msa_server.gateway.adapting.samples import FIT_TOKENS, fit_request, tokens_of
 from msa_server.gateway.catalog import banks, log
 from msa_server.gateway.catalog.banks import Bank, Stage

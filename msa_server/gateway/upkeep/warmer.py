@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from itertools import product
 
-from msa_core.caching.keys import digest
+from msa_core.kv.keys import digest
 from msa_core.proto import api, node
 from msa_server.gateway.answering.adapted import answer_prompt
 from msa_server.gateway.answering.question import Question

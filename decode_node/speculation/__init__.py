@@ -1,0 +1,1 @@
+"""Speculative decoding: guessing tokens that a step then checks."""

@@ -1,0 +1,84 @@
+"""What must be equal for two nodes, or a node and a bank, to share KV."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import Mismatch
+from msa_core.proto import node
+from msa_core.runtime.folders import cache_folder
+
+# Keys of config.json that a save rewrites without changing what the model computes.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    model: str
+    weights: str
+    config: str
+    tokenizer: str
+    dtype: str
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, dtype: str = "") -> Self:
+        """An empty `dtype` matches any: the gateway does no arithmetic and learns it from the nodes."""
+        config = {key: value for key, value in checkpoint.config.items() if key not in _INCIDENTAL}
+        return cls(
+            checkpoint.name,
+            _digest(map(_file_digest, checkpoint.weight_files)),
+            _digest([json.dumps(config, sort_keys=True)]),
+            _digest([_file_digest(checkpoint.folder / "tokenizer.json")]),
+            dtype,
+        )
+
+    @classmethod
+    def from_proto(cls, message: node.Fingerprint) -> Self:
+        return cls(message.model, message.weights, message.config, message.tokenizer, message.dtype)
+
+    def to_proto(self) -> node.Fingerprint:
+        return node.Fingerprint(**vars(self))
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        pairs = {part: (getattr(other, part), getattr(self, part)) for part in vars(self) if part != "model"}
+        return [f"{part} {a} against {b}" for part, (a, b) in pairs.items() if a and b and a != b]
+
+    def require(self, other: "Fingerprint", ours: str, theirs: str) -> None:
+        """Raises, naming each difference, unless `other` matches. `ours` and `theirs` name the parties."""
+        if differences := self.differences(other):
+            raise Mismatch(f"{theirs} ({other.model}) doesn't match {ours} ({self.model}): {', '.join(differences)}")
+
+
+def require_block_size(size: int, other: int, ours: str, theirs: str) -> None:
+    if size != other:
+        raise Mismatch(f"{theirs} doesn't match {ours}: block size {other} against {size}")
+
+
+def router_hash(data: bytes) -> str:
+    """The name of an adapted router."""
+    return hashlib.sha256(data).hexdigest()
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
+
+
+def _file_digest(path: Path) -> str:
+    """The file's SHA-256, remembered so that gigabytes of weights are read once, not at every start."""
+    stat = path.stat()
+    key = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
+    memo = cache_folder() / "digests" / _digest([ascii(key)])
+    with contextlib.suppress(OSError):
+        if len(known := memo.read_text()) == 64:
+            return known
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with contextlib.suppress(OSError):  # A read-only home only costs time.
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.write_text(digest)
+    return digest

@@ -1,0 +1,1 @@
+"""How KV is laid out, named and evicted."""

@@ -1,0 +1,1 @@
+"""What models are built from: weights, linear layers, LoRA and rotary embeddings."""

@@ -1,0 +1,54 @@
+"""A linear layer in the layout that its device multiplies fastest."""
+
+import platform
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from msa_core.kernels.library import Kernels, address
+from msa_core.kernels.structures import WIDTH_MULTIPLE, Matrix
+from msa_core.runtime.pages import Arena
+
+_HAS_ONEDNN = (
+    platform.machine() == "x86_64"
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+# The batch that the packed layout is tuned for. Any other works too.
+_TYPICAL_ROWS = 8
+
+
+class FloatLinear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        # For the few rows of a decode step, BLAS repacks the weights at every call or uses one
+        # thread. oneDNN lets us pack them once.
+        self._packed = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if self._packed else weight
+        self._bias = bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self._packed:
+            return functional.linear(x, self._weight, self._bias)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
+        return product
+
+
+class Int8Linear:
+    def __init__(self, kernels: Kernels, arena: Arena, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+        self._kernels = kernels
+        self._inputs = codes.shape[1]
+        codes = arena.copy(functional.pad(codes, (0, -self._inputs % WIDTH_MULTIPLE)))
+        self._tensors = (codes, arena.copy(scales), bias)
+        self.matrix = Matrix(*map(address, self._tensors), *codes.shape)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        assert x.dtype == torch.float32 and x.shape[1:] == (self._inputs,)
+        out = x.new_empty(len(x), self.matrix.rows)
+        self._kernels("linear", self.matrix, x.contiguous(), *x.shape, out)
+        return out
+
+
+Linear: TypeAlias = FloatLinear | Int8Linear

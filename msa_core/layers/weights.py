@@ -1,0 +1,62 @@
+"""Reads tensors by name from one or many safetensors files."""
+
+from collections.abc import Mapping
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.distributed.partition import Cut
+from msa_core.errors import Corrupt
+from msa_core.kernels.library import kernels
+from msa_core.kv.quantization import round_rows
+from msa_core.layers.linear import FloatLinear, Int8Linear, Linear
+from msa_core.runtime.pages import Arena
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
+        """`int8` rounds the weights of linear layers, and is for float32 on a CPU."""
+        self.int8 = int8
+        # What multiplies them.
+        self.kernels = kernels() if int8 else None
+        self._arena = Arena()
+        self.device = device
+        self.dtype = dtype
+        self._model = checkpoint.name
+        self._files = {}
+        for path in checkpoint.weight_files:
+            try:
+                file = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise Corrupt(f"{path} isn't a whole safetensors file: {error}") from None
+            self._files.update(dict.fromkeys(file.keys(), file))
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        return self._stored(name, shape).to(self.device, self.dtype, copy=True)
+
+    def linear(self, cuts: Mapping[str, Cut]) -> Linear:
+        """The named projections of one input, fused into one product."""
+        [columns, *_] = (cut.columns for cut in cuts.values())
+        weights = [self._stored(f"{name}.weight", (cut.outputs, cut.inputs))[cut.rows] for name, cut in cuts.items()]
+        bias = None
+        if not columns.start and any(f"{name}.bias" in self._files for name in cuts):  # A sum takes it only once.
+            bias = torch.cat([self.tensor(f"{name}.bias", cut.outputs)[cut.rows] for name, cut in cuts.items()])
+        return self.linear_of(torch.cat(weights), bias, columns)
+
+    def linear_of(self, weight: Tensor, bias: Tensor | None = None, columns: slice = slice(None)) -> Linear:
+        if not self.int8:
+            return FloatLinear(weight[:, columns].to(self.device, self.dtype).contiguous(), bias)
+        codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
+        if self.kernels:
+            return Int8Linear(self.kernels, self._arena, codes[:, columns], scales, bias)
+        return FloatLinear(codes[:, columns] * scales, bias)
+
+    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in self._files:
+            raise Corrupt(f"the weights of {self._model} lack {name}")
+        tensor: Tensor = self._files[name].get_tensor(name)
+        if tensor.shape != shape:
+            raise Corrupt(f"{name} of {self._model} is {list(tensor.shape)}; its config says {list(shape)}")
+        return tensor

@@ -1,0 +1,1 @@
+"""The interface that the engine runs a model through, and the families behind it."""

@@ -1,0 +1,1 @@
+"""Plumbing of a process: its device, its worker thread and its tasks."""

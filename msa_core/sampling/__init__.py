@@ -1,0 +1,1 @@
+"""From logits to tokens: a request's settings, penalties, the sampler and log-probabilities."""

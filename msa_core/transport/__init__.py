@@ -1,0 +1,1 @@
+"""Moving tensors: between host and device, and between nodes."""

@@ -1,0 +1,1 @@
+"""Stage 1: passages in, pooled routing keys and K/V out to the shards."""

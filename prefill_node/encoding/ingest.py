@@ -1,0 +1,65 @@
+"""Encodes a stretch of a bank's log and sends each shard its part."""
+
+import asyncio
+from collections.abc import Callable
+
+import torch
+
+from msa_core.errors import InvalidArgument, describe
+from msa_core.models.loader import Model
+from msa_core.proto import node
+from msa_core.rpc.peers import Peers
+from msa_core.runtime.tasks import all_of, any_of, stream_of
+from msa_core.runtime.worker import Worker
+from msa_core.transport.tensors import pack
+from prefill_node.encoding.encoder import Encoded, batch_tokens, encode, packs
+from prefill_node.routing.router import Router
+
+Passages = list[tuple[int, list[int]]]
+
+
+async def ingest(
+    request: node.EncodeRequest, model: Model, router: Router, peers: Peers, worker: Worker
+) -> dict[int, str]:
+    """Returns the passages that couldn't be encoded, with the reasons. The shards go on without them."""
+    passages = sorted((number, list(tokens.ids)) for number, tokens in request.passages.items())
+    results: dict[int, Encoded | str] = {}
+
+    def run(sequences: list[list[int]]) -> list[Encoded]:
+        return encode(model, router, sequences, request.bank.cosine, worker.pause)
+
+    for span in packs([token_ids for _, token_ids in passages], batch_tokens(model)):
+        results |= await worker.run_in_background(_try_encode, model, run, passages[span])
+    encoded = {number: result for number, result in results.items() if isinstance(result, Encoded)}
+
+    async def deliver(delivery: node.Delivery) -> None:
+        messages = await asyncio.to_thread(_append, request.bank, delivery.stretch, router, encoded)
+        # A replica that fails catches up from one that didn't.
+        await any_of(peers.memory(address).append(stream_of(messages)) for address in delivery.shard.addresses)
+
+    await all_of(map(deliver, request.deliveries))
+    return {number: result for number, result in results.items() if isinstance(result, str)}
+
+
+def _try_encode(
+    model: Model, run: Callable[[list[list[int]]], list[Encoded]], passages: Passages
+) -> dict[int, Encoded | str]:
+    """If the pack fails, tries its passages one by one, so that only the culprit is lost."""
+    try:
+        for _, token_ids in passages:
+            model.checkpoint.require_tokens(token_ids)
+        encoded = run([token_ids for _, token_ids in passages])
+        return {number: result for (number, _), result in zip(passages, encoded, strict=True)}
+    except (InvalidArgument, MemoryError, torch.OutOfMemoryError) as error:
+        if len(passages) == 1:
+            return {passages[0][0]: describe(error)}
+    return {n: result for passage in passages for n, result in _try_encode(model, run, [passage]).items()}
+
+
+def _append(
+    bank: node.Bank, stretch: node.Stretch, router: Router, encoded: dict[int, Encoded]
+) -> list[node.AppendRequest]:
+    head = node.AppendRequest(bank=bank, stretch=stretch, layers=router.layers)
+    del head.stretch.additions[:]
+    head.stretch.additions.extend(addition for addition in stretch.additions if addition.number in encoded)
+    return pack(head, (t for added in head.stretch.additions for t in encoded[added.number][: 1 + bank.pooled_kv]))

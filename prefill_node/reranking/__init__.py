@@ -1,0 +1,1 @@
+"""A second look at the passages that routing found."""
