@@ -23,7 +23,7 @@ from torch.nn import functional
 from benchmarks.routers import fitted_router
 from benchmarks.routing import TOP_K, table_of
 from benchmarks.timing import SMOL, report, seconds
-from memory_node.query import Query
+from memory_node.search.query import Query
 from msa_core.checkpoint import Checkpoint
 from msa_core.models.loader import load_model
 from msa_core.routing import Hit, Reductions

@@ -22,8 +22,9 @@ from benchmarks.chart import draw
 from benchmarks.serving import INT8, serving
 from benchmarks.timing import SMOL, report
 from examples.demo import QUESTIONS
-from memory_node.segment import Addition, Segment, map_segment
-from memory_node.stored import Stored
+from memory_node.search.changes import Addition
+from memory_node.storage.segment import Segment, map_segment
+from memory_node.storage.stored import Stored
 from msa_core.proto import api
 from msa_server.client.connection import connect
 from msa_server.gateway.catalog import banks, log, writing

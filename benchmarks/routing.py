@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import ceilings, report, seconds, side_by_side
-from memory_node.key_table import KeyTable
-from memory_node.keys import Keys
-from memory_node.query import Query
-from memory_node.segment import Addition
+from memory_node.search.changes import Addition
+from memory_node.search.key_table import KeyTable
+from memory_node.search.keys import Keys
+from memory_node.search.query import Query
 from msa_core.routing import Reductions
 from prefill_node.routing.router import fold
 

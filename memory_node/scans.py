@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from memory_node.query import Query
-from memory_node.shard import Shard
+from memory_node.search.query import Query
+from memory_node.storage.shard import Shard
 from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_core.routing import Hit

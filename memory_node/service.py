@@ -10,16 +10,15 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from memory_node.placement import Placement
-from memory_node.query import Query
-from memory_node.replica import Replica
 from memory_node.scans import Scans
-from memory_node.segment import Addition, Removal, Segment, join_chunks
-from memory_node.shard import Shard
+from memory_node.storage.placement import Placement
+from memory_node.storage.replica import Replica
+from memory_node.storage.shard import Shard
+from memory_node.wire import queries_of, segment_of
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.proto import api, node
-from msa_core.routing import Reductions, selection_of
+from msa_core.routing import selection_of
 from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
@@ -114,9 +113,8 @@ class MemoryNode:
 
     async def score(self, requests: AsyncIterator[node.ScoreRequest]) -> node.ScoreResponse:
         head, tensors = await unpack(requests)
-        if len(tensors) != len(head.queries):
-            raise InvalidArgument(f"{len(head.queries)} queries came with {len(tensors)} tensors")
-        replica, queries = await self._open(head.bank), list(map(_query, head.queries, tensors))
+        queries = queries_of(head, tensors)
+        replica = await self._open(head.bank)
         with self._scans.waiting(replica.shard, head.layer, queries) as scan:
             rankings = await replica.read(scan)
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
@@ -138,7 +136,7 @@ class MemoryNode:
     async def _append(
         self, bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]
     ) -> int:
-        segment = await asyncio.to_thread(_segment, bank, stretch, layers, tensors)
+        segment = await asyncio.to_thread(segment_of, bank, stretch, layers, tensors)
         replica = await self._open(bank)
         await asyncio.shield(replica.append(segment))
         return replica.shard.position
@@ -156,27 +154,3 @@ class MemoryNode:
         if uuid not in self.replicas:
             self.replicas[uuid] = Replica(self._folder / uuid, f"shard {self._index}", self._placement, self._worker)
         return self.replicas[uuid]
-
-
-def _query(message: node.Query, vectors: Tensor) -> Query:
-    allowed = message.allowed if message.HasField("allowed") else None
-    return Query(vectors, message.version, message.top_k, Reductions().overridden_by(message.reductions), allowed)
-
-
-def _segment(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]) -> Segment:
-    each = 1 + bank.pooled_kv
-    if len(tensors) != each * len(stretch.additions) or any(tensor.dim() < 4 for tensor in tensors):
-        raise InvalidArgument(f"an append of {len(stretch.additions)} passages came with {len(tensors)} tensors")
-    keys, kv = tensors[::each], tensors[1::2] if bank.pooled_kv else []
-    return Segment(
-        stretch.after,
-        stretch.through,
-        Fingerprint.from_proto(bank.fingerprint),
-        tuple(layers),
-        [Addition(a.number, a.version, own.shape[1]) for a, own in zip(stretch.additions, keys, strict=True)],
-        [Removal(removal.number, removal.version) for removal in stretch.removals],
-        join_chunks(keys),
-        join_chunks(kv),
-        # That part of the log no longer names the passages that were removed by then.
-        bank.horizon if stretch.after < bank.horizon else 0,
-    )

@@ -11,9 +11,9 @@ from google.protobuf.struct_pb2 import Struct
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memory_node.placement import Placement
-from memory_node.shard import Shard
-from memory_node.stored import Stored
+from memory_node.storage.placement import Placement
+from memory_node.storage.shard import Shard
+from memory_node.storage.stored import Stored
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import node
 from msa_core.settings import NodeSettings

@@ -1,4 +1,4 @@
-// A batch of routing queries against int8 keys, in one pass, as memory_node/scoring.py has it in PyTorch.
+// A batch of routing queries against int8 keys, in one pass, as memory_node/search/scoring.py has it in PyTorch.
 #include "product.h"
 
 struct Query {

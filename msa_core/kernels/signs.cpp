@@ -1,4 +1,4 @@
-// Finds the chunks whose keys agree in sign with a query most often, as memory_node/sign_index.py has it in numpy.
+// Finds the chunks whose keys agree in sign with a query most often, as memory_node/search/sign_index.py has it in numpy.
 //
 // Counts are kept as planes of bits too, so an instruction works on as many chunks as a vector has bits.
 #include "simd.h"

@@ -4,11 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
-from memory_node import tile
-from memory_node.keys import Keys
-from memory_node.query import Probe, Query
-from memory_node.scoring import score_passages
-from memory_node.segment import Removal
+from memory_node.search import tile
+from memory_node.search.changes import Removal
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe, Query
+from memory_node.search.scoring import score_passages
 from msa_core.routing import Hit, Reductions, best, combine_layers
 from prefill_node.routing.router import fold
 from tests.support.tables import METHODS, Table, unfolded_score

@@ -6,10 +6,10 @@ import uuid
 import pytest
 import torch
 
-from memory_node import segment as segment_module
-from memory_node import sidecar, stored
-from memory_node.placement import Placement
 from memory_node.service import MemoryNode
+from memory_node.storage import segment as segment_module
+from memory_node.storage import sidecar, stored
+from memory_node.storage.placement import Placement
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers

@@ -2,10 +2,10 @@ import numpy
 import pytest
 import torch
 
-from memory_node import sign_index, tile
-from memory_node.query import Query
-from memory_node.scoring import score_chosen
-from memory_node.segment import Removal
+from memory_node.search import sign_index, tile
+from memory_node.search.changes import Removal
+from memory_node.search.query import Query
+from memory_node.search.scoring import score_chosen
 from msa_core.routing import Reductions
 from tests.support.tables import Table
 

@@ -14,10 +14,10 @@ pytestmark = [
 
 INTERPRET = """
 import torch
-from memory_node.keys import Keys
-from memory_node.query import Probe, Query
-from memory_node.scoring import in_pytorch
-from memory_node.triton_scan import in_triton
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe, Query
+from memory_node.search.scoring import in_pytorch
+from memory_node.search.triton_scan import in_triton
 from tests.support.tables import METHODS
 
 torch.manual_seed(0)
@@ -36,7 +36,7 @@ COMPILE = """
 import sys, triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from memory_node.triton_scan import BLOCKS, scan
+from memory_node.search.triton_scan import BLOCKS, scan
 
 constants = BLOCKS | {"WIDTH": 1024}
 for keys in ("*i8", "*bf16"):

@@ -7,8 +7,8 @@ import shutil
 import pytest
 from sqlalchemy import select
 
-from memory_node import replica as replica_module
-from memory_node.segment import map_segment
+from memory_node.storage import replica as replica_module
+from memory_node.storage.segment import map_segment
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question

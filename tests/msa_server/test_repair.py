@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from memory_node import stored
-from memory_node.segment import read_outline
+from memory_node.storage import stored
+from memory_node.storage.segment import read_outline
 from msa_core.errors import Unavailable
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, compact, delete, eventually, put, scores, start_cluster

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from memory_node import compaction
+from memory_node.storage import compaction
 from msa_core.proto import api
 from msa_server.gateway.catalog import moving
 from msa_server.gateway.upkeep import rounds

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from memory_node.segment import map_segment
+from memory_node.storage.segment import map_segment
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.gateway.settings import GatewaySettings

@@ -2,7 +2,7 @@
 
 import torch
 
-from memory_node.segment import map_segment, verify_segment
+from memory_node.storage.segment import map_segment, verify_segment
 from tests.support import tiny
 
 

@@ -4,9 +4,9 @@ import itertools
 
 import torch
 
-from memory_node.key_table import KeyTable
-from memory_node.keys import Keys
-from memory_node.segment import Addition
+from memory_node.search.changes import Addition
+from memory_node.search.key_table import KeyTable
+from memory_node.search.keys import Keys
 from msa_core.routing import Reductions
 
 METHODS = [Reductions(*m) for m in itertools.product(("max", "mean"), ("max", "mean", "last"), ("max", "mean"))]

@@ -8,11 +8,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from memory_node import sign_index
-from memory_node.keys import Keys
-from memory_node.query import Probe, Query
-from memory_node.scoring import score_chosen, score_passages
-from memory_node.sign_index import SignIndex, mask_of
+from memory_node.search import sign_index
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe, Query
+from memory_node.search.scoring import score_chosen, score_passages
+from memory_node.search.sign_index import SignIndex, mask_of
 from msa_core.runtime import pages
 
 NEVER = 2**63 - 1

@@ -9,12 +9,12 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from memory_node import compaction
-from memory_node.placement import Placement
-from memory_node.recovery import recover
-from memory_node.segment import Segment
-from memory_node.shard import Shard
-from memory_node.stored import Stored
+from memory_node.storage import compaction
+from memory_node.storage.placement import Placement
+from memory_node.storage.recovery import recover
+from memory_node.storage.segment import Segment
+from memory_node.storage.shard import Shard
+from memory_node.storage.stored import Stored
 from msa_core.errors import Corrupt, Unavailable
 from msa_core.runtime.worker import Worker
 

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from memory_node.keys import Keys
-from memory_node.query import Probe
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe
 
 BLOCKS = {"CHUNKS": 64, "TOKENS": 32, "COLUMNS": 64}
 

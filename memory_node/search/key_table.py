@@ -12,11 +12,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from memory_node.keys import Keys
-from memory_node.query import Probe, Query
-from memory_node.scoring import score_stored
-from memory_node.segment import Addition, Removal
-from memory_node.tile import NEVER, Candidates, Tile
+from memory_node.search.changes import Addition, Removal
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe, Query
+from memory_node.search.scoring import score_stored
+from memory_node.search.tile import NEVER, Candidates, Tile
 from msa_core.routing import Hit, best
 
 # A tile is copied to grow or to be purged, and a pass holds a score for each of its chunks and queries.

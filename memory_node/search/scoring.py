@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memory_node.keys import Keys
-from memory_node.query import Probe
+from memory_node.search.keys import Keys
+from memory_node.search.query import Probe
 from msa_core.kernels import structures
 from msa_core.kernels.library import address, kernels
 
@@ -86,7 +86,7 @@ def _compiled(
 
 def _fused_kernel(keys: Keys) -> Callable[[Keys, Tensor, int, Sequence[Probe]], Tensor] | None:
     if keys.values.is_cuda and torch.cuda.get_device_capability(keys.values.device) >= (8, 0) and find_spec("triton"):
-        from memory_node.triton_scan import in_triton
+        from memory_node.search.triton_scan import in_triton
 
         return in_triton
     return compiled if keys.values.is_cpu and keys.values.dtype == torch.int8 and kernels() else None

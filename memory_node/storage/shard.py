@@ -7,13 +7,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from memory_node.key_table import KeyTable
-from memory_node.keys import Keys
-from memory_node.placement import Placement, PooledKV
-from memory_node.query import Query
-from memory_node.segment import Addition, Removal, Segment
-from memory_node.stored import Rows, Stored
-from memory_node.tile import NEVER
+from memory_node.search.changes import Addition, Removal
+from memory_node.search.key_table import KeyTable
+from memory_node.search.keys import Keys
+from memory_node.search.query import Query
+from memory_node.search.tile import NEVER
+from memory_node.storage.placement import Placement, PooledKV
+from memory_node.storage.segment import Segment
+from memory_node.storage.stored import Rows, Stored
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.routing import Hit

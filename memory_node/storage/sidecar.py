@@ -14,8 +14,8 @@ from typing import NamedTuple, Self
 import numpy
 import torch
 
-from memory_node.keys import Keys, padded
-from memory_node.segment import Segment
+from memory_node.search.keys import Keys, padded
+from memory_node.storage.segment import Segment
 
 FORMAT_VERSION = 1
 # A mark, the version, the checksum of the segment's outline, and that of the rest of this file.

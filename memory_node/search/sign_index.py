@@ -10,7 +10,7 @@ import functools
 import numpy
 from numpy import ndarray
 
-from memory_node.keys import Keys
+from memory_node.search.keys import Keys
 from msa_core.kernels.library import kernels
 
 # A smaller tile is scanned.

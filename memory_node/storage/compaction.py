@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from memory_node.segment import Segment, join_chunks
-from memory_node.shard import Part, Shard
+from memory_node.storage.segment import Segment, join_chunks
+from memory_node.storage.shard import Part, Shard
 
 # A merger is built in memory, and appends wait for it.
 MAX_BYTES = 64 << 20

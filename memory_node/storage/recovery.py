@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from memory_node.segment import NAME
-from memory_node.stored import SIDECAR_SUFFIX, Stored
+from memory_node.storage.segment import NAME
+from memory_node.storage.stored import SIDECAR_SUFFIX, Stored
 from msa_core.errors import Corrupt
 
 log = logging.getLogger(__name__)

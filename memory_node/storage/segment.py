@@ -15,23 +15,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from memory_node.search.changes import Addition, Removal
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 
 FORMAT_VERSION = 2
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
 _HEADER_BYTES = 1 << 20
-
-
-class Addition(NamedTuple):
-    number: int
-    version: int
-    chunks: int
-
-
-class Removal(NamedTuple):
-    number: int
-    version: int
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from memory_node.sign_index import votes_of
+from memory_node.search.sign_index import votes_of
 from msa_core.routing import Reductions
 
 

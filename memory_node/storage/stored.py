@@ -17,9 +17,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from memory_node.keys import Keys
-from memory_node.segment import Segment, map_segment, read_outline, verify_segment, write_segment
-from memory_node.sidecar import Sidecar, vouches_for
+from memory_node.search.keys import Keys
+from memory_node.storage.segment import Segment, map_segment, read_outline, verify_segment, write_segment
+from memory_node.storage.sidecar import Sidecar, vouches_for
 from msa_core.errors import Corrupt
 
 SIDECAR_BYTES = 4 << 20

@@ -1,0 +1,43 @@
+"""The node protocol's messages as the values that a memory node works with."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from memory_node.search.changes import Addition, Removal
+from memory_node.search.query import Query
+from memory_node.storage.segment import Segment, join_chunks
+from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.errors import InvalidArgument
+from msa_core.proto import node
+from msa_core.routing import Reductions
+
+
+def queries_of(request: node.ScoreRequest, tensors: Sequence[Tensor]) -> list[Query]:
+    if len(tensors) != len(request.queries):
+        raise InvalidArgument(f"{len(request.queries)} queries came with {len(tensors)} tensors")
+    return list(map(_query_of, request.queries, tensors))
+
+
+def _query_of(message: node.Query, vectors: Tensor) -> Query:
+    allowed = message.allowed if message.HasField("allowed") else None
+    return Query(vectors, message.version, message.top_k, Reductions().overridden_by(message.reductions), allowed)
+
+
+def segment_of(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]) -> Segment:
+    each = 1 + bank.pooled_kv
+    if len(tensors) != each * len(stretch.additions) or any(tensor.dim() < 4 for tensor in tensors):
+        raise InvalidArgument(f"an append of {len(stretch.additions)} passages came with {len(tensors)} tensors")
+    keys, kv = tensors[::each], tensors[1::2] if bank.pooled_kv else []
+    return Segment(
+        stretch.after,
+        stretch.through,
+        Fingerprint.from_proto(bank.fingerprint),
+        tuple(layers),
+        [Addition(a.number, a.version, own.shape[1]) for a, own in zip(stretch.additions, keys, strict=True)],
+        [Removal(removal.number, removal.version) for removal in stretch.removals],
+        join_chunks(keys),
+        join_chunks(kv),
+        # That part of the log no longer names the passages that were removed by then.
+        bank.horizon if stretch.after < bank.horizon else 0,
+    )
