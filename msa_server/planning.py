@@ -6,6 +6,7 @@ from typing import Any
 
 from msa_core.checkpoint import Architecture
 from msa_core.checkpoint.config import DecoderConfig
+from msa_core.checkpoint.folder import read_architecture
 from msa_core.errors import InvalidArgument
 from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
@@ -87,7 +88,7 @@ class Plan:
 
 
 def find_architecture(model: str, revision: str | None) -> Architecture:
-    return Architecture(MSA_4B, model) if model == CUDA_MODEL and not revision else Architecture.find(model, revision)
+    return Architecture(MSA_4B, model) if model == CUDA_MODEL and not revision else read_architecture(model, revision)
 
 
 def plan_for(model: Architecture, dtype: str, settings: BankSettings, demand: Demand, machine: Machine) -> Plan:

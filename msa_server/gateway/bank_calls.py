@@ -66,7 +66,9 @@ class BankCalls:
             await self._keeper.erase_deleted()
         else:
             await context.fingerprint()  # Which `serves` needs whole.
-            settings = old.settings if context.serves(old) else BankSettings.defaults(context.checkpoint)
+            defaults = BankSettings.defaults(context.checkpoint)
+            alike = context.serves(old) and old.settings.adapted == defaults.adapted
+            settings = old.settings if alike else defaults
             await self._rebuild(old, settings.overridden_by(request.settings, context.checkpoint), request.background)
         return api.ReindexBankResponse(bank=await self._status_of(await catalog.read(banks.current, old)))
 

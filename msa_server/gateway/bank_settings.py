@@ -31,12 +31,27 @@ class BankSettings:
     def defaults(cls, checkpoint: Architecture) -> Self:
         if native := checkpoint.native:
             return cls(min(2048, checkpoint.max_positions // 2), native.cosine, True, native.layers)
+        return cls.adapted_defaults(checkpoint)
+
+    @classmethod
+    def adapted_defaults(cls, checkpoint: Architecture) -> Self:
         layers = tuple(layer for layer in _ADAPTED_LAYERS if layer <= last_cheap_layer(checkpoint))
         return cls(min(384, checkpoint.max_positions // 2), True, True, layers, 1, checkpoint.hidden_size)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return replace(cls(**fields), router_layers=tuple(fields["router_layers"]))
+
+    @property
+    def adapted(self) -> bool:
+        """True if the bank has a fitted router.
+
+        That includes some banks of native checkpoints: 0.1.0 took those of the type qwen3 for ordinary ones.
+        """
+        return self.router_heads > 0
+
+    def chunk_tokens(self, checkpoint: Architecture) -> int:
+        return checkpoint.ADAPTED_CHUNK_TOKENS if self.adapted else checkpoint.chunk_tokens
 
     def to_proto(self) -> api.BankSettings:
         return api.BankSettings(**vars(self))
@@ -48,7 +63,7 @@ class BankSettings:
         if message.router_heads not in (0, self.router_heads):
             given.setdefault("router_head_dim", checkpoint.hidden_size // message.router_heads)
         settings = replace(self, **given)
-        if not checkpoint.native:
+        if self.adapted:
             settings._check_router(checkpoint)
         elif fixed := [name for name in _ADAPTED_ONLY if getattr(settings, name) != getattr(self, name)]:
             raise InvalidArgument(f"{fixed[0]} is for adapted checkpoints, and {checkpoint.name} is native")

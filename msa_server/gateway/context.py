@@ -44,6 +44,13 @@ class Context:
         stored = await self.catalog.read(banks.find, DEFAULT_BANK)
         return stored or self.empty_bank(DEFAULT_BANK)
 
+    async def is_native(self, name: str) -> bool:
+        """True if the checkpoint's own router routes the bank."""
+        if not self.checkpoint.native:
+            return False
+        # No bank was ever adapted on the type msa, which spares a read of the catalog.
+        return self.checkpoint.config["model_type"] == "msa" or not (await self.bank(name)).settings.adapted
+
     def empty_bank(self, name: str) -> Bank:
         return Bank(name, "", self.cluster.fingerprint, BankSettings.defaults(self.checkpoint))
 

@@ -50,16 +50,16 @@ class Drafter:
             pieces = ((draft.start, draft.page, draft.text) for draft in drafts)
         else:
             return drafts
-        return [self._draft(document, number, *piece) for number, piece in enumerate(pieces, first)]
+        return [self._draft(bank, document, number, *piece) for number, piece in enumerate(pieces, first)]
 
-    def _draft(self, document: api.Document, number: int, start: int, page: int | None, text: str) -> Draft:
+    def _draft(self, bank: Bank, document: api.Document, number: int, start: int, page: int | None, text: str) -> Draft:
         tokens, checkpoint = len(self._templates.passage(number, titled(document.title, text))), self._checkpoint
         if tokens > checkpoint.max_positions:
             raise InvalidArgument(
                 f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "
                 f"{checkpoint.max_positions}; use a bank that splits documents"
             )
-        return Draft(text, start, page, tokens, -(-tokens // checkpoint.chunk_tokens))
+        return Draft(text, start, page, tokens, -(-tokens // bank.settings.chunk_tokens(checkpoint)))
 
 
 def _bursts(documents: Iterable[api.Document]) -> Iterator[list[api.Document]]:

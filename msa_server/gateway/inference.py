@@ -40,7 +40,7 @@ class Inference:
             run = Run(self.context, request, await Modes.of(self.context, request))
             view = await View.open(self.context, request.bank, request.routing, request.filter)
             run.refresh = view.refresh
-            loop = (NativeLoop if self.context.checkpoint.native else AdaptedLoop)(view, run, question)
+            loop = (NativeLoop if view.native else AdaptedLoop)(view, run, question)
             with view.pinned():
                 async with aclosing(joined(self._events(loop, view, run, question, request.explain), run)) as events:
                     async for event in events:

@@ -29,7 +29,7 @@ class Sample:
         # A sequence's first token is an attention sink, unlike any other.
         *firsts, total = accumulate(map(len, passages), initial=0)
         rows = sorted(set(range(total)).difference(firsts)) if counted else []
-        lengths = chunk_lengths(self._model, passages)
+        lengths = chunk_lengths(passages, self._model.checkpoint.ADAPTED_CHUNK_TOKENS)
         pool = pooling(self._model, [*chain(*lengths)])
         for layer, projection in projections(self._model, passages, self._layers, self._pause):
             self._chunks[layer].append(pool(projection.unit.float()))

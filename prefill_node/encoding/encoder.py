@@ -63,8 +63,7 @@ def projections(
         pause()
 
 
-def chunk_lengths(model: Model, passages: Sequence[Sequence[int]]) -> list[list[int]]:
-    size = model.checkpoint.chunk_tokens
+def chunk_lengths(passages: Sequence[Sequence[int]], size: int) -> list[list[int]]:
     return [[min(size, len(passage) - start) for start in range(0, len(passage), size)] for passage in passages]
 
 
@@ -84,7 +83,7 @@ def pooling(model: Model, lengths: Sequence[int]) -> Callable[[Tensor], Tensor]:
 def encode(
     model: Model, router: Router, passages: Sequence[Sequence[int]], cosine: bool, pause: Callable[[], None] = go_on
 ) -> list[Encoded]:
-    lengths = chunk_lengths(model, passages)
+    lengths = chunk_lengths(passages, router.chunk_tokens)
     pool = pooling(model, [*chain(*lengths)])
     keys, kv = [], []
     for layer, projection in projections(model, passages, router.layers, pause):

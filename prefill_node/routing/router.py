@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.nn import functional
 
-from msa_core.checkpoint import NativeRouting
+from msa_core.checkpoint import Architecture, NativeRouting
 from msa_core.checkpoint.router_file import FORMAT_KEY, FORMAT_VERSION, RouterHeader
 from msa_core.distributed.partition import Cut
 from msa_core.errors import Corrupt, Mismatch
@@ -20,6 +20,8 @@ from msa_core.routing import Reductions
 
 class Router(Protocol):
     layers: tuple[int, ...]
+    # The tokens that are pooled into one key.
+    chunk_tokens: int
 
     def source(self, projection: Projection) -> Tensor:
         """What keys are made of, per token. Keys are linear in it, so it is pooled first."""
@@ -39,6 +41,7 @@ class NativeRouter:
 
     def __init__(self, settings: NativeRouting, decoder: Decoder, weights: Weights) -> None:
         self.layers = settings.layers
+        self.chunk_tokens = settings.chunk_tokens
         self._decoupled = settings.decoupled
         self._config = config = decoder.config
         hidden = config.hidden_size
@@ -71,6 +74,7 @@ class AdaptedRouter:
 
     def __init__(self, matrices: dict[int, Tensor]) -> None:
         self.layers = tuple(sorted(matrices))
+        self.chunk_tokens = Architecture.ADAPTED_CHUNK_TOKENS
         self.matrices = matrices
 
     @classmethod

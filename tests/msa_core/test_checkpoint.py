@@ -48,6 +48,11 @@ def test_top_k_comes_from_either_key(settings, top_k, tmp_path):
     assert tiny.variant(tmp_path / "model", settings).native.top_k == top_k
 
 
+def test_qwen3_is_native_if_it_has_an_msa_config(tmp_path):
+    assert tiny.variant(tmp_path / "native", model_type="qwen3").native == tiny.checkpoint().native
+    assert tiny.ordinary(tmp_path / "ordinary").native is None
+
+
 def test_all_layers_can_route(tmp_path):
     assert tiny.variant(tmp_path / "model", {"router_layer_idx": "all"}).native.layers == (0, 1, 2, 3)
 

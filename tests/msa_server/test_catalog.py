@@ -15,8 +15,10 @@ from msa_server.gateway.catalog import leases, schema
 from msa_server.gateway.catalog.database import Database
 from tests.support import stored, tiny
 from tests.support.cluster import (
+    ask,
     bank_status,
     compact,
+    delete,
     eventually,
     hold,
     listed,
@@ -49,7 +51,7 @@ async def test_the_migrations_give_todays_schema(tmp_path, catalog):
 @pytest.mark.parametrize("name", STORED)
 async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, tmp_path, encoded):
     data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
-    async with start_cluster(data, stored.checkpoint(name.rpartition("-")[2], tmp_path), shards=None) as cluster:
+    async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
         await assert_holds(cluster.api, data)
         assert await cluster.gateway.context.catalog.read(differences) == []
         await compact(cluster.api)
@@ -61,11 +63,26 @@ async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, 
         assert {hit.id for hit in await search(cluster.api, "q", filter={"new": True})} == {"3"} and not encoded
 
 
+async def test_a_bank_adapted_on_a_native_checkpoint_answers_is_encoded_alike_and_reindexes_to_native(tmp_path):
+    name = stored.ADAPTED_ON_NATIVE[-1]
+    data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
+    shutil.rmtree(data / "memory")
+    async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
+        await put(cluster.api, {"new": tiny.CORPUS[0]})
+        await delete(cluster.api, "new")
+        await assert_holds(cluster.api, data)
+        answer = await ask(cluster.api, stored.QUESTION, stopping={"max_tokens": 4}, decoding={"thinking_budget": 1})
+        assert "Based on the text above" in answer.transcript and "msa reindex" in answer.notices[0]
+
+        reindexed = await cluster.api.reindex_bank(api.ReindexBankRequest())
+        answer = await ask(cluster.api, stored.QUESTION, stopping={"max_tokens": 4})
+        assert not reindexed.bank.router and not answer.notices
+        assert "historical document information" in answer.transcript
+
+
 @pytest.mark.parametrize("name", [name for name in STORED if (stored.ROOT / name / "bank.snapshot").exists()])
 async def test_a_snapshot_in_any_format_is_restored(name, tmp_path, catalog, encoded):
-    async with start_cluster(
-        tmp_path, stored.checkpoint(name.rpartition("-")[2], tmp_path), catalog=catalog
-    ) as cluster:
+    async with start_cluster(tmp_path, stored.checkpoint(name, tmp_path), catalog=catalog) as cluster:
         await restore(cluster.api, (stored.ROOT / name / "bank.snapshot").read_bytes())
         await assert_holds(cluster.api, stored.ROOT / name)
         assert {hit.id for hit in await search(cluster.api, "q", filter={"n": 3})} == {"3"} and not encoded

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from msa_core.checkpoint import Architecture
 from msa_core.checkpoint.config import DecoderConfig
+from msa_core.checkpoint.folder import read_architecture
 from msa_core.errors import InvalidArgument
 from msa_server.cli.app import build
 from tests.support import tiny
@@ -57,7 +57,7 @@ async def test_it_matches_what_a_real_bank_holds(plan, adapted, tmp_path):
 
 
 def test_a_hub_models_shape_comes_from_its_config(smol):
-    assert DecoderConfig.of(Architecture.find(smol.name)).parameters == pytest.approx(134.5e6, rel=0.001)
+    assert DecoderConfig.of(read_architecture(smol.name)).parameters == pytest.approx(134.5e6, rel=0.001)
 
 
 @pytest.mark.parametrize(

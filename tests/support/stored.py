@@ -12,10 +12,17 @@ from tests.support.cluster import compact, delete, listed, put, search, snapshot
 
 ROOT = tiny.ROOT.parent / "stored"
 QUESTION = "Who built the Tarn bridge?"
+# These were adapted on a checkpoint of the type qwen3 with an msa_config, which is now served as native.
+ADAPTED_ON_NATIVE = ("format-1-adapted", "format-2-adapted")
 
 
-def checkpoint(kind, scratch):
-    opened = tiny.checkpoint() if kind == "native" else tiny.ordinary(scratch / "model")
+def checkpoint(name, scratch):
+    """That of the bank in the folder `name`."""
+    kind = name.rpartition("-")[2]
+    if name in ADAPTED_ON_NATIVE:
+        opened = tiny.variant(scratch / "model", model_type="qwen3")
+    else:
+        opened = tiny.checkpoint() if kind == "native" else tiny.ordinary(scratch / "model")
     opened.name = f"tiny-{kind}"
     return opened
 
@@ -44,4 +51,5 @@ async def store(folder, model):
 if __name__ == "__main__":
     for kind in ("native", "adapted"):
         with tempfile.TemporaryDirectory() as scratch:
-            asyncio.run(store(ROOT / f"{sys.argv[1]}-{kind}", checkpoint(kind, Path(scratch))))
+            name = f"{sys.argv[1]}-{kind}"
+            asyncio.run(store(ROOT / name, checkpoint(name, Path(scratch))))

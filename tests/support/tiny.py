@@ -45,4 +45,7 @@ def variant(folder, msa_config=None, **config):
 
 def ordinary(folder):
     """The same weights as a plain Qwen3, which has to be adapted."""
-    return variant(folder, model_type="qwen3")
+    config = variant(folder, model_type="qwen3").config
+    del config["msa_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    return Checkpoint.open(str(folder))

@@ -34,7 +34,7 @@ class Modes:
     @classmethod
     async def of(cls, context: Context, request: api.AskRequest | api.GenerateRequest) -> Self:
         asked, stopping, checkpoint = request.decoding, request.stopping, context.checkpoint
-        native = bool(checkpoint.native) and isinstance(request, api.AskRequest)
+        native = isinstance(request, api.AskRequest) and await context.is_native(request.bank)
         max_tokens = stopping.max_tokens
         if not stopping.HasField("max_tokens"):
             max_tokens = min(max(_DEFAULT_MAX_TOKENS, stopping.min_tokens) + asked.thinking_budget, limits.TOKENS)

@@ -41,7 +41,7 @@ async def retrieve(view: View, question: Question, count: int, urgency: node.Urg
     """The best `count` passages. A larger count only adds to the end."""
     if not view.routable:
         return Found(rounds=[api.Round()])
-    if view.context.checkpoint.native:
+    if view.native:
         hits, routing = await rank_native(view, question, count)
         return Found(hits, [routing], hits, bool(hits))
     readings = readings_of(view, question)

@@ -43,7 +43,8 @@ class View:
 
     @classmethod
     async def open(cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None) -> Self:
-        bank, native = await context.bank(name), context.checkpoint.native
+        bank = await context.bank(name)
+        native = None if bank.settings.adapted else context.checkpoint.native
         banks.require_model(bank, context.cluster.fingerprint)
         top_k, reductions = (native.top_k, native.reductions) if native else (_ADAPTED_TOP_K, _ADAPTED_REDUCTIONS)
         if callers := routing.HasField("top_k"):
@@ -69,9 +70,13 @@ class View:
         return list(dict.fromkeys(number for numbers in (self.given or {}).values() for number in numbers))
 
     @property
+    def native(self) -> bool:
+        return not self.bank.settings.adapted
+
+    @property
     def routable(self) -> bool:
         """An adapted bank has no router before its first documents are in."""
-        return bool(self.bank.visible_version or self.context.checkpoint.native)
+        return bool(self.bank.visible_version or self.native)
 
     async def passages(self, numbers: Collection[int]) -> dict[int, Passage]:
         """Those that this request may see."""
@@ -89,7 +94,7 @@ class View:
         prefix = self.context.templates.memory_prefix
         # A native checkpoint was trained with top-k empty positions after the prefix, whatever is
         # selected. To any other, a gap reads as missing words, and it answers worse.
-        first = len(prefix) + (self.top_k if self.context.checkpoint.native else 0)
+        first = len(prefix) + (self.top_k if self.native else 0)
         memory = await self.memory(self.given)
         memory.routing_indices.extend(routing_indices)
         return node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=first, memory=memory)
@@ -192,6 +197,8 @@ async def _notices(context: Context, bank: Bank, allowed: bytes | None) -> list[
         return [f"the bank {quoted(bank.name)} is empty"]
     if allowed is not None and not allowed.strip(b"\0"):
         return ["no document matches the filter"]
+    if bank.settings.adapted and context.checkpoint.native:
+        return [f"the bank {quoted(bank.name)} has a fitted router; `msa reindex` gives it its checkpoint's own"]
     if await context.routers.outgrown(bank):
         return [f"the bank {quoted(bank.name)} has outgrown its router; `msa adapt` fits another while it serves"]
     return []

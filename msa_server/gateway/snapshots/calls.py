@@ -58,7 +58,8 @@ class Snapshots(BankCalls):
             raise Corrupt("the snapshot's fingerprint is damaged") from None
         except Mismatch as error:
             raise Mismatch(f"{error}; restore it with its own model, and then run `msa reindex`") from None
-        settings = BankSettings.defaults(checkpoint).overridden_by(header.settings, checkpoint)
+        defaults = BankSettings.adapted_defaults if header.settings.router_heads else BankSettings.defaults
+        settings = defaults(checkpoint).overridden_by(header.settings, checkpoint)
         return await context.catalog.write(dumps.begin, header, settings, request.replace, context.presence.id)
 
     async def _abandon(self, bank: Bank) -> None:

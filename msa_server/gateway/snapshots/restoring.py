@@ -50,7 +50,8 @@ class Restore:
     async def _place(self, numbers: list[int] | None) -> int:
         """Returns the log's position before them."""
         context, after = self._context, self._bank.version
-        self._bank = await context.catalog.write(dumps.place, self._bank, numbers, context.checkpoint.chunk_tokens)
+        chunk_tokens = self._bank.settings.chunk_tokens(context.checkpoint)
+        self._bank = await context.catalog.write(dumps.place, self._bank, numbers, chunk_tokens)
         return after
 
     async def _deliver(self, after: int, states: dict[int, snapshot.States]) -> None:

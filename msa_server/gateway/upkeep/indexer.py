@@ -107,7 +107,7 @@ class Indexer:
         state = self.states[bank.uuid]
         if not bank.version:
             return False
-        if not bank.router and bank.settings.router_heads:
+        if not bank.router and bank.settings.adapted:
             return await self._adapt(bank, state)
         async with self._context.cluster.memory_work.waiting():
             return await self._feed(bank, state)

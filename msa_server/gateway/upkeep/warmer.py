@@ -47,7 +47,7 @@ class Warmer:
     async def _prompt(self, bank: str, system: str) -> node.Prompt:
         """That of a real request, whose question is all that will differ."""
         view, question = await View.open(self._context, bank, api.Routing()), Question("?", system=system)
-        if self._context.checkpoint.native:
+        if view.native:
             prompt = await view.prompt(*Interleave(self._context.tokenizer, question.flattened).begin_round())
         else:
             prompt = await answer_prompt(view, question, [])

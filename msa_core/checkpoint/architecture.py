@@ -1,0 +1,90 @@
+"""What a checkpoint's config.json tells every role about its model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from msa_core.errors import InvalidArgument, Unsupported, quoted
+from msa_core.routing import Reductions
+
+MODEL_TYPES = ("msa", "qwen3", "qwen2", "llama")
+
+
+@dataclass(frozen=True)
+class NativeRouting:
+    """The `msa_config` of a native checkpoint."""
+
+    layers: tuple[int, ...]
+    top_k: int
+    chunk_tokens: int
+    reductions: Reductions
+    decoupled: bool
+    cosine: bool
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], depth: int) -> Self:
+        for key, supported in (("decouple_pooling_mode", "mean"), ("rewrite_position", True)):
+            if settings.get(key, supported) != supported:
+                raise Unsupported(f"msa_config.{key} = {settings[key]!r} isn't supported")
+        spec = str(settings["router_layer_idx"])
+        layers = range(depth) if spec == "all" else sorted({int(part) for part in spec.split(",")})
+        if not 0 <= layers[0] <= layers[-1] < depth:
+            raise InvalidArgument(f"msa_config.router_layer_idx {quoted(spec)} is outside {depth} layers")
+        return cls(
+            layers=tuple(layers),
+            top_k=int(settings.get("doc_top_k") or settings.get("top_k_docs") or 16),
+            chunk_tokens=int(settings["pooling_kernel_size"]),
+            reductions=Reductions(*(settings[f"{axis}_reduce_method"] for axis in ("head", "query", "chunk"))),
+            decoupled=bool(settings.get("decouple_router")),
+            cosine=settings.get("aux_loss_method") == "INFONCE",
+        )
+
+
+class Architecture:
+    """What a config.json tells, of a model that we serve."""
+
+    ADAPTED_CHUNK_TOKENS = 64
+
+    def __init__(self, config: dict[str, Any], name: str) -> None:
+        self.name = name
+        self.config = config
+        require_supported(self.config, name)
+        try:
+            self.depth = int(self.config["num_hidden_layers"])
+            self.hidden_size = int(self.config["hidden_size"])
+            self.vocabulary = int(self.config["vocab_size"])
+            self.max_positions = int(self.config["max_position_embeddings"])
+            self.native = NativeRouting.parse(self.config["msa_config"], self.depth) if _is_native(config) else None
+        except KeyError as error:
+            raise InvalidArgument(f"the config.json of {name} lacks {error}") from None
+        except (TypeError, ValueError) as error:
+            raise InvalidArgument(f"the config.json of {name} has a bad value: {error}") from None
+        # Of a new bank.
+        self.chunk_tokens = self.native.chunk_tokens if self.native else self.ADAPTED_CHUNK_TOKENS
+
+    def require_tokens(self, token_ids: Sequence[int]) -> None:
+        """One bad id would fail a whole batch, and on CUDA the whole process."""
+        if not token_ids:
+            raise InvalidArgument("the prompt is empty")
+        if min(token_ids) < 0 or max(token_ids) >= self.vocabulary:
+            raise InvalidArgument(f"token ids must be between 0 and {self.vocabulary - 1}")
+
+    def require_positions(self, count: int) -> None:
+        if count > self.max_positions:
+            raise InvalidArgument(
+                f"the prompt is too long: it takes {count} tokens, and the model's limit is {self.max_positions}"
+            )
+
+
+def require_supported(config: dict[str, Any], name: str) -> None:
+    if (model_type := config.get("model_type")) not in MODEL_TYPES:
+        raise Unsupported(
+            f"{name} has the architecture {model_type!r}; the supported ones are {', '.join(MODEL_TYPES)}"
+        )
+    if config.get("quantization_config"):
+        raise Unsupported(f"{name} has a quantization_config; quantised checkpoints aren't supported")
+
+
+def _is_native(config: dict[str, Any]) -> bool:
+    """MSA's model is Qwen3 with routers, so a checkpoint of it may be saved under either type."""
+    return config["model_type"] == "msa" or (config["model_type"] == "qwen3" and bool(config.get("msa_config")))
