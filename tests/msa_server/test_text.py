@@ -48,6 +48,50 @@ def test_text_never_becomes_a_control_token(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode([text]).ids) == text
 
 
+TAGS = ["<think>", "</think>", "<tool_call>", "<|fim_prefix|>", "<｜User｜>", "[TOOL_CALLS]", "[/INST]"]
+WORDS = ["    ", "\n\n\n", "photosynthesis", "<=>x", "[1]"]
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["raw", "normalized"])
+def extended(request, tmp_path_factory):
+    """Our tokenizer and transformers', with added tokens that aren't special and a template that uses some."""
+    checkpoint = tiny.variant(tmp_path_factory.mktemp("extended") / "model")
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    theirs.add_tokens([tokenizers.AddedToken(text, normalized=request.param) for text in TAGS + WORDS])
+    theirs.chat_template = (
+        "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<think>\n"
+        "{% if not enable_thinking %}\n</think>\n{% endif %}"
+    )
+    theirs.save_pretrained(checkpoint.folder)
+    return Tokenizer(checkpoint), theirs
+
+
+@pytest.mark.parametrize("tag", TAGS)
+def test_text_never_becomes_an_added_tag_but_a_template_does(extended, tokenizer, tag):
+    ours, theirs = extended
+    text = f"a {tag}b{tag}"
+    assert ours.ids(text) == ours.encode([text]).ids == tokenizer.ids(text)
+    assert ours.encode(ours.parse(text)).ids == theirs.encode(text)
+    assert ours.ends_with(theirs.encode(f"{text}\n"), tag)
+    assert not ours.ends_with(ours.ids(text), tag)
+
+
+@pytest.mark.parametrize("word", WORDS)
+def test_added_tokens_that_are_text_stay_tokens(extended, word):
+    ours, theirs = extended
+    assert ours.ids(f"a{word}b") == theirs.encode(f"a{word}b")
+    assert theirs.convert_tokens_to_ids(word) in ours.ids(f"a{word}b")
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_template_keeps_its_thinking_tags(extended, thinking):
+    ours, theirs = extended
+    prefix, rest = Templates(ours).answer_prompt("Who?", [], thinking=thinking)
+    chat = [{"role": "user", "content": "Who?"}]
+    assert prefix + rest == theirs.apply_chat_template(chat, enable_thinking=thinking)["input_ids"]
+    assert ours.ends_with(rest, "<think>") == thinking
+
+
 def test_a_chat_prompt_is_what_the_models_own_template_gives(smol):
     prefix, rest = Templates(Tokenizer(smol)).answer_prompt("Who {{ is }} she?", [])
     theirs = transformers.AutoTokenizer.from_pretrained(smol.folder)

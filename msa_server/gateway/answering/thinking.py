@@ -24,7 +24,7 @@ class Thinking:
     async def deltas(self) -> Stream[api.Delta]:
         """Leaves the choice's opening ready for its answer."""
         run, choice, tokenizer = self._run, self._choice, self._tokenizer
-        if not tokenizer.decode(run.prompt_ids[-2 * len(_OPEN) :]).rstrip().endswith(_OPEN):
+        if not tokenizer.ends_with(run.prompt_ids, _OPEN):
             choice.opening += self._ids(f"{_OPEN}\n")
         detokenizer, text, thoughts = Detokenizer(tokenizer.decode), AnswerText([_CLOSE]), []
         if budget := min(run.modes.asked.thinking_budget, choice.tokens_left):

@@ -1,5 +1,6 @@
 """Tokenising in which users' text stays text."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from msa_core.errors import InvalidArgument, describe
 
 # Stands for a message while a chat template renders, so that the template never sees it.
 _PLACEHOLDER = re.compile("\ue000([0-9]+)\ue000")
+# An added token that is written as a tag, such as <think> or [TOOL_CALLS]. Others, such as runs of spaces, are text.
+_TAG = re.compile(r"<[^\s<>]+>|\[/?[A-Z][A-Z_]+\]")
 
 
 class Control(NamedTuple):
@@ -59,7 +62,7 @@ class Tokenizer:
             self._wrapper = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
         except Exception as error:  # The tokenizers library raises plain Exception.
             raise InvalidArgument(f"can't load the tokenizer of {checkpoint.name}: {describe(error)}") from None
-        self._plain = tokenizers.Tokenizer.from_str(self._wrapper.backend_tokenizer.to_str())
+        self._plain = _with_special_tags(self._wrapper.backend_tokenizer)
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
@@ -110,6 +113,14 @@ class Tokenizer:
         """Reads control tokens out of a string. For templates, never for users' text."""
         return [self.controls.get(part, part) for part in self._control_pattern.split(trusted) if part]
 
+    def ends_with(self, token_ids: Sequence[int], marker: str) -> bool:
+        """True if only white space follows the marker. The spelling of a control token doesn't count as the token."""
+        tail = token_ids[-2 * len(marker) :]
+        if marker not in self.controls:
+            return self.decode(tail).rstrip().endswith(marker)
+        written = [piece for piece in self.pieces_of(tail) if spelled([piece]).strip()]
+        return written[-1:] == [self.controls[marker]]
+
     def through(self, token_ids: list[int], marker: str) -> list[int]:
         """Tokens whose last one has just completed the marker, without what it has beyond that."""
         beyond = self.decode(token_ids[-len(marker) :]).partition(marker)[2]
@@ -141,3 +152,12 @@ class Tokenizer:
             p for frame, i in zip(frames, order[:-1], strict=False) for p in (*self.parse(frame), earlier[i].text)
         ]
         return before + self.parse(frames[-2]), self.parse(frames[-1])
+
+
+def _with_special_tags(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """A copy in which every added tag is special. Qwen3 leaves <think> and others plain."""
+    description = json.loads(tokenizer.to_str())
+    for token in description["added_tokens"]:
+        if _TAG.fullmatch(token["content"]):
+            token["special"] = True
+    return tokenizers.Tokenizer.from_str(json.dumps(description))
