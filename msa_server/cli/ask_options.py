@@ -123,6 +123,7 @@ class AskOptions:
     decoding: DecodingOptions
     select: Annotated[str | None, flag("Passage numbers to attend to instead of routing, such as 3,17.")] = None
     max_tokens: Annotated[int | None, count("The most tokens to generate. Default: 512.")] = None
+    max_round_tokens: Annotated[int | None, count("The most tokens to generate in any one round.")] = None
     min_relevance: Annotated[
         float | None,
         flag("Adapted: decline unless a passage has this share of the question. Default: 0.1 to 0.25.", min=0, max=1),

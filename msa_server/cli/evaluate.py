@@ -7,15 +7,15 @@ from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server import limits
 from msa_server.cli import loading
-from msa_server.cli.ask_options import AskOptions
+from msa_server.cli.ask_options import AskOptions, RoutingOptions
 from msa_server.cli.commands import flag
-from msa_server.cli.options import Json, Target, count, integers
+from msa_server.cli.options import BankOptions, Json, Target, count, integers
 from msa_server.cli.output import print_json
 from msa_server.cli.scores import print_paper, print_report
 from msa_server.cli.target import open_target
@@ -30,6 +30,8 @@ from msa_server.terminal import say
 
 if TYPE_CHECKING:
     from msa_server.evaluation.judge import Judge
+
+Options = TypeVar("Options", AskOptions, RoutingOptions, BankOptions)
 
 _NEEDLES_ASKED = 100
 
@@ -169,12 +171,22 @@ async def _paper(
 ) -> dict[str, Any]:
     files = {name: paper.files_of(name, folder) for name in names}
     cases = {name: _scorable(questions, limit, scoring) for name, (questions, _) in files.items()}
+    routing = _defaulted(scoring.ask.routing, paper.ROUTING_SETTINGS)
+    ask = _defaulted(scoring.ask, paper.ASK_SETTINGS)
+    scoring = replace(scoring, ask=replace(ask, routing=routing))
+    bank_options = _defaulted(target.local.bank, paper.BANK_SETTINGS)
     results: dict[str, dict[str, Any]] = {}
     async with open_target(target) as gateway:
         for name, (_, documents) in files.items():
-            corpora, bank = loading.open_corpora([documents]), replace(target.local.bank, given_bank=f"paper-{name}")
+            corpora = loading.open_corpora([documents])
+            bank = replace(bank_options, given_bank=f"paper-{name}")
             loading.require_complete(corpora, await loading.put(gateway, corpora, bank))
             results[name] = await scoring.run(gateway, bank.bank, cases[name]) | {"paper": paper.TABLE.get(name)}
             say(f"{name}: contains {results[name]['contains']}, judge {results[name]['judge']}")
     columns = {key: [result[key] for result in results.values()] for key in ("judge", "paper", "contains", "f1")}
     return {"benchmarks": results} | {key: None if None in each else fmean(each) for key, each in columns.items()}
+
+
+def _defaulted(options: Options, defaults: dict[str, Any]) -> Options:
+    """The options, with the defaults in place of the flags that weren't given."""
+    return replace(options, **{name: value for name, value in defaults.items() if getattr(options, name) is None})

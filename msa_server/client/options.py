@@ -37,6 +37,7 @@ class AskOptions(SearchOptions, total=False):
     system: str
     history: Sequence[Turn]
     max_tokens: int | None
+    max_round_tokens: int | None
     stop: str | Sequence[str] | None
     ignore_eos: bool
     temperature: float | None
@@ -103,6 +104,7 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
             decoding=api.Decoding(**_named_in(api.Decoding, given | {"json_schema": _schema(options)})),
             stopping=api.Stopping(
                 max_tokens=options.get("max_tokens"),
+                max_round_tokens=options.get("max_round_tokens"),
                 min_tokens=options.get("min_tokens"),
                 stop=[stop] if isinstance(stop, str) else stop,
                 ignore_eos=options.get("ignore_eos", False),

@@ -1,8 +1,9 @@
-"""The MSA authors' benchmarks: where their files are, and what the paper reports."""
+"""The MSA authors' benchmarks: where their files are, how they were run, and what the paper reports."""
 
 from pathlib import Path
 
 from msa_core.errors import InvalidArgument, NotFound, describe, quoted
+from msa_server import limits
 
 DATA_SET = "EverMind-AI/MSA-RAG-BENCHMARKS"
 # MSA-4B's mean mark from 0 to 5, in the paper's table 2.
@@ -17,6 +18,10 @@ TABLE = {
     "hotpotqa": 4.061,
     "musique": 2.211,
 }
+# The paper keeps documents whole, and bounds only what one round may write. The other caps are the API's highest.
+BANK_SETTINGS = {"passage_tokens": 0}
+ROUTING_SETTINGS = {"max_rounds": limits.ROUNDS}
+ASK_SETTINGS = {"max_round_tokens": 2048, "max_tokens": limits.TOKENS, "max_injected_tokens": limits.TOKENS}
 # The names in each one's file of questions, and of documents.
 _STEMS = {name: (name, name) for name in (*TABLE, "triviaqa_06M")} | {"ms_100M": ("msmarco_16K", "msmarco_100M")}
 

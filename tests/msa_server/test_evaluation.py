@@ -12,13 +12,15 @@ from aiohttp import web
 
 from msa_core.errors import NotFound, Unavailable
 from msa_core.proto import api
+from msa_server import limits
 from msa_server.evaluation import judge, metrics, paper, retrievers
 from msa_server.evaluation.needles import Haystack
 from msa_server.evaluation.report import Scores, interval, report
+from msa_server.gateway.answering.question import Question
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose
 from tests.support import tiny
-from tests.support.cluster import delete, put
+from tests.support.cluster import bank_status, delete, put
 from tests.support.command import msa, msa_json
 from tests.support.files import write
 
@@ -145,6 +147,22 @@ async def test_the_papers_table_and_the_needles_get_banks_of_their_own(loaded, t
     assert table["benchmarks"]["musique"]["recall"]["1"] == 1
     [needles] = await asyncio.to_thread(msa_json, *command, "--needles=600", "--retrieval-only")
     assert (needles["questions"], needles["recall"]["3"]) == (3, 1) and needles["bank"].startswith("needles-600-")
+
+
+@pytest.mark.parametrize(("flags", "rounds"), [((), limits.ROUNDS), (("--max-rounds=3",), 3)])
+async def test_the_papers_benchmarks_run_as_the_paper_ran_them(loaded, tmp_path, monkeypatch, flags, rounds):
+    asked, from_proto = [], Question.from_proto
+    monkeypatch.setattr(Question, "from_proto", lambda request: asked.append(request) or from_proto(request))
+    (tmp_path / "dureader").mkdir()
+    write(tmp_path / "dureader/qdata_dureader.pkl", pickle.dumps([{"query": QUESTION, "answer": "Orla Venn"}]))
+    write(tmp_path / "dureader/mdata_dureader.pkl", pickle.dumps([*tiny.CORPUS, "x " * 2100]))
+    command = ("eval", "--server", loaded.address, "--paper-data", tmp_path, "--benchmark=dureader", *flags)
+    await asyncio.to_thread(msa_json, *command)
+    status = await bank_status(loaded.api, "paper-dureader")
+    assert status.passages == status.documents
+    [request] = asked
+    assert (request.stopping.max_round_tokens, request.max_rounds) == (2048, rounds)
+    assert request.stopping.max_tokens == request.max_injected_tokens == limits.TOKENS
 
 
 def test_the_papers_marks_average_as_it_says_and_a_missing_file_is_named(tmp_path, monkeypatch):

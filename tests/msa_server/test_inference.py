@@ -60,6 +60,18 @@ async def test_each_cap_has_its_finish_reason(loaded, fields, reason, rounds):
     assert THREE_HOPS["transcript"].startswith(answer.transcript)
 
 
+async def test_each_round_has_a_budget_of_its_own(loaded):
+    async def within(tokens):
+        return await ask(loaded.api, THREE_HOPS["question"], stopping={"max_round_tokens": tokens})
+
+    whole = await ask(loaded.api, THREE_HOPS["question"])
+    assert (await within(whole.usage.completion_tokens - 1)).transcript == whole.transcript
+    cut = await within(5)
+    assert (cut.finish_reason, cut.usage.completion_tokens) == (api.FINISH_REASON_LENGTH, 5)
+    with pytest.raises(InvalidArgument, match="max_round_tokens"):
+        await within(0)
+
+
 async def test_the_token_budget_spans_all_rounds_and_may_end_anywhere(loaded):
     whole = (await ask(loaded.api, THREE_HOPS["question"])).usage.completion_tokens
     budgets = range(1, whole + 1)

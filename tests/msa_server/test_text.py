@@ -56,7 +56,7 @@ WORDS = ["    ", "\n\n\n", "photosynthesis", "<=>x", "[1]"]
 def extended(request, tmp_path_factory):
     """Our tokenizer and transformers', with added tokens that aren't special and a template that uses some."""
     checkpoint = tiny.variant(tmp_path_factory.mktemp("extended") / "model")
-    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
+    theirs = transformers.PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
     theirs.add_tokens([tokenizers.AddedToken(text, normalized=request.param) for text in TAGS + WORDS])
     theirs.chat_template = (
         "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<think>\n"

@@ -105,6 +105,8 @@ def _check(request: api.AskRequest | api.GenerateRequest, max_tokens: int, nativ
     asked, stopping = request.decoding, request.stopping
     limits.require_between("thinking_budget", asked.thinking_budget, 0, limits.TOKENS)
     limits.require_between("max_tokens", max_tokens, 0 if asked.HasField("prompt_logprobs") else 1, limits.TOKENS)
+    if stopping.HasField("max_round_tokens"):
+        limits.require_between("max_round_tokens", stopping.max_round_tokens, 1, limits.TOKENS)
     limits.require_between("min_tokens", stopping.min_tokens, 0, max_tokens)
     limits.require_between("beams", asked.beams, 0, limits.CHOICES)
     if asked.HasField("choices"):

@@ -28,6 +28,7 @@ class NativeLoop:
     async def events(self) -> Stream[api.AskResponse]:
         interleave = self._interleave
         while not self._finish:
+            self._run.begin_round()
             prompt = await self._view.prompt(*interleave.begin_round())
             end = prompt.first_position + len(prompt.token_ids)
             if interleave.rounds > 1 and end > self._view.context.checkpoint.max_positions:

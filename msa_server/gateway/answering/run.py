@@ -30,6 +30,9 @@ class Run:
         self.context = context
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
+        self._max_round_tokens = request.stopping.max_round_tokens or modes.max_tokens
+        # Generated before this round.
+        self._earlier_tokens = 0
         self._cached_slots = 0
         self._generation: Generation | None = None
         self._timings = api.Timings()
@@ -38,8 +41,13 @@ class Run:
 
     @property
     def tokens_left(self) -> int:
-        """Until the choices part."""
-        return self.modes.max_tokens - self.usage.completion_tokens
+        """Of the request's budget and of this round's, which all choices share until they fork."""
+        budget = min(self.modes.max_tokens, self._earlier_tokens + self._max_round_tokens)
+        return budget - self.usage.completion_tokens
+
+    def begin_round(self) -> None:
+        """Renews the budget of a round."""
+        self._earlier_tokens = self.usage.completion_tokens
 
     @property
     def has_more(self) -> bool:
