@@ -95,7 +95,7 @@ class Engine:
         """Its KV has arrived for the first time. `first` follows the prompt, unless it came with tokens."""
         self.arrived(request)
         prefilled.room = request.sequence.room
-        request.outbox.put_nowait(node.GenerateResponse(prefilled=prefilled))
+        request.sender.send(node.Event(prefilled=prefilled))
         if first:
             request.emit([first])
 
@@ -116,8 +116,7 @@ class Engine:
             await request.supplied.wait()
         goes_on = self.scheduler.rewind(request.sequence, keep, token_ids, stopping)
         request.lookup.rewrite(keep, token_ids)
-        request.unsent.clear()
-        request.outbox.put_nowait(node.GenerateResponse(rewound=node.Rewound(full=not goes_on)))
+        request.sender.send(node.Event(rewound=node.Rewound(full=not goes_on)))
         self._wake.set()
 
     async def run(self) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from decode_node.constraints.grammar import Grammars
+from decode_node.feeds import Sender
 from decode_node.rules import Rules
 from decode_node.speculation.lookup import Lookup
 from msa_core.engine.policy import Policy
@@ -36,18 +37,17 @@ class Request:
     failure: MsaError | None = None
     # The prompt's last hidden state, from which a fork chooses its own first token.
     state: Collection[float] = ()
-    # As in its Start, and the tokens that wait for that.
-    stream_tokens: int = 0
-    unsent: list[node.Token] = field(default_factory=list)
+    # Set while its Generate call runs.
+    sender: Sender = field(init=False)
     # Set when it has blocks that a prefill node must fill, and the other while it hasn't.
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
     supplied: asyncio.Event = field(default_factory=asyncio.Event)
-    # Bounded by the sequence's room, so the loop never waits for a reader. None wakes the reader.
-    outbox: asyncio.Queue[node.GenerateResponse | Exception | None] = field(default_factory=asyncio.Queue)
+    # For its Generate call: a failure, or None when the call may be over.
+    outbox: asyncio.Queue[Exception | None] = field(default_factory=asyncio.Queue)
 
     def emit(self, tokens: list[node.Token], draft: Iterable[int] = ()) -> int:
         """Records and sends tokens, as far as the first that the draft didn't foresee. Returns how many it did."""
-        sequence, unsent, accepted = self.sequence, self.unsent, 0
+        sequence, accepted = self.sequence, 0
         if self.failure:
             sequence.finished = True
             self.outbox.put_nowait(self.failure)
@@ -56,16 +56,15 @@ class Request:
             if reason := _REASONS[sequence.append(token.id)]:
                 token.finish_reason = reason
             self.lookup.append(token.id)
-            unsent.append(token)
+            if reason or self.report:
+                self.sender.send(node.Event(token=token))
+            else:
+                self.sender.send_token_id(token.id)
             if token.id != guess or sequence.finished:
                 break
             accepted += 1
-        if len(unsent) >= self.stream_tokens or len(unsent) == sequence.generated == 1 or sequence.finished:
-            # Logits are too large to share a message.
-            together = self.stream_tokens and not (self.report and self.report.logits)
-            for *earlier, last in [unsent] if together else ([token] for token in unsent):
-                self.outbox.put_nowait(node.GenerateResponse(token=last, earlier=earlier))
-            unsent.clear()
+        if sequence.finished:
+            self.outbox.put_nowait(None)
         return accepted
 
 
@@ -101,7 +100,6 @@ async def read_request(start: node.Start, model: Model, policy: Policy, grammars
         Lookup(prompt.token_ids),
         model.require_adapter(prompt.adapter),
         start.report if start.report.ListFields() else None,
-        stream_tokens=start.stream_tokens,
     )
     if tokens:
         request.lookup.rewrite(0, tokens)

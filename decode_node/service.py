@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from decode_node.constraints.grammar import Grammars
 from decode_node.engine import Engine
+from decode_node.feeds import Feeds
 from decode_node.handoff import Handoff
 from decode_node.request import Request, read_request
 from msa_core.errors import InvalidArgument
@@ -26,6 +27,7 @@ class DecodeNode:
         self._worker = worker
         self._handoff = Handoff(model, self.engine, peers)
         self._grammars = Grammars(model.checkpoint)
+        self._feeds = Feeds()
         self._by_handle: WeakValueDictionary[str, Request] = WeakValueDictionary()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
@@ -66,6 +68,9 @@ class DecodeNode:
         blocks.forget(keys or ())
         return node.EvictResponse(found=keys is not None)
 
+    def feed(self, request: node.FeedRequest) -> Stream[node.FeedResponse]:
+        return self._feeds.serve(request)
+
     async def generate(self, requests: AsyncIterator[node.GenerateRequest]) -> Stream[node.GenerateResponse]:
         command = await anext(requests, None)
         if command is None or not command.HasField("start"):
@@ -84,19 +89,17 @@ class DecodeNode:
             except Exception as error:
                 request.outbox.put_nowait(error)
 
-        with self.engine.holding(request, parent) as forked:
+        with self._feeds.open(start) as request.sender, self.engine.holding(request, parent) as forked:
             if forked:
                 self.engine.begin(request, node.Prefilled(), first)
             async with (
                 running(reporting(lambda: self._handoff.supply(request, start, forked))),
                 running(reporting(lambda: self._obey(request, requests))) as commands,
             ):
+                yield node.GenerateResponse()
                 while not (request.outbox.empty() and commands.done() and request.sequence.finished):
-                    event = await request.outbox.get()
-                    if isinstance(event, Exception):
-                        raise event
-                    if event is not None:
-                        yield event
+                    if failure := await request.outbox.get():
+                        raise failure
 
     async def _parent_of(self, request: Request, handle: str) -> tuple[Request | None, node.Token | None]:
         """The request to fork it from, if that is here, and its first token if it came with none."""

@@ -603,7 +603,7 @@ class Report(_message.Message):
     def __init__(self, logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., candidates: _Optional[int] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "stream_tokens", "rules", "prompt_logprobs", "handle", "parent")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "feed", "rules", "prompt_logprobs", "handle", "parent", "number")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -611,11 +611,12 @@ class Start(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
-    STREAM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FEED_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
@@ -623,12 +624,13 @@ class Start(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     report: Report
     urgency: Urgency
-    stream_tokens: int
+    feed: str
     rules: Rules
     prompt_logprobs: int
     handle: str
     parent: str
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., stream_tokens: _Optional[int] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ...) -> None: ...
+    number: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., feed: _Optional[str] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")
@@ -655,13 +657,47 @@ class Rewound(_message.Message):
     def __init__(self, full: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("prefilled", "token", "rewound", "earlier")
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Closed(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Event(_message.Message):
+    __slots__ = ("prefilled", "token", "rewound", "closed")
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
-    EARLIER_FIELD_NUMBER: _ClassVar[int]
+    CLOSED_FIELD_NUMBER: _ClassVar[int]
     prefilled: Prefilled
     token: Token
     rewound: Rewound
-    earlier: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., earlier: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+    closed: Closed
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ...) -> None: ...
+
+class FeedRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class FeedEvent(_message.Message):
+    __slots__ = ("number", "after", "event")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    after: int
+    event: Event
+    def __init__(self, number: _Optional[int] = ..., after: _Optional[int] = ..., event: _Optional[_Union[Event, _Mapping]] = ...) -> None: ...
+
+class FeedResponse(_message.Message):
+    __slots__ = ("numbers", "token_ids", "events")
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    numbers: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    events: _containers.RepeatedCompositeFieldContainer[FeedEvent]
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., events: _Optional[_Iterable[_Union[FeedEvent, _Mapping]]] = ...) -> None: ...

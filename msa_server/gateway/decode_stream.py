@@ -1,27 +1,52 @@
-"""The gateway's end of one Generate stream."""
+"""The gateway's end of one request on a decode node.
+
+Commands go out on the request's own Generate call, which also tells of its failure. Events come in on the feed.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 
 from msa_core.errors import Unavailable
 from msa_core.proto import node
-from msa_core.rpc.services import DecodeService
+from msa_core.runtime.tasks import running
+from msa_server.gateway.feeds import Feed, Feeds
+from msa_server.gateway.inbox import Inbox
 from msa_server.gateway.member import Member
 
 
 class DecodeStream:
-    def __init__(self, member: Member, decode: DecodeService, start: node.Start) -> None:
+    def __init__(self, member: Member) -> None:
         self.member = member
+        self._inbox = Inbox()
         self._commands: asyncio.Queue[node.GenerateRequest | None] = asyncio.Queue()
-        self._commands.put_nowait(node.GenerateRequest(start=start))
-        self._events = decode.generate(self._send())
+        self._ended = asyncio.Event()
 
-    async def next(self) -> node.GenerateResponse:
-        async with self.member.waits.waiting():
-            event = await anext(self._events, None)
-        if event is None:
-            raise Unavailable("the decode node ended the stream before the last token")
-        return event
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, member: Member, feeds: Feeds, start: node.Start) -> AsyncIterator["DecodeStream"]:
+        """Leaving the block cancels the call, if it is still going."""
+        stream = cls(member)
+        feed = feeds.of(member.address)
+        try:
+            async with feed.receiving(stream._inbox) as number:
+                start.feed = feed.name
+                start.number = number
+                stream._commands.put_nowait(node.GenerateRequest(start=start))
+                async with running(stream._watch(feed)):
+                    yield stream
+        finally:
+            stream._inbox.discard()
+
+    async def next(self) -> node.Event:
+        await self._inbox.wait()
+        item = self._inbox.items.popleft()
+        return node.Event(token=node.Token(id=item)) if isinstance(item, int) else item
+
+    async def tokens(self, least: int) -> list[node.Token]:
+        """All that have arrived, once there are `least` or the last has come."""
+        await self._inbox.wait(least)
+        return [(await self.next()).token for _ in range(len(self._inbox.items))]
 
     async def rewind(self, command: node.Rewind) -> node.Rewound:
         self._commands.put_nowait(node.GenerateRequest(rewind=command))
@@ -32,14 +57,33 @@ class DecodeStream:
     async def drain(self) -> None:
         """After a finished generation, waits for the call's end, by when its blocks are free."""
         self._commands.put_nowait(None)
-        async with self.member.waits.waiting():
-            async for _ in self._events:
-                pass
+        await self._ended.wait()
 
-    async def close(self) -> None:
-        """Cancels the call, if it is still going."""
-        await self._events.aclose()
+    async def _watch(self, feed: Feed) -> None:
+        """However the call ends, a reader that wants more gets an error."""
+        try:
+            async with self.member.waits.waiting():
+                await self._call(feed)
+        except Exception as error:
+            self._inbox.fail(error)
+        else:
+            self._inbox.fail(Unavailable("the decode node ended the stream before the last token"))
+        self._ended.set()
 
-    async def _send(self) -> AsyncIterator[node.GenerateRequest]:
+    async def _call(self, feed: Feed) -> None:
+        accepted = False
+        try:
+            async with contextlib.aclosing(feed.decode.generate(self._send(feed))) as responses:
+                async for _ in responses:
+                    accepted = True
+        except Exception as error:
+            # A failure mustn't overtake the tokens before it, which may complete the answer.
+            # After Unavailable the request moves, and those tokens are generated again.
+            if accepted and not isinstance(error, Unavailable):
+                await self._inbox.closed.wait()
+            raise
+
+    async def _send(self, feed: Feed) -> AsyncIterator[node.GenerateRequest]:
+        await feed.opened.wait()
         while (command := await self._commands.get()) is not None:
             yield command

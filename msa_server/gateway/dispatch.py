@@ -17,6 +17,7 @@ from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.decode_stream import DecodeStream
+from msa_server.gateway.feeds import Feeds
 from msa_server.gateway.generation import Family, Generation
 from msa_server.gateway.member import Member
 from msa_server.gateway.settings import GatewaySettings
@@ -32,6 +33,7 @@ class Dispatcher:
         self._peers = peers
         self._catalog = catalog
         self._settings = settings
+        self._feeds = Feeds(peers)
 
     def memory(self, address: str) -> MemoryService:
         return self._peers.memory(address)
@@ -84,8 +86,7 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
         """A generation whose prompt is prefilled. Leaving the block ends it and its forks on every node."""
-        start.stream_tokens = self._settings.stream_tokens
-        family = Family(self._open, partial(self._attempts, refresh))
+        family = Family(self._open, partial(self._attempts, refresh), self._settings.stream_tokens)
         try:
             generation = Generation(start, family)
             await generation.prefill()
@@ -103,8 +104,7 @@ class Dispatcher:
         start.prefill_address = prefill.address
 
         async def begin(_: PrefillService) -> tuple[DecodeStream, node.Prefilled]:
-            stream = DecodeStream(decode, self._peers.decode(decode.address), start)
-            stack.push_async_callback(stream.close)
+            stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, start))
             return stream, (await stream.next()).prefilled
 
         return await self._on_prefill(prefill, start.prompt.memory.bank, begin)

@@ -33,6 +33,8 @@ class Family:
     open: Open
     # From the decode node to try first.
     attempts: Callable[[Member | None], Attempts]
+    # The fewest tokens to read at once, the first and the last aside.
+    stream_tokens: int
     # Those that haven't been closed.
     members: set["Generation"] = field(default_factory=set)
     moves: int = 0
@@ -58,7 +60,8 @@ class Generation:
         self._stream: DecodeStream | None = None
         self._finished = False
         self._arrived: deque[node.Token] = deque()
-        self._together = start.stream_tokens > 1
+        # The first token after a prefill or a rewind waits for no others.
+        self._least_tokens = 1
         family.members.add(self)
 
     @property
@@ -67,7 +70,7 @@ class Generation:
 
         By default none is, or the events would depend on which steps happened to guess.
         """
-        return self._together and bool(self._arrived)
+        return self.family.stream_tokens > 1 and bool(self._arrived)
 
     async def prefill(self) -> None:
         """Waits until a decode node has the prompt's KV."""
@@ -78,7 +81,7 @@ class Generation:
     async def fork(self, token_ids: list[int], settings: node.Start) -> "Generation":
         """Another way on from the same prompt, after these tokens. It shares what blocks it can with this one."""
         own = self._start
-        start = node.Start(prompt=own.prompt, token_ids=token_ids, parent=own.handle, stream_tokens=own.stream_tokens)
+        start = node.Start(prompt=own.prompt, token_ids=token_ids, parent=own.handle)
         start.MergeFrom(settings)
         child = Generation(start, self.family, self._stream.member if self._stream else None)
         if len(token_ids) < self.room:
@@ -94,11 +97,11 @@ class Generation:
                 stream = self._stream or (await self._begin())[0]
                 try:
                     async with self._attempts.stage("the next token"):
-                        message = await stream.next()
+                        self._arrived.extend(await stream.tokens(self._least_tokens))
                 except RETRIED as error:
                     await self._lose(error)
                     continue
-                self._arrived.extend((*message.earlier, message.token))
+                self._least_tokens = self.family.stream_tokens
             token = self._arrived.popleft()
             self._start.token_ids.append(token.id)
             self._start.stopping.max_tokens -= 1
@@ -110,6 +113,7 @@ class Generation:
         """Whatever was decoded past the first `keep` tokens is dropped."""
         self._start.token_ids[keep:] = token_ids
         self._arrived.clear()
+        self._least_tokens = 1
         self._start.stopping.CopyFrom(stopping.to_proto())
         self._finished = len(self._start.token_ids) >= self.room
         if self._stream is None:
@@ -129,8 +133,7 @@ class Generation:
     async def drain(self) -> None:
         """If it has at most one token to come, waits until its blocks are free."""
         if self._stream and (self._finished or self._start.stopping.max_tokens == 1):
-            with contextlib.suppress(*RETRIED):  # Every token that is wanted is here.
-                await self._stream.drain()
+            await self._stream.drain()
 
     async def aclose(self) -> None:
         self.family.members.discard(self)

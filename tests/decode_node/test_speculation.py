@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 
 import pytest
 import torch
@@ -151,12 +152,9 @@ async def test_tokens_that_travel_together_give_the_same_answers_in_fewer_messag
     settings = {"gateway": {"stream_tokens": 8}, "speculation": False}
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, **settings) as cluster:
         *events, last = [event async for event in cluster.api.generate(request)]
-        assert [(len(e.delta.token_ids), e.usage.completion_tokens) for e in events] == [
-            (1, 1),
-            (8, 9),
-            (8, 17),
-            (3, 20),
-        ]
+        sizes = [len(event.delta.token_ids) for event in events]
+        assert all(size >= 8 for size in sizes[1:-1]) and sum(sizes) == 20
+        assert [event.usage.completion_tokens for event in events] == list(itertools.accumulate(sizes))
         assert "".join(event.delta.text for event in events) == last.completion.text
         assert last.completion.token_ids == [e async for e in loaded.api.generate(request)][-1].completion.token_ids
         for case in tiny.CASES[8:14]:  # Their markers fall in the middle of a message.

@@ -261,11 +261,11 @@ async def test_a_client_that_leaves_cancels_its_request(web, loaded, stream):
 
 
 async def test_a_stream_that_breaks_never_looks_complete(sdk, loaded, monkeypatch):
-    async def dying(_):
+    async def dying(*_):
         raise Unavailable("it died")
 
     stream = await sdk.completions.create(stream=True, **ENDLESS)
-    monkeypatch.setattr("msa_server.gateway.decode_stream.DecodeStream.next", dying)
+    monkeypatch.setattr("msa_server.gateway.inbox.Inbox.wait", dying)
     with pytest.raises(openai.APIError, match="it died"):
         async for chunk in stream:
             assert chunk.choices[0].finish_reason is None

@@ -173,28 +173,40 @@ def hold(monkeypatch, service, name):
     return began, gate
 
 
+def one_by_one(message):
+    """A feed's message as messages of one token or event each, in order."""
+    for index in range(len(message.token_ids) + 1):
+        for entry in message.events:
+            if entry.after == index:
+                yield node.FeedResponse(events=[node.FeedEvent(number=entry.number, event=entry.event)])
+        if index < len(message.token_ids):
+            yield node.FeedResponse(numbers=[message.numbers[index]], token_ids=[message.token_ids[index]])
+
+
 def break_streams(patch, cluster, after, times=1):
-    """The next streams die when they have sent so many events or tokens in all. Returns the nodes called."""
+    """The next feeds die when they have sent so many events or tokens in all. Returns the nodes called."""
     called, left = [], {"events": after, "deaths": times}
 
-    def breaking(decode, generate):
-        async def call(requests):
-            called.append(decode)
-            async with contextlib.aclosing(generate(requests)) as events:
-                async for event in events:
-                    room = left["events"]
-                    left["events"] -= 1 + len(event.earlier)
-                    if left["events"] < 0 < left["deaths"]:
-                        left["deaths"] -= 1
-                        if room > 0:
-                            yield type(event)(earlier=event.earlier[: room - 1], token=event.earlier[room - 1])
-                        raise Unavailable("it died")
-                    yield event
+    def noting(decode, generate):
+        return lambda requests: called.append(decode) or generate(requests)
+
+    def breaking(feed):
+        async def call(request):
+            async with contextlib.aclosing(feed(request)) as messages:
+                yield await anext(messages)
+                async for message in messages:
+                    for single in one_by_one(message):
+                        left["events"] -= not any(entry.event.HasField("closed") for entry in single.events)
+                        if left["events"] < 0 < left["deaths"]:
+                            left["deaths"] -= 1
+                            raise Unavailable("it died")
+                        yield single
 
         return call
 
     for decode in cluster.decode:
-        patch.setattr(decode, "generate", breaking(decode, decode.generate))
+        patch.setattr(decode, "generate", noting(decode, decode.generate))
+        patch.setattr(decode, "feed", breaking(decode.feed))
     return called
 
 
