@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # Of what the weights leave of a GPU. The rest is for activations.
 GPU_KV_UTILIZATION = 0.8
+# What a memory node needs of a GPU for each chunk, beside its keys: its passage's row, and a pass's scores.
+ROUTING_BYTES_PER_CHUNK = 384
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ from typing import Any
 from msa_core.checkpoint import Architecture
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.folder import read_architecture
+from msa_core.distributed.partition import Part
 from msa_core.errors import InvalidArgument
-from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
+from msa_core.settings import GPU_KV_UTILIZATION, ROUTING_BYTES_PER_CHUNK, NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.launcher.defaults import CUDA_MODEL
 
@@ -34,6 +35,8 @@ MSA_4B: dict[str, Any] = {
         "chunk_reduce_method": "max",
     },
 }
+# The MSA paper's bank of 100M tokens has about 962,000 documents.
+PAPER_DOCUMENT_TOKENS = 104
 _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 # A process with torch loaded, and one without.
 _NODE_BYTES, _GATEWAY_BYTES = 10**9, 3 * 10**8
@@ -46,12 +49,14 @@ _DISK_MARGIN = 1.25
 @dataclass(frozen=True)
 class Demand:
     tokens: int
-    # The mean. None is whole chunks, as the MSA paper counts.
-    document_tokens: int | None
+    documents: int
     replicas: int
     # Requests that decode at once, and the tokens that each holds.
     concurrency: int
     request_tokens: int
+    # The devices that a node spans. None: the fewest that hold the weights and one request.
+    prefill_tp: int | None = None
+    decode_tp: int | None = None
 
 
 @dataclass(frozen=True)
@@ -63,13 +68,14 @@ class Machine:
 
 @dataclass(frozen=True)
 class Role:
-    """The bytes are each node's."""
+    """The bytes are each node's. Of a node that spans devices, `device_bytes` are those of the fullest."""
 
     role: str
     nodes: int
     device_bytes: int
     host_bytes: int
     disk_bytes: int
+    tp: int = 1
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Plan:
     model: str
     dtype: str
     tokens: int
+    documents: int
     chunks: int
     routing_key_bytes: int
     pooled_kv_bytes: int
@@ -85,6 +92,26 @@ class Plan:
     shards: int
     replicas: int
     roles: list[Role]
+
+
+@dataclass(frozen=True)
+class _Footprint:
+    """What a prefill or decode node holds, in bytes."""
+
+    config: DecoderConfig
+    number_bytes: int
+    weights: int
+    request_tokens: int
+
+    def of_first_rank(self, tp: int) -> tuple[int, int]:
+        """Its weights, and its part of one request's KV. It alone has the embeddings and the routers."""
+        own = Part(0, tp).narrow(self.config)
+        weights = self.weights - self.number_bytes * (self.config.parameters - own.parameters)
+        return weights, self.request_tokens * own.depth * math.prod(own.slot_shape) * self.number_bytes
+
+    def requests_within(self, memory: float, tp: int) -> int:
+        weights, request = self.of_first_rank(tp)
+        return int((memory - weights) * GPU_KV_UTILIZATION) // request
 
 
 def find_architecture(model: str, revision: str | None) -> Architecture:
@@ -103,35 +130,44 @@ def plan_for(model: Architecture, dtype: str, settings: BankSettings, demand: De
     pooled = chunks * layers * width * slot * settings.pooled_kv
     routers = layers * config.hidden_size * (config.heads + config.kv_heads) * config.head_dim
     weights = width * (config.parameters + routers * bool(model.native and model.native.decoupled))
-    request = demand.request_tokens * config.depth * slot * width
+    footprint = _Footprint(config, width, weights, demand.request_tokens)
 
-    shards, memory = _memory_nodes(keys, keys // width, pooled, demand.replicas, machine)
+    # On a device, each key has a scale and an error bound in float32.
+    on_device = keys + chunks * (8 * layers + ROUTING_BYTES_PER_CHUNK)
+    shards, memory = _memory_nodes(keys, keys // width, on_device, pooled, demand.replicas, machine)
+    decode_tp, per_node = _fit(footprint, demand.decode_tp, machine)
+    decode_nodes = max(demand.replicas, math.ceil(demand.concurrency / per_node))
+    pool = math.ceil(demand.concurrency / decode_nodes)
+    # A prefill node's pool is as large as a decode node's, as far as its devices allow.
+    prefill_tp, most = _fit(footprint, demand.prefill_tp, machine)
     roles = [
         memory,
-        _model_nodes("prefill", weights, request, 1, demand.replicas, machine),
-        _model_nodes("decode", weights, request, demand.concurrency, demand.replicas, machine),
+        _model_nodes("prefill", demand.replicas, prefill_tp, min(pool, most), footprint, machine),
+        _model_nodes("decode", decode_nodes, decode_tp, pool, footprint, machine),
         Role("gateway", 1, 0, _GATEWAY_BYTES, weights + demand.tokens * _CATALOG_TOKEN_BYTES),
     ]
     sizes = (keys, pooled, keys + pooled, weights)
-    return Plan(model.name, dtype, demand.tokens, chunks, *sizes, shards, demand.replicas, roles)
+    return Plan(model.name, dtype, demand.tokens, demand.documents, chunks, *sizes, shards, demand.replicas, roles)
 
 
 def _chunks(demand: Demand, passage_tokens: int, chunk_tokens: int) -> int:
-    """A passage's last chunk is, on average, half empty."""
-    each = demand.document_tokens
-    passages = demand.tokens / each * math.ceil(each / (passage_tokens or each)) if each else 0
+    """Each passage is rounded up to whole chunks, and its last is on average half empty."""
+    each = demand.tokens / demand.documents
+    passages = demand.documents * math.ceil(each / (passage_tokens or each))
     return math.ceil(max(passages, (demand.tokens + passages * (chunk_tokens - 1) / 2) / chunk_tokens))
 
 
-def _memory_nodes(keys: int, rounded: int, pooled: int, replicas: int, machine: Machine) -> tuple[int, Role]:
+def _memory_nodes(
+    keys: int, rounded: int, on_device: int, pooled: int, replicas: int, machine: Machine
+) -> tuple[int, Role]:
     """Keys must fit on the device. Pooled K/V are read from disk, and are fast if the host can cache them.
 
     A CPU holds the keys `rounded` to int8, which it also keeps on disk.
     """
     host_room = _room("host memory", machine.host_bytes - _NODE_BYTES)
     if machine.device_bytes:
-        shards = math.ceil(max(keys / (machine.device_bytes * NodeSettings.memory_fraction), pooled / host_room))
-        device, host, stored = keys, pooled, keys + pooled
+        shards = math.ceil(max(on_device / _usable(machine), pooled / host_room))
+        device, host, stored = on_device, pooled, keys + pooled
     else:
         shards = math.ceil((rounded + pooled) / host_room)
         device, host, stored = 0, rounded + pooled, keys + rounded + pooled
@@ -139,15 +175,33 @@ def _memory_nodes(keys: int, rounded: int, pooled: int, replicas: int, machine: 
     return shards, Role("memory", shards * replicas, device // shards, _NODE_BYTES + host // shards, disk)
 
 
-def _model_nodes(role: str, weights: int, request: int, requests: int, least: int, machine: Machine) -> Role:
-    usable = (machine.device_bytes or 0) * NodeSettings.memory_fraction or machine.host_bytes - _NODE_BYTES
-    where = "device memory" if machine.device_bytes else "host memory"
-    per_node = _room(where, int((usable - weights) * GPU_KV_UTILIZATION) // request)
-    nodes = max(least, math.ceil(requests / per_node))
-    held = weights + math.ceil(math.ceil(requests / nodes) * request / GPU_KV_UTILIZATION)
+def _fit(footprint: _Footprint, tp: int | None, machine: Machine) -> tuple[int, int]:
+    """The devices that a node spans, and the requests that it then has room for."""
+    if not machine.device_bytes:
+        if tp not in (None, 1):
+            raise InvalidArgument("the ranks of a node on CPUs share its memory, so plan it with one")
+        return 1, _room("host memory", footprint.requests_within(_usable(machine), 1))
+    most = footprint.config.kv_heads
+    if tp is None:
+        tp = next((each for each in range(1, most) if footprint.requests_within(_usable(machine), each) > 0), most)
+    if tp > most:
+        raise InvalidArgument(f"a node can't span {tp} devices, since the model has {most} KV heads")
+    return tp, _room("device memory", footprint.requests_within(_usable(machine), tp))
+
+
+def _model_nodes(role: str, nodes: int, tp: int, requests: int, footprint: _Footprint, machine: Machine) -> Role:
+    weights, request = footprint.of_first_rank(tp)
+    held = weights + math.ceil(requests * request / GPU_KV_UTILIZATION)
     # On the way to a device, the weights pass through the host.
-    device, host = (held, weights) if machine.device_bytes else (0, held)
-    return Role(role, nodes, device, _NODE_BYTES + host, weights)
+    device, host = (held, footprint.weights) if machine.device_bytes else (0, held)
+    return Role(role, nodes, device, tp * _NODE_BYTES + host, footprint.weights, tp)
+
+
+def _usable(machine: Machine) -> float:
+    """The bytes that a node may fill: of each device, or without one of the host."""
+    if machine.device_bytes:
+        return machine.device_bytes * NodeSettings.memory_fraction
+    return machine.host_bytes - _NODE_BYTES
 
 
 def _room(where: str, amount: int) -> int:

@@ -1,5 +1,6 @@
 # MSA-4B with a bank of 100M tokens, on GPUs of 80 GB: eight, and up to twenty under load. Never run.
-# `msa plan --tokens 100M` fits the bank on one shard. Two leave room to grow, and halve each scan.
+# From `msa plan --tokens 100M --documents 962k --replicas 2`: the paper's bank has 2.04M chunks, which need two shards.
+# MSA-4B fits one GPU. For a model that doesn't, `msa plan` gives each role's tensorParallel, and `gpus` must equal it.
 model:
   name: EverMind-AI/MSA-4B
   # Replace this with the commit that you have tested.
@@ -16,20 +17,21 @@ gateway:
   resources:
     requests: {cpu: "2", memory: 2Gi}
 
-# Each holds 29 GB of routing keys on its GPU, and 58 GB of pooled K/V in the host's page cache.
+# Each holds 38 GB of routing keys on its GPU, and 75 GB of pooled K/V in the host's page cache.
 memory:
   shards: 2
   replicas: 2
   gpus: 1
-  size: 150Gi
+  size: 200Gi
   requireSpread: true
   resources:
-    requests: {cpu: "4", memory: 72Gi}
+    requests: {cpu: "4", memory: 88Gi}
   tolerations: &gpu
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
 prefill:
   gpus: 1
+  tensorParallel: 1
   autoscaling: {enabled: true}
   resources:
     requests: {cpu: "4", memory: 24Gi}
@@ -37,6 +39,7 @@ prefill:
 
 decode:
   gpus: 1
+  tensorParallel: 1
   autoscaling: {enabled: true}
   resources:
     requests: {cpu: "4", memory: 32Gi}

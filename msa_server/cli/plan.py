@@ -11,7 +11,7 @@ from msa_server.cli.output import plural, print_json, size
 from msa_server.cli.tables import print_table
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.launcher.defaults import CUDA_MODEL
-from msa_server.planning import Demand, Machine, find_architecture, plan_for
+from msa_server.planning import PAPER_DOCUMENT_TOKENS, Demand, Machine, Role, find_architecture, plan_for
 from msa_server.terminal import safe
 
 _TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -33,16 +33,24 @@ def plan(
     replicas: Annotated[int, count("Replicas of each shard, and the fewest prefill and decode nodes.")] = 1,
     concurrency: Annotated[int, count("Requests that decode at once.")] = 32,
     request_tokens: Annotated[int, count("A request's prompt and answer together.")] = 4096,
-    document_tokens: Annotated[int | None, count("A document's mean length. Short ones waste part of a chunk.")] = None,
+    documents: Annotated[str | None, flag("How many documents the bank has, such as 962k.", metavar="N")] = None,
+    document_tokens: Annotated[
+        int | None,
+        count(f"Or their mean length. Default: {PAPER_DOCUMENT_TOKENS}, as in the MSA paper's largest bank."),
+    ] = None,
+    prefill_tp: Annotated[int | None, count("Devices that a prefill node spans. Default: the fewest that fit.")] = None,
+    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
     bank: BankOptions,
     as_json: Json = False,
 ) -> None:
     """Say how much memory and disk, and how many nodes, a model and a bank need."""
-    demand = Demand(_amount(tokens, "--tokens", _TOKEN_UNITS), document_tokens, replicas, concurrency, request_tokens)
+    bank_tokens = _amount(tokens, "--tokens", _TOKEN_UNITS)
+    if not bank_tokens:
+        raise InvalidArgument("--tokens must be 1 or more")
+    bank_documents = _documents(bank_tokens, documents, document_tokens)
+    demand = Demand(bank_tokens, bank_documents, replicas, concurrency, request_tokens, prefill_tp, decode_tp)
     device = _amount(device_memory, "--device-memory", _BYTE_UNITS)
     machine = Machine(device or None, _amount(host_memory, "--host-memory", _BYTE_UNITS))
-    if not demand.tokens:
-        raise InvalidArgument("--tokens must be 1 or more")
     architecture = find_architecture(model, revision)
     settings = BankSettings.defaults(architecture).overridden_by(bank.settings(), architecture)
     result = plan_for(architecture, dtype, settings, demand, machine)
@@ -50,9 +58,8 @@ def plan(
         print_json(asdict(result))
         return
 
-    print(
-        f"{safe(model)} in {result.dtype}, with {plural(result.tokens, 'token')} in {plural(result.chunks, 'chunk')}\n"
-    )
+    counts = f"{plural(result.tokens, 'token')} in {plural(result.documents, 'document')}"
+    print(f"{safe(model)} in {result.dtype}, with {counts} and {plural(result.chunks, 'chunk')}\n")
     parts = {
         "routing keys": result.routing_key_bytes,
         "pooled K/V": result.pooled_kv_bytes,
@@ -60,16 +67,28 @@ def plan(
     }
     print_table(("bank", "size"), [(name, size(amount)) for name, amount in parts.items()])
     print()
-    print_table(
-        ("role", "nodes", "device memory each", "host memory each", "disk each"),
-        [
-            (r.role, r.nodes, size(r.device_bytes) if r.device_bytes else "", size(r.host_bytes), size(r.disk_bytes))
-            for r in result.roles
-        ],
-    )
+    print_table(("role", "nodes", "device memory each", "host memory each", "disk each"), list(map(_row, result.roles)))
     _, prefill, decode, _ = result.roles
     layout = f"--memory {result.shards} --replicas {replicas} --prefill {prefill.nodes} --decode {decode.nodes}"
+    layout += "".join(f" --{role.role}-tp {role.tp}" for role in (prefill, decode) if role.tp > 1)
     print(f"\nThat is {layout}. It is what fits; more nodes are faster.")
+
+
+def _documents(tokens: int, given: str | None, mean_tokens: int | None) -> int:
+    if given is None:
+        return max(1, round(tokens / (mean_tokens or PAPER_DOCUMENT_TOKENS)))
+    if mean_tokens:
+        raise InvalidArgument("give either --documents or --document-tokens")
+    documents = _amount(given, "--documents", _TOKEN_UNITS)
+    if not 1 <= documents <= tokens:
+        raise InvalidArgument("--documents must be between 1 and --tokens")
+    return documents
+
+
+def _row(role: Role) -> tuple[str, int, str, str, str]:
+    device = size(role.device_bytes) if role.device_bytes else ""
+    devices = f"{role.tp} x {device}" if role.tp > 1 else device
+    return role.role, role.nodes, devices, size(role.host_bytes), size(role.disk_bytes)
 
 
 def _amount(text: str, name: str, units: dict[str, int]) -> int:

@@ -1,8 +1,11 @@
 """`msa plan`."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+import yaml
 
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.folder import read_architecture
@@ -22,18 +25,49 @@ def plan(capsys):
     return run
 
 
-def test_msa_4b_at_100m_tokens_is_near_the_papers_figures(plan):
-    result = plan("--tokens=100M", "--json")
+@pytest.mark.parametrize("documents", [(), ("--documents=962k",), ("--document-tokens=104",)])
+def test_the_papers_100m_bank_has_its_real_chunk_count(plan, documents):
+    result = plan("--tokens=100M", *documents, "--json")
+    assert result["chunks"] == pytest.approx(2.04e6, rel=0.01)
+    assert result["routing_key_bytes"] == pytest.approx(75e9, rel=0.01)
+    assert 8e9 < result["weight_bytes"] < 9e9
+
+
+def test_long_documents_come_near_the_papers_figures_for_whole_chunks(plan):
+    flags = ("--tokens", "1e8", "--document-tokens=100000", "--passage-tokens=0")
+    result = plan(*flags, "--json")
     assert result["routing_key_bytes"] == pytest.approx(56e9, rel=0.03)
     assert result["bank_bytes"] == pytest.approx(169e9, rel=0.03)
-    assert 8e9 < result["weight_bytes"] < 9e9
-    assert "57.6 GB" in plan("--tokens", "1e8")
+    assert "57.6 GB" in plan(*flags)
 
 
-@pytest.mark.parametrize(("device", "host", "shards"), [(80, 128, 1), (24, 128, 3), (80, 32, 4), (0, 64, 5)])
+def test_the_charts_100m_values_hold_what_is_planned(plan):
+    values = yaml.safe_load((Path(__file__).parents[2] / "deploy/values/msa-4b-100m.yaml").read_text())
+    result = plan("--tokens=100M", "--json")
+    assert values["memory"]["shards"] == result["shards"]
+    assert int(values["memory"]["size"].removesuffix("Gi")) << 30 >= result["roles"][0]["disk_bytes"]
+    for role in result["roles"]:
+        own = values[role["role"]]
+        assert int(own["resources"]["requests"]["memory"].removesuffix("Gi")) << 30 >= role["host_bytes"]
+        assert own.get("tensorParallel", 1) == role["tp"]
+
+
+def test_a_model_larger_than_one_device_spans_the_fewest_that_hold_it(plan):
+    _, prefill, decode, _ = plan("--tokens=1M", "--device-memory=8GB", "--json")["roles"]
+    assert prefill["tp"] == decode["tp"] == 2
+    assert 4.9e9 < prefill["device_bytes"] == decode["device_bytes"] <= 0.9 * 8e9
+    _, prefill, wider, _ = plan("--tokens=1M", "--device-memory=8GB", "--decode-tp=4", "--json")["roles"]
+    assert (prefill["tp"], wider["tp"]) == (2, 4) and wider["nodes"] < decode["nodes"] / 2
+    assert max(prefill["device_bytes"], wider["device_bytes"]) <= 0.9 * 8e9
+    assert "--prefill-tp 2 --decode-tp 2" in plan("--tokens=1M", "--device-memory=8GB")
+
+
+@pytest.mark.parametrize(
+    ("device", "host", "shards"), [(141, 256, 1), (80, 256, 2), (24, 128, 4), (80, 32, 5), (0, 64, 6)]
+)
 def test_every_node_fits_its_machine_and_the_shards_hold_the_bank(plan, device, host, shards):
     machine = (f"--device-memory={device}GB", f"--host-memory={host}G")
-    result = plan("--tokens=100M", *machine, "--replicas=2", "--concurrency=200", "--json")
+    result = plan("--tokens=100M", *machine, "--replicas=2", "--concurrency=400", "--json")
     memory, _, decode, _ = roles = result["roles"]
     assert (result["shards"], memory["nodes"]) == (shards, 2 * shards) and decode["nodes"] > 2
     assert all(role["device_bytes"] <= device * 0.9e9 and role["host_bytes"] <= host * 1e9 for role in roles)
@@ -66,11 +100,16 @@ def test_a_hub_models_shape_comes_from_its_config(smol):
         ("--tokens=lots", "500k or 100M"),
         ("--tokens=0", "1 or more"),
         ("--device-memory=8 parsecs", "24GB"),
-        ("--device-memory=8GB", "too little device memory"),
+        ("--device-memory=2GB", "too little device memory"),
+        ("--device-memory=8GB --prefill-tp=1", "too little device memory"),
+        ("--decode-tp=9", "8 KV heads"),
+        ("--device-memory=0 --decode-tp=2", "share its memory"),
+        ("--documents=2M", "between 1 and --tokens"),
+        ("--documents=1k --document-tokens=9", "either"),
         ("--host-memory=1GB", "too little host memory"),
         ("--dtype=int4", "int4"),
     ],
 )
 def test_what_cannot_be_planned_is_named(plan, flag, named):
     with pytest.raises(InvalidArgument, match=named):
-        plan("--tokens=1M", flag)
+        plan("--tokens=1M", *re.split(" (?=--)", flag))
