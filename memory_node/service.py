@@ -25,7 +25,6 @@ from msa_core.rpc.services import Stream
 from msa_core.runtime.device import memory_budget, pick_device
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
-from msa_core.transport.staging import download
 from msa_core.transport.tensors import pack, tensor_of, unpack
 
 _UUID = re.compile(r"[0-9a-f]{32}")
@@ -122,7 +121,7 @@ class MemoryNode:
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
         def read(shard: Shard) -> list[node.FetchResponse]:
             found = shard.fetch(request.layer, [(p.number, p.version) for p in request.passages])
-            return pack(node.FetchResponse(numbers=found), download(list(found.values())))
+            return pack(node.FetchResponse(numbers=found), found.values())
 
         for message in await (await self._open(request.bank)).read(read):
             self._stats.fetch_bytes += message.ByteSize()

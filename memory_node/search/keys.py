@@ -36,7 +36,7 @@ class Keys(NamedTuple):
                 scales[strip] = numpy.maximum(numpy.abs(keys).max(1) / 127, numpy.finfo(numpy.float32).tiny)
                 steps = keys / scales[strip][:, None]
                 codes[*strip, :width] = whole = numpy.rint(steps)
-                errors[strip] = scales[strip] * (_lengths(steps - whole) + _slack(padded(width)) * _lengths(whole))
+                errors[strip] = scales[strip] * (_lengths(steps - whole) + slack(padded(width)) * _lengths(whole))
         return cls(*map(torch.from_numpy, (codes, scales, errors)))
 
     def part(self, *index: int | slice | Tensor) -> Self:
@@ -51,7 +51,7 @@ def padded(width: int) -> int:
     return width + -width % WIDTH_MULTIPLE
 
 
-def _slack(width: int) -> float:
+def slack(width: int) -> float:
     """For the kernel's rounding of the query to this many steps (product.h), and for the arithmetic's own."""
     steps = min(32767, 2**31 // (16 * width))
     return math.sqrt(width) / (2 * steps) + 1e-4

@@ -24,14 +24,15 @@ class Query:
 
 
 class Probe:
-    """A query on the device."""
+    """A query as the kernels take it, wherever its vectors are."""
 
-    def __init__(self, query: Query, device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, query: Query, dtype: torch.dtype = torch.float32) -> None:
         self.query = query
-        self.vectors = query.vectors.to(device, dtype)
+        self.vectors = query.vectors.to(dtype)
         # The mean over heads is then part of one product, of each of `rows` with a whole key.
         self.folded = query.reductions.head == "mean"
-        self.rows = self.vectors.sum(1).flatten(1) if self.folded else self.vectors.flatten(0, 1).flatten(1)
+        has_groups_to_sum = self.folded and self.vectors.shape[1] > 1
+        self.rows = (self.vectors.sum(1) if has_groups_to_sum else self.vectors.flatten(0, 1)).flatten(1)
         self.mean_of_tokens = query.reductions.query == "mean"
         self.mean_of_chunks = query.reductions.chunk == "mean"
 

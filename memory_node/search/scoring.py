@@ -1,7 +1,6 @@
-"""Scores passages against queries, by whichever kernel suits them. All take the keys once for the whole batch."""
+"""Scores passages on the host, by whichever kernel suits the queries. Each reads the keys once for the whole batch."""
 
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy
@@ -16,7 +15,7 @@ from msa_core.kernels.library import address, kernels
 
 # The most elements in any temporary. On a CPU a strip should stay in cache; a GPU wants few calls.
 _CPU_ELEMENTS = 1 << 19
-_ACCELERATOR_ELEMENTS = 1 << 26
+_ACCELERATOR_ELEMENTS = 1 << 24
 
 
 def score_passages(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> list[Tensor]:
@@ -25,15 +24,16 @@ def score_passages(keys: Keys, owners: Tensor, passages: int, probes: Sequence[P
     `keys` are one layer's. `owners` is int32, gives each chunk's passage, and rises from 0 without gaps.
     """
     scores: dict[Probe, Tensor] = {}
-    if (fused := _fused_kernel(keys)) and (folded := [probe for probe in probes if probe.folded]):
-        scores.update(zip(folded, fused(keys, owners, passages, folded), strict=True))
+    folded = [probe for probe in probes if probe.folded]
+    if folded and keys.values.dtype == torch.int8 and kernels():
+        scores.update(zip(folded, compiled(keys, owners, passages, folded), strict=True))
     if rest := [probe for probe in probes if probe not in scores]:
         scores.update(zip(rest, in_pytorch(keys, owners, passages, rest), strict=True))
     return [scores[probe] for probe in probes]
 
 
 def score_chosen(keys: Keys, chosen: numpy.ndarray, owners: numpy.ndarray, probe: Probe) -> numpy.ndarray:
-    """The same on a CPU for some of the chunks, whose `owners` these are."""
+    """The same for some of the chunks, whose `owners` these are."""
     if keys.values.dtype == torch.int8 and kernels():
         return _compiled(keys, chosen, owners, [probe])[0]  # type: ignore[no-any-return]
     few = keys.part(torch.from_numpy(chosen))
@@ -44,20 +44,26 @@ def score_stored(stored: Sequence[Tensor], probe: Probe) -> list[float]:
     """A few passages, each [chunks, heads, head size]. A probe in float64 makes equal ones tie wherever they stand."""
     sizes = numpy.array([keys.shape[0] for keys in stored])
     rows = torch.cat(list(stored)).to(probe.rows.dtype)
-    by_chunk, starts = _score_chunks(rows.flatten(1), probe).numpy(), sizes.cumsum() - sizes
+    by_chunk, starts = _score_rows(rows.flatten(1), probe).numpy(), sizes.cumsum() - sizes
     reduced = (numpy.add if probe.mean_of_chunks else numpy.maximum).reduceat(by_chunk, starts)
     return list((reduced / sizes if probe.mean_of_chunks else reduced).astype(numpy.float32).tolist())
 
 
-def in_pytorch(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
-    chunks, width = keys.values.shape
+def score_chunks(values: Tensor, probes: Sequence[Probe]) -> Tensor:
+    """[probes, chunks], before any scale. It runs on any device, without waiting for it."""
+    chunks, width = values.shape
     per_chunk = max(width, *(len(p.rows) * (1 if p.folded else p.vectors.shape[2]) for p in probes))
-    strip = max(1, (_CPU_ELEMENTS if owners.is_cpu else _ACCELERATOR_ELEMENTS) // per_chunk)
+    strip = max(1, (_CPU_ELEMENTS if values.is_cpu else _ACCELERATOR_ELEMENTS) // per_chunk)
     by_chunk = probes[0].rows.new_empty(len(probes), chunks)
     for start in range(0, chunks, strip):
-        rows = keys.values[start : start + strip, : probes[0].rows.shape[1]].to(by_chunk.dtype)
+        rows = values[start : start + strip, : probes[0].rows.shape[1]].to(by_chunk.dtype)
         for probe, out in zip(probes, by_chunk, strict=True):
-            out[start : start + strip] = _score_chunks(rows, probe)
+            out[start : start + strip] = _score_rows(rows, probe)
+    return by_chunk
+
+
+def in_pytorch(keys: Keys, owners: Tensor, passages: int, probes: Sequence[Probe]) -> Tensor:
+    by_chunk = score_chunks(keys.values, probes)
     scores, index = by_chunk.new_zeros(len(probes), passages), owners.long()
     for probe, own, out in zip(probes, by_chunk, scores, strict=True):
         bounds = own.mul_(keys.scales).add_(keys.errors, alpha=probe.reach)
@@ -84,15 +90,7 @@ def _compiled(
     return scores
 
 
-def _fused_kernel(keys: Keys) -> Callable[[Keys, Tensor, int, Sequence[Probe]], Tensor] | None:
-    if keys.values.is_cuda and torch.cuda.get_device_capability(keys.values.device) >= (8, 0) and find_spec("triton"):
-        from memory_node.search.triton_scan import in_triton
-
-        return in_triton
-    return compiled if keys.values.is_cpu and keys.values.dtype == torch.int8 and kernels() else None
-
-
-def _score_chunks(rows: Tensor, probe: Probe) -> Tensor:
+def _score_rows(rows: Tensor, probe: Probe) -> Tensor:
     tokens, group, heads, _ = probe.vectors.shape
     if probe.folded:
         by_token = functional.linear(rows, probe.rows)

@@ -1,36 +1,40 @@
-"""Whole passages' keys in arrays of fixed capacity, with the versions at which each is visible."""
+"""Whole passages' keys on the host, in arrays of fixed capacity, with the versions at which each is visible."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy
 import torch
 from torch import Tensor
 
 from memory_node.search import sign_index
+from memory_node.search.candidates import Candidates
 from memory_node.search.keys import Keys
+from memory_node.search.passages import NEVER, Passages, mark_removed
 from memory_node.search.query import Probe, Query
 from memory_node.search.scoring import score_chosen, score_passages
 from memory_node.search.sign_index import SignIndex, mask_of
 from msa_core.runtime import pages
 
-NEVER = 2**63 - 1
+TILE_CHUNKS = 1 << 19
+_TILE_BYTES = 1 << 29
 # With fewer for each token and hit, the index would shortlist much of the tile.
 _CHUNKS_PER_HIT = 128
+# An indexed tile may hold this many however large its keys, so that the index serves 64 tokens at a top-k of 16.
+_INDEXED_CHUNKS = 64 * 16 * _CHUNKS_PER_HIT
+_CPU = torch.device("cpu")
 
 
-class Candidates(NamedTuple):
-    """Passages, and bounds on their scores."""
+class TileLimit(NamedTuple):
+    """How large a tile may become. It is copied to be purged, and a pass holds a score for each chunk and query."""
 
-    numbers: numpy.ndarray
-    bounds: numpy.ndarray
+    chunks: int = TILE_CHUNKS
+    indexed: bool = False
 
-    def merged(self, other: Self, depth: int) -> Self:
-        """The highest of both, in order."""
-        numbers, bounds = map(numpy.concatenate, zip(self, other, strict=True))
-        order = numpy.argsort(-bounds)[:depth]
-        return type(self)(numbers[order], bounds[order])
+    def chunks_of(self, keys: Keys) -> int:
+        by_bytes = max(1, _TILE_BYTES // keys.values[:, :1].nbytes)
+        return min(self.chunks, max(by_bytes, _INDEXED_CHUNKS) if self.indexed else by_bytes)
 
 
 @dataclass
@@ -44,13 +48,13 @@ class _View:
 
 
 class Tile:
-    def __init__(self, like: Keys, capacity: int, device: torch.device, indexed: bool) -> None:
+    def __init__(self, like: Keys, capacity: int, indexed: bool) -> None:
         self.capacity = capacity
         self.chunks = self.passages = 0
-        self._keys = Keys(*(pages.empty((len(t), capacity, *t.shape[2:]), t.dtype, device) for t in like))
-        self._owners = torch.empty(capacity, dtype=torch.int32, device=device)
+        self._keys = Keys(*(pages.empty((len(t), capacity, *t.shape[2:]), t.dtype, _CPU) for t in like))
+        self._owners = torch.empty(capacity, dtype=torch.int32)
         # For each passage: its number, and the versions at which it was added and removed.
-        self._rows = torch.empty(3, capacity, dtype=torch.int64, device=device)
+        self._rows = torch.empty(3, capacity, dtype=torch.int64)
         self._indexed = indexed
         self._index: SignIndex | None = None
         # Of its last change. All later ones see the same.
@@ -69,15 +73,15 @@ class Tile:
     def owners(self) -> Tensor:
         return self._owners[: self.chunks]
 
-    def append(self, keys: Keys, rows: Tensor, sizes: Tensor) -> None:
-        """`sizes` are the passages' chunks."""
-        new = slice(self.chunks, self.chunks + keys.values.shape[1])
-        for own, given in zip(self._keys, keys, strict=True):
+    def append(self, passages: Passages) -> None:
+        new = slice(self.chunks, self.chunks + passages.chunks)
+        for own, given in zip(self._keys, passages.keys, strict=True):
             own[:, new] = given
-        self._owners[new] = torch.repeat_interleave(sizes) + self.passages
-        self._rows[:, self.passages : self.passages + len(sizes)] = rows
-        self.chunks, self.passages = new.stop, self.passages + len(sizes)
-        self._changed(rows[1:])
+        self._owners[new] = torch.repeat_interleave(passages.sizes) + self.passages
+        self._rows[:, self.passages : self.passages + len(passages)] = passages.rows
+        self.chunks = new.stop
+        self.passages += len(passages)
+        self._changed(passages.rows[1:])
         if self._index:
             self._index.extend(self.keys)
         elif self._indexed and self.chunks >= sign_index.MIN_CHUNKS:
@@ -85,18 +89,16 @@ class Tile:
 
     def remove(self, numbers: Tensor, versions: Tensor) -> None:
         """`numbers` are in order."""
-        own, added, removed = self.rows
-        place = torch.searchsorted(numbers, own).clamp(max=len(numbers) - 1)
-        ended = (numbers[place] == own) & (added < versions[place]) & (removed == NEVER)
-        if ended.any():
-            removed[ended] = versions[place][ended]
-            self._changed(removed[ended])
+        written = mark_removed(self.rows, numbers, versions)
+        if len(written):
+            self._changed(written)
 
     def copy(self, capacity: int, kept: Tensor | None = None) -> "Tile":
         """Of the passages that are `kept`, or of all."""
-        tile = Tile(self._keys, capacity, self._owners.device, self._indexed)
+        tile = Tile(self._keys, capacity, self._indexed)
         passages, chunks = (slice(None), slice(None)) if kept is None else (kept, kept[self.owners])
-        tile.append(self.keys.part(slice(None), chunks), self.rows[:, passages], self.owners.bincount()[passages])
+        keys = self.keys.part(slice(None), chunks)
+        tile.append(Passages(keys, self.rows[:, passages], self.owners.bincount()[passages]))
         return tile
 
     def search(self, layer: int, depths: Mapping[Probe, int]) -> dict[Probe, Candidates]:
@@ -114,7 +116,7 @@ class Tile:
         for (probe, hidden), bounds in zip(scanned.items(), scores, strict=True):
             visible = bounds if hidden is None else bounds.masked_fill_(hidden, -torch.inf)
             top = visible.topk(min(depths[probe], self.passages), sorted=False)
-            found[probe] = Candidates(self.rows[0][top.indices].cpu().numpy(), top.values.cpu().numpy())
+            found[probe] = Candidates(self.rows[0][top.indices].numpy(), top.values.numpy())
         return found
 
     def _through_index(self, layer: int, keys: Keys, probe: Probe, view: _View) -> Candidates | None:
@@ -138,7 +140,7 @@ class Tile:
             numbers, added, removed = self.rows
             hidden = (added > query.version) | (removed <= query.version)
             if query.allowed is not None:  # The zero at the end stands for every later number.
-                bits = torch.frombuffer(bytearray(query.allowed) + b"\0", dtype=torch.uint8).to(numbers.device)
+                bits = torch.frombuffer(bytearray(query.allowed) + b"\0", dtype=torch.uint8)
                 hidden |= bits[(numbers >> 3).clamp(max=len(bits) - 1)] >> (numbers & 7) & 1 == 0
             self._view = _View(key, hidden if hidden.any() else None)
         return self._view

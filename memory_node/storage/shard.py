@@ -5,19 +5,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+import numpy
+import torch
 from torch import Tensor
 
 from memory_node.search.changes import Addition, Removal
 from memory_node.search.key_table import KeyTable
 from memory_node.search.keys import Keys
+from memory_node.search.passages import NEVER
 from memory_node.search.query import Query
-from memory_node.search.tile import NEVER
 from memory_node.storage.placement import Placement, PooledKV
 from memory_node.storage.segment import Segment
 from memory_node.storage.stored import Rows, Stored
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.routing import Hit
+from msa_core.transport.staging import Download
 
 
 @dataclass(eq=False)
@@ -60,7 +63,9 @@ class Shard:
         self._key_shape: tuple[int, ...] = ()
         self._form: object = None
         self._stays: dict[int, list[Stay]] = {}
-        self._keys = KeyTable(placement.device, partial(_stored_keys, self._stays), placement.indexed)
+        read = partial(_stored_keys, self._stays)
+        self._keys = KeyTable(placement.device, read, placement.indexed, budget=placement.budget)
+        self._released = False
 
     def require_fingerprint(self, fingerprint: Fingerprint) -> None:
         if self._fingerprint:
@@ -72,10 +77,10 @@ class Shard:
             raise InvalidArgument(f"the passages differ in layers, shape or precision from those of {self._name}")
 
     def apply(self, stored: Stored, keys: Keys | None) -> None:
+        """It can't fail for lack of device memory: what doesn't fit stays on the host."""
         segment = stored.segment
         if segment.keys is not None and keys is not None:
             self.layers, self._key_shape, self._form = segment.layers, segment.keys.shape[2:], _form(segment)
-            self._placement.make_room_for_keys(keys.values.nbytes)
             self._keys.add(segment.additions, keys)
         self.parts.append(self._index(stored, [NEVER] * len(segment.additions)))
         self.chunks += sum(addition.chunks for addition in segment.additions)
@@ -92,17 +97,18 @@ class Shard:
             others = [other for other in self._stays.pop(stay.addition.number) if other is not stay]
             if others:
                 self._stays[stay.addition.number] = others
-        key_bytes = self._keys.nbytes
+        self._placement.release({part.pooled for part in old if part.pooled})
         self._keys.purge(merged.segment.oldest)
         self._oldest = max(self._oldest, merged.segment.oldest)
-        self._placement.release(key_bytes - self._keys.nbytes, {part.pooled for part in old if part.pooled})
         removed = [stay.removed for part in old for stay in part.stays if stay.removed > horizon]
         self.parts[span] = [self._index(merged, removed)]
         _unlink(old)
 
     def release(self) -> None:
-        """Returns its share of the device's budget."""
-        self._placement.release(self._keys.nbytes, {part.pooled for part in self.parts if part.pooled})
+        """Returns its share of the device's budget. Reads that were waiting for the worker are then refused."""
+        self._released = True
+        self._keys.release()
+        self._placement.release({part.pooled for part in self.parts if part.pooled})
         _unlink(self.parts)
 
     def stays_of(self, number: int) -> Sequence[Stay]:
@@ -111,11 +117,11 @@ class Shard:
     def require_answerable(self, queries: Sequence[Query]) -> None:
         for query in queries:
             self._require_version(query.version)
-            if query.top_k < 1 or query.vectors.dim() != 4:
-                raise InvalidArgument("a query needs a positive top-k and four dimensions")
+            if query.top_k < 1 or query.vectors.dim() != 4 or not query.vectors.numel():
+                raise InvalidArgument("a query needs a positive top-k and four dimensions, none of them empty")
             if self.layers and query.vectors.shape[2:] != self._key_shape:
                 raise InvalidArgument(f"a query of shape {list(query.vectors.shape)} doesn't fit {self._name}")
-            if not query.vectors.is_floating_point() or not query.vectors.isfinite().all():
+            if not query.vectors.is_floating_point() or not numpy.isfinite(query.vectors.float().numpy()).all():
                 raise InvalidArgument("a query must be finite floating-point numbers")
 
     def score(self, layer: int, queries: Sequence[Query]) -> list[list[Hit]]:
@@ -123,18 +129,17 @@ class Shard:
         return self._keys.search(self._index_of(layer), queries)
 
     def fetch(self, layer: int, wanted: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
-        """The pooled K/V of each (number, version) that is here."""
-        index, on_device, on_disk = self._index_of(layer), {}, {}
+        """The pooled K/V of each (number, version) that is here, on the host."""
+        index = self._index_of(layer)
+        stays: dict[int, Stay] = {}
         for number, version in wanted:
             self._require_version(version)
             for stay in self.stays_of(number):
-                if not (pooled := stay.part.pooled) or not stay.addition.version <= version < stay.removed:
-                    continue
-                if pooled.on_device is None:
-                    on_disk[number] = stay
-                else:
-                    on_device[number] = pooled.on_device[index, stay.start : stay.start + stay.addition.chunks]
-        return on_device | dict(zip(on_disk, _read(on_disk.values(), "kv", index), strict=True))
+                if stay.part.pooled and stay.addition.version <= version < stay.removed:
+                    stays[number] = stay
+        found = _from_device(stays, index)
+        on_disk = {number: stay for number, stay in stays.items() if number not in found}
+        return found | dict(zip(on_disk, _read(on_disk.values(), "kv", index), strict=True))
 
     def _index(self, stored: Stored, removed: Iterable[int]) -> Part:
         kv = stored.segment.kv
@@ -161,6 +166,8 @@ class Shard:
         return self.layers.index(layer) if self.layers else 0
 
     def _require_version(self, version: int) -> None:
+        if self._released:
+            raise Unavailable(f"{self._name} has unloaded the bank since this request came; send it again")
         if version > self.position:
             raise Unavailable(f"{self._name} is catching up: it has version {self.position} of {version}")
         if version < self._oldest:
@@ -169,6 +176,22 @@ class Shard:
 
 def _stored_keys(stays: dict[int, list[Stay]], layer: int, numbers: Sequence[int]) -> list[Tensor]:
     return _read([stays[number][0] for number in numbers], "keys", layer)
+
+
+def _from_device(stays: dict[int, Stay], layer: int) -> dict[int, Tensor]:
+    """The pooled K/V of those that have a copy on the device, which come down together."""
+    parts = {
+        number: stay.part.pooled.on_device[layer, stay.start : stay.start + stay.addition.chunks]
+        for number, stay in stays.items()
+        if stay.part.pooled and stay.part.pooled.on_device is not None
+    }
+    if not any(part.is_cuda for part in parts.values()):
+        return parts
+    try:
+        [joined] = Download([torch.cat(list(parts.values()))]).wait()
+    except torch.OutOfMemoryError:
+        return {}  # Their files have them too.
+    return dict(zip(parts, joined.split([len(part) for part in parts.values()]), strict=True))
 
 
 def _read(stays: Iterable[Stay], name: Literal["keys", "kv"], layer: int) -> list[Tensor]:

@@ -36,7 +36,7 @@ def test_int8_keys_bound_every_score_from_above_and_closely(build, width):
     keys, owners = Keys.rounded(stored).part(0), torch.arange(203, dtype=torch.int32)
     errors = stored[0, :, 0] - keys.values[:, :width] * keys.scales[:, None]
     rows = torch.cat([errors[100:110], torch.randn(3, width), torch.ones(1, width), torch.randn(1, width) ** 9])
-    probes = [Probe(Query(row.view(1, 1, 1, -1), 1, 1, Reductions()), torch.device("cpu")) for row in rows]
+    probes = [Probe(Query(row.view(1, 1, 1, -1), 1, 1, Reductions())) for row in rows]
     excess = torch.stack(score_passages(keys, owners, 203, probes)) - rows.double() @ stored[0, :, 0].double().T
     assert (excess >= 0).all() and (excess <= 2 * rows.norm(dim=1)[:, None] * keys.errors + 1e-30).all()
 
@@ -65,6 +65,7 @@ def test_queries_share_a_pass_and_keep_their_own_versions_and_filters(monkeypatc
     assert table.search(0, queries) == alone and passes == [len(queries)]
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @given(
     passages=st.lists(st.tuples(st.lists(st.integers(-2, 2), min_size=1, max_size=5), st.booleans()), max_size=30),
     shards=st.integers(1, 4),
@@ -73,9 +74,11 @@ def test_queries_share_a_pass_and_keep_their_own_versions_and_filters(monkeypatc
     rounded=st.booleans(),
     purged=st.booleans(),
 )
-def test_top_k_of_any_version_is_the_same_however_it_is_sharded(passages, shards, top_k, version, rounded, purged):
+def test_top_k_of_any_version_is_the_same_however_it_is_sharded(
+    device, passages, shards, top_k, version, rounded, purged
+):
     """Small whole scores, so that ties are common. Passage n arrives at version n + 1, and may go at n + 31."""
-    tables = [Table(rounded, tile_chunks=8) for _ in range(shards)]
+    tables = [Table(rounded, device, tile_chunks=8) for _ in range(shards)]
     for n, (keys, _) in reversed(list(enumerate(passages))):
         tables[n % shards].put([torch.tensor(keys).float().view(-1, 1, 1)], n, n + 1)
     if removals := [Removal(n, n + 31) for n, (_, removed) in enumerate(passages) if removed]:

@@ -1,7 +1,5 @@
 import asyncio
-import contextlib
 import threading
-import uuid
 
 import pytest
 import torch
@@ -9,28 +7,14 @@ import torch
 from memory_node.service import MemoryNode
 from memory_node.storage import segment as segment_module
 from memory_node.storage import sidecar, stored
-from memory_node.storage.placement import Placement
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
-from msa_core.rpc.peers import Peers
 from msa_core.runtime.tasks import stream_of
-from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 from msa_core.transport.tensors import pack, unpack
 from tests.support.cluster import eventually
+from tests.support.memory import BANK, opened
 from tests.support.segments import DAMAGES, segments
-
-BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights="w", dtype="float32"), pooled_kv=True)
-
-
-@contextlib.asynccontextmanager
-async def opened(folder, **settings):
-    with contextlib.closing(Worker()) as worker:
-        memory = MemoryNode(folder, 0, NodeSettings(**{"device": "cpu"} | settings), Peers(), worker)
-        try:
-            yield memory
-        finally:
-            await memory.close()
 
 
 async def append(memory, number, removals=(), bank=BANK, width=4):
@@ -180,13 +164,3 @@ async def test_what_does_not_belong_is_refused_before_it_is_written(tmp_path):
         with pytest.raises(Unavailable, match="another process"):
             MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None, None)
     assert len(list(tmp_path.rglob("*.segment"))) == 1
-
-
-def test_auto_placement_fills_the_device_and_gives_way_to_keys():
-    placement, kv = Placement(NodeSettings(), torch.device("cpu"), budget=1000), torch.zeros(100)
-    placed = [placement.place(kv) for _ in range(3)]
-    assert [pooled.on_device is not None for pooled in placed] == [True, True, False]
-    placement.make_room_for_keys(500)
-    assert [pooled.on_device is not None for pooled in placed] == [True, False, False]
-    placement.release(500, set(placed))
-    assert [placement.place(kv).on_device is not None for _ in range(3)] == [True, True, False]
