@@ -6,7 +6,7 @@ PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
 # Where .ci/run puts buf.
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
-.PHONY: demo test test-long lint format proto
+.PHONY: demo test test-long test-stand-in test-gpu lint format proto
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,13 @@ test: .venv/installed-dev
 
 test-long: .venv/installed-triton
 	$(BIN)/pytest --numprocesses=2 -m long
+
+test-stand-in: .venv/installed-dev
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m gpu --stand-in
+
+# It installs nothing, and uses whichever Python is active.
+test-gpu:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m gpu --require-gpu --durations=10
 
 lint: .venv/installed-dev $(PROTOC)/installed
 	$(BIN)/ruff check .

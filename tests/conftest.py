@@ -12,9 +12,9 @@ from msa_core.kernels.library import kernels, usable_builds
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.upkeep import keeper
 from prefill_node.encoding import ingest
+from tests import stand_in
 from tests.support import tiny
 from tests.support.cluster import start_cluster
-from tests.support.postgres import find_programs, running_postgres
 from tests.support.web import http_client, serving_http
 
 settings.register_profile(
@@ -23,9 +23,47 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run the `gpu` and `stand_in` tests on a stand-in device")
+    parser.addoption("--require-gpu", action="store_true", help="fail without a CUDA device, rather than skip")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError(f"torch {torch.__version__} finds no CUDA device; `msa doctor` says why")
+    if config.getoption("--stand-in"):
+        stand_in.install()
+        stand_in.install_in_children()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A GPU machine needn't have the packages that only other tests import, such as Playwright."""
+    report = yield
+    lacks_package = report.failed and "ModuleNotFoundError" in report.longreprtext
+    if lacks_package and collector.config.getoption("--require-gpu") and collector.path.is_file():
+        source = collector.path.read_text()
+        if "mark.gpu" not in source and "mark.real_gpu" not in source:
+            report.outcome = "skipped"
+            report.longrepr = (str(collector.path), 0, report.longreprtext.splitlines()[-1])
+    return report
+
+
+def pytest_runtest_teardown():
+    if stand_in.is_installed():
+        stand_in.reset()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("stand_in") or item.get_closest_marker("real_gpu"):
+            item.add_marker(pytest.mark.gpu)
+        if item.get_closest_marker("stand_in"):
+            item.add_marker(pytest.mark.skipif(not stand_in.is_installed(), reason="needs --stand-in"))
+        elif item.get_closest_marker("real_gpu") and stand_in.is_installed():
+            item.add_marker(pytest.mark.skip(reason="needs more of a GPU than the stand-in has"))
+        elif item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it, and so would its children.
     gc.freeze()  # So that collections needn't walk the modules.
@@ -83,6 +121,8 @@ async def loaded(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def postgres():
+    from tests.support.postgres import find_programs, running_postgres  # A GPU machine needn't have psycopg.
+
     if not (programs := find_programs()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL's server isn't installed")
     with running_postgres(programs) as server:

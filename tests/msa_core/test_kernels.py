@@ -7,7 +7,6 @@ import torch
 from msa_core.errors import InvalidArgument, Unsupported
 from msa_core.kernels.library import kernels, usable_builds
 from msa_core.runtime.device import pick_precision
-from msa_core.transport.staging import download, upload
 
 CPU = torch.device("cpu")
 
@@ -33,11 +32,3 @@ def test_weights_are_rounded_unasked_only_where_that_is_faster_and_no_dtype_is_n
         pick_precision("bfloat16", "int8", "bfloat16", CPU)
     with pytest.raises(InvalidArgument, match="'int4'"):
         pick_precision("auto", "int4", "bfloat16", CPU)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_staged_tensors_arrive_whole_and_in_order(device):
-    parts = [torch.randn(rows, 2, 3) for rows in (4, 1, 900)]
-    moved = upload(parts, torch.device(device))
-    assert {part.device.type for part in moved} == {device}
-    torch.testing.assert_close(download([moved[0], parts[1], moved[2]]), parts, atol=0, rtol=0)

@@ -36,7 +36,7 @@ def test_the_ranks_parts_make_the_whole_and_the_first_is_the_largest(count, degr
         pytest.param((1, 2), "cpu", marks=pytest.mark.long),
         pytest.param((2, 1), "cpu", marks=pytest.mark.long),
         pytest.param((2, 2), "cpu", marks=pytest.mark.long),
-        pytest.param((2, 2), "cuda", marks=pytest.mark.gpu),
+        pytest.param((2, 2), "cuda", marks=pytest.mark.real_gpu),
     ],
     ids=str,
 )

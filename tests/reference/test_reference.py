@@ -22,7 +22,8 @@ LAYOUTS = [
     pytest.param((Layout(), 1, "cpu"), id="embedded"),
     pytest.param((Layout(embedded=False), 1, "cpu"), id="processes-1-shard", marks=pytest.mark.long),
     pytest.param((Layout(embedded=False), 3, "cpu"), id="processes-3-shards", marks=pytest.mark.long),
-    pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda", marks=pytest.mark.gpu),
+    pytest.param((Layout(), 1, "cuda"), id="cuda-embedded", marks=pytest.mark.gpu),
+    pytest.param((Layout(embedded=False), 3, "cuda"), id="cuda-processes-3-shards", marks=pytest.mark.gpu),
 ]
 
 
