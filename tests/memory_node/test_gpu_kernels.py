@@ -6,6 +6,7 @@ import sys
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.support import routing_kernels
 
@@ -27,3 +28,9 @@ def test_they_equal_their_oracles_in_the_interpreter():
 @pytest.mark.parametrize("architecture", ["80", "90", "100"])
 def test_they_compile_to_tensor_core_code_once_for_all_sizes(architecture, tmp_path):
     run(architecture, TRITON_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.bfloat16])
+def test_they_equal_their_oracles_on_a_gpu(dtype):
+    routing_kernels.assert_kernels_equal_oracles("cuda", dtype, 160)

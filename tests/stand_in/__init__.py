@@ -50,7 +50,6 @@ def install():
     cuda_api.replace_in_torch()
     _register_kernels()
     after_import("msa_core.kernels.ops", _claim_triton)
-    after_import("memory_node.search.scoring", _hide_triton)
 
 
 def install_in_children():
@@ -83,8 +82,3 @@ def _register_kernels():
 def _claim_triton(ops):
     """The product then calls its `msa` operators, and the stand-in runs their CPU implementations."""
     ops.has_triton = lambda device: device.type == "cuda"
-
-
-def _hide_triton(scoring):
-    """The memory node's scan launches Triton outside any operator."""
-    scoring.find_spec = lambda name: None
