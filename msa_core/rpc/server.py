@@ -24,6 +24,7 @@ from msa_core.errors import (
 )
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
 from msa_core.rpc.tls import Tls
+from msa_core.runtime.watchdog import Watchdog
 from msa_core.telemetry import tracing
 
 # The secret that the current call came with, if any.
@@ -125,9 +126,7 @@ def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
             return await function(request)
         # Closing the generator here, not whenever it is collected, frees what it holds at once.
         async with contextlib.aclosing(function(request)) as responses:
-            async for response in responses:
-                if not await _write(context, response):
-                    break
+            await _write_all(context, responses)
         return None
 
     async def handle(request: Any, context: Context) -> Any:
@@ -151,16 +150,24 @@ def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
     )
 
 
-async def _write(context: Context, response: Any) -> bool:
-    """False if the caller has gone."""
+async def _write_all(context: Context, responses: AsyncIterator[Any]) -> None:
+    """Until they end or the caller has gone."""
+    stalled = asyncio.timeout(None)
+    watchdog = Watchdog(STALLED_READER_SECONDS, lambda: stalled.reschedule(0))
     try:
-        async with asyncio.timeout(STALLED_READER_SECONDS):
-            await context.write(response)
-    except grpc.aio.BaseError:
-        return False
+        async with stalled:
+            async for response in responses:
+                try:
+                    with watchdog:
+                        await context.write(response)
+                except grpc.aio.BaseError:
+                    return
     except TimeoutError:
+        if not stalled.expired():
+            raise
         raise DeadlineExceeded(f"the caller read nothing for {STALLED_READER_SECONDS:g} s") from None
-    return True
+    finally:
+        watchdog.close()
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class GatewayOptions:
     stage_seconds: Annotated[float, flag("The longest wait for routing, or for a token.", min=0.001)] = (
         GatewaySettings.stage_seconds
     )
-    stream_tokens: Annotated[int, flag("Tokens per streamed message: more cost less CPU.", min=1, max=1024)] = (
+    stream_tokens: Annotated[int, flag("Fewest tokens per streamed event: more cost less CPU.", min=1, max=1024)] = (
         GatewaySettings.stream_tokens
     )
     admin_key: Annotated[

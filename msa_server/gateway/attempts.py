@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from msa_core.errors import Abandoned, DeadlineExceeded, Exhausted, MsaError, Unavailable
 from msa_core.proto import node
+from msa_core.runtime.watchdog import Watchdog
 from msa_server.gateway.affinity import Affinity
 from msa_server.gateway.cluster import Cluster
 from msa_server.gateway.member import Member
@@ -65,4 +66,11 @@ class Attempts:
             async with asyncio.timeout(self._settings.stage_seconds):
                 yield
         except TimeoutError:
-            raise DeadlineExceeded(f"{what} took more than {self._settings.stage_seconds:g} s") from None
+            raise self._too_long(what) from None
+
+    def watchdog(self, what: str, fail: Callable[[Exception], None]) -> Watchdog:
+        """As `stage`, for one that comes too often to have a timer each time."""
+        return Watchdog(self._settings.stage_seconds, lambda: fail(self._too_long(what)))
+
+    def _too_long(self, what: str) -> DeadlineExceeded:
+        return DeadlineExceeded(f"{what} took more than {self._settings.stage_seconds:g} s")

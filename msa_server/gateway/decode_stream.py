@@ -11,14 +11,14 @@ from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.runtime.tasks import running
 from msa_server.gateway.feeds import Feed, Feeds
-from msa_server.gateway.inbox import Inbox
+from msa_server.gateway.inbox import Inbox, TokenBatch
 from msa_server.gateway.member import Member
 
 
 class DecodeStream:
-    def __init__(self, member: Member) -> None:
+    def __init__(self, member: Member, inbox: Inbox) -> None:
         self.member = member
-        self._inbox = Inbox()
+        self._inbox = inbox
         self._commands: asyncio.Queue[node.GenerateRequest | None] = asyncio.Queue()
         self._ended = asyncio.Event()
 
@@ -26,27 +26,33 @@ class DecodeStream:
     @contextlib.asynccontextmanager
     async def open(cls, member: Member, feeds: Feeds, start: node.Start) -> AsyncIterator["DecodeStream"]:
         """Leaving the block cancels the call, if it is still going."""
-        stream = cls(member)
+        inbox = Inbox()
+        stream = cls(member, inbox)
         feed = feeds.of(member.address)
         try:
-            async with feed.receiving(stream._inbox) as number:
+            async with feed.receiving(inbox) as number:
                 start.feed = feed.name
                 start.number = number
                 stream._commands.put_nowait(node.GenerateRequest(start=start))
                 async with running(stream._watch(feed)):
                     yield stream
         finally:
-            stream._inbox.discard()
+            inbox.discard()
 
     async def next(self) -> node.Event:
         await self._inbox.wait()
         item = self._inbox.items.popleft()
         return node.Event(token=node.Token(id=item)) if isinstance(item, int) else item
 
-    async def tokens(self, least: int) -> list[node.Token]:
-        """All that have arrived, once there are `least` or the last has come."""
-        await self._inbox.wait(least)
-        return [(await self.next()).token for _ in range(len(self._inbox.items))]
+    async def wait(self, tokens: int) -> None:
+        """Until so many have arrived, or the last."""
+        await self._inbox.wait(tokens)
+
+    def take_tokens(self, most: int | None = None) -> TokenBatch:
+        return self._inbox.take_tokens(most)
+
+    def fail(self, error: Exception) -> None:
+        self._inbox.fail(error)
 
     async def rewind(self, command: node.Rewind) -> node.Rewound:
         self._commands.put_nowait(node.GenerateRequest(rewind=command))

@@ -20,6 +20,7 @@ from msa_server.gateway.decode_stream import DecodeStream
 from msa_server.gateway.feeds import Feeds
 from msa_server.gateway.generation import Family, Generation
 from msa_server.gateway.member import Member
+from msa_server.gateway.pacer import Pacer
 from msa_server.gateway.settings import GatewaySettings
 
 Result = TypeVar("Result")
@@ -34,6 +35,7 @@ class Dispatcher:
         self._catalog = catalog
         self._settings = settings
         self._feeds = Feeds(peers)
+        self._pacer = Pacer()
 
     def memory(self, address: str) -> MemoryService:
         return self._peers.memory(address)
@@ -86,7 +88,7 @@ class Dispatcher:
     @contextlib.asynccontextmanager
     async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
         """A generation whose prompt is prefilled. Leaving the block ends it and its forks on every node."""
-        family = Family(self._open, partial(self._attempts, refresh), self._settings.stream_tokens)
+        family = Family(self._open, partial(self._attempts, refresh), self._settings.stream_tokens, self._pacer)
         try:
             generation = Generation(start, family)
             await generation.prefill()

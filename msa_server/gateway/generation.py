@@ -6,7 +6,6 @@ depends only on the seed and its position, so the stream goes on as it would hav
 
 import contextlib
 import secrets
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -15,10 +14,13 @@ from msa_core.errors import MsaError
 from msa_core.proto import node
 from msa_core.routing import pin_selections
 from msa_core.rpc.services import Stream
+from msa_core.runtime.watchdog import Watchdog
 from msa_core.sampling.params import Stopping
 from msa_server.gateway.attempts import RETRIED, Attempts
 from msa_server.gateway.decode_stream import DecodeStream
+from msa_server.gateway.inbox import TokenBatch
 from msa_server.gateway.member import Member
+from msa_server.gateway.pacer import Pacer
 
 # Picks nodes and has the prompt prefilled. What it holds ends with the stack.
 Open: TypeAlias = Callable[
@@ -35,6 +37,7 @@ class Family:
     attempts: Callable[[Member | None], Attempts]
     # The fewest tokens to read at once, the first and the last aside.
     stream_tokens: int
+    pacer: Pacer
     # Those that haven't been closed.
     members: set["Generation"] = field(default_factory=set)
     moves: int = 0
@@ -58,19 +61,12 @@ class Generation:
         self._attempts = family.attempts(near)
         self._stack = contextlib.AsyncExitStack()
         self._stream: DecodeStream | None = None
+        # Limits each wait for the stream's tokens. It comes and goes with the stream.
+        self._watchdog: Watchdog
         self._finished = False
-        self._arrived: deque[node.Token] = deque()
         # The first token after a prefill or a rewind waits for no others.
         self._least_tokens = 1
         family.members.add(self)
-
-    @property
-    def has_more(self) -> bool:
-        """True if the next token is here, and is to be streamed with the last.
-
-        By default none is, or the events would depend on which steps happened to guess.
-        """
-        return self.family.stream_tokens > 1 and bool(self._arrived)
 
     async def prefill(self) -> None:
         """Waits until a decode node has the prompt's KV."""
@@ -90,29 +86,37 @@ class Generation:
             child._finished = True
         return child
 
-    async def tokens(self) -> Stream[node.Token]:
-        """Up to the one with a finish reason. After a rewind it goes on with the new ones."""
+    async def batches(self, most: int | None = None) -> Stream[TokenBatch]:
+        """Each has all that gathered since the one before, or `most`. They end with the token that has a finish reason.
+
+        After a rewind they go on with the new tokens.
+        """
         while not self._finished:
-            if not self._arrived:
-                stream = self._stream or (await self._begin())[0]
-                try:
-                    async with self._attempts.stage("the next token"):
-                        self._arrived.extend(await stream.tokens(self._least_tokens))
-                except RETRIED as error:
-                    await self._lose(error)
-                    continue
-                self._least_tokens = self.family.stream_tokens
-            token = self._arrived.popleft()
-            self._start.token_ids.append(token.id)
-            self._start.stopping.max_tokens -= 1
+            stream = self._stream or (await self._begin())[0]
+            try:
+                with self._watchdog:
+                    await stream.wait(most or self._least_tokens)
+            except RETRIED as error:
+                await self._lose(error)
+                continue
+            if most is None:
+                await self.family.pacer.turn()
+            batch = stream.take_tokens(most)
+            self._least_tokens = self.family.stream_tokens
+            self._start.token_ids.extend(batch.ids)
+            self._start.stopping.max_tokens -= len(batch.ids)
             self._start.urgency.begun = True
-            self._finished = bool(token.finish_reason)
-            yield token
+            self._finished = batch.is_last
+            yield batch
+
+    async def tokens(self) -> Stream[node.Token]:
+        """One at a time, for a reader that may stop anywhere and read on later."""
+        async for batch in self.batches(most=1):
+            yield batch.details[0] if batch.details else node.Token(id=batch.ids[0])
 
     async def rewind(self, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         """Whatever was decoded past the first `keep` tokens is dropped."""
         self._start.token_ids[keep:] = token_ids
-        self._arrived.clear()
         self._least_tokens = 1
         self._start.stopping.CopyFrom(stopping.to_proto())
         self._finished = len(self._start.token_ids) >= self.room
@@ -125,10 +129,9 @@ class Generation:
         except RETRIED as error:
             await self._lose(error)
 
-    async def hold(self) -> None:
-        """Stops decoding after the tokens that have been read, and keeps their blocks for forks."""
-        token_ids = self._start.token_ids
-        await self.rewind(len(token_ids) - 1, token_ids[-1:], Stopping(1))
+    async def hold(self, keep: int) -> None:
+        """Stops decoding after the first `keep` tokens, and keeps their blocks for forks."""
+        await self.rewind(keep - 1, self._start.token_ids[keep - 1 : keep], Stopping(1))
 
     async def drain(self) -> None:
         """If it has at most one token to come, waits until its blocks are free."""
@@ -138,7 +141,6 @@ class Generation:
     async def aclose(self) -> None:
         self.family.members.discard(self)
         self._stream = None
-        self._arrived.clear()
         await self._stack.aclose()
 
     async def _begin(self) -> tuple[DecodeStream, node.Prefilled]:
@@ -152,6 +154,8 @@ class Generation:
                 await self._lose(error)
                 continue
             self.room = prefilled.room
+            self._watchdog = self._attempts.watchdog("the next token", self._stream.fail)
+            self._stack.callback(self._watchdog.close)
             return self._stream, prefilled
 
     async def _lose(self, error: MsaError) -> None:

@@ -2,8 +2,26 @@
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass, field
 
 from msa_core.proto import node
+
+
+@dataclass
+class TokenBatch:
+    """Consecutive tokens of one request, which arrived before it next read."""
+
+    ids: list[int] = field(default_factory=list)
+    # Those that came with scores or a finish reason: with a Report all of them, and otherwise at most the last.
+    details: list[node.Token] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, tokens: list[node.Token]) -> "TokenBatch":
+        return cls([token.id for token in tokens], tokens)
+
+    @property
+    def is_last(self) -> bool:
+        return bool(self.details and self.details[-1].finish_reason)
 
 
 class Inbox:
@@ -51,6 +69,18 @@ class Inbox:
                 raise self._failure
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
+
+    def take_tokens(self, most: int | None = None) -> TokenBatch:
+        """Only while every item is a token."""
+        batch = TokenBatch()
+        for _ in range(len(self.items) if most is None else min(most, len(self.items))):
+            item = self.items.popleft()
+            if isinstance(item, int):
+                batch.ids.append(item)
+            else:
+                batch.ids.append(item.token.id)
+                batch.details.append(item.token)
+        return batch
 
     def discard(self) -> None:
         """Drops the failure too, whose traceback would keep an embedded node's tensors in a reference cycle."""

@@ -14,7 +14,6 @@ from msa_server import limits
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering import raw
 from msa_server.gateway.answering.adapted import AdaptedLoop
-from msa_server.gateway.answering.joining import joined
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.native import NativeLoop
 from msa_server.gateway.answering.question import Question
@@ -42,7 +41,7 @@ class Inference:
             run.refresh = view.refresh
             loop = (NativeLoop if view.native else AdaptedLoop)(view, run, question)
             with view.pinned():
-                async with aclosing(joined(self._events(loop, view, run, question, request.explain), run)) as events:
+                async with aclosing(self._events(loop, view, run, question, request.explain)) as events:
                     async for event in events:
                         yield event
 
@@ -51,6 +50,8 @@ class Inference:
     ) -> Stream[api.AskResponse]:
         """The loop's events, gathered into the last."""
         answer = api.Answer(question=question.text, notices=view.notices)
+        texts: list[str] = []
+        thoughts: list[str] = []
         for notice in view.notices:
             yield api.AskResponse(notice=notice)
         async with aclosing(loop.events()) as events:
@@ -65,12 +66,14 @@ class Inference:
                     case "citation":
                         answer.citations.append(event.citation)
                     case "text":
-                        answer.text += "" if event.choice else event.text
+                        texts.append("" if event.choice else event.text)
                         event.usage.CopyFrom(run.usage)
                     case "reasoning":
-                        answer.reasoning += "" if event.choice else event.reasoning
+                        thoughts.append("" if event.choice else event.reasoning)
                         event.usage.CopyFrom(run.usage)
                     case "answer":
+                        answer.text = "".join(texts)
+                        answer.reasoning = "".join(thoughts)
                         answer.missing_shards.extend(sorted(view.missing_shards))
                         for notice in view.partial_notices():
                             answer.notices.append(notice)

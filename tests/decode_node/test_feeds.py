@@ -12,6 +12,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_server.gateway import feeds as gateway_feeds
 from msa_server.gateway.decode_stream import DecodeStream
+from msa_server.gateway.inbox import TokenBatch
 from msa_server.gateway.member import Member
 from tests.support.cluster import eventually, one_by_one
 
@@ -157,13 +158,15 @@ async def test_a_draining_node_feeds_its_last_request_and_then_has_no_call_left(
 
 async def test_a_reader_may_wait_for_several_tokens_but_not_past_the_last(link):
     async with link.request() as (sender, stream):
-        reading = asyncio.create_task(stream.tokens(3))
+        waiting = asyncio.create_task(stream.wait(3))
         for token_id in (1, 2, 3):
-            assert not (await asyncio.wait([reading], timeout=0.05))[0]
+            assert not (await asyncio.wait([waiting], timeout=0.05))[0]
             sender.send_token_id(token_id)
-        assert [token.id for token in await reading] == [1, 2, 3]
+        await waiting
+        assert stream.take_tokens() == TokenBatch([1, 2, 3])
         sender.send(LAST)
-        assert await stream.tokens(3) == [LAST.token]
+        await stream.wait(3)
+        assert stream.take_tokens() == TokenBatch.of([LAST.token])
 
 
 async def test_a_slow_gateway_gets_what_gathered_in_bounded_messages_and_stalls_no_other():

@@ -81,8 +81,9 @@ async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path,
             outputs = [(a.transcript, a.usage.completion_tokens) for a in answers], [c.token_ids for c in completions]
             request = api.GenerateRequest(text=tiny.CORPUS[3] * 3, stopping={"max_tokens": 60, "ignore_eos": True})
             deltas = [event.delta async for event in cluster.api.generate(request)]
+            streamed = "".join(delta.text for delta in deltas), [id for delta in deltas for id in delta.token_ids]
             assert cluster.blocks_in_use == 0
-            return (*outputs, deltas), (await stats(cluster.api)).decode
+            return (*outputs, streamed), (await stats(cluster.api)).decode
 
     monkeypatch.setattr(StepCosts, "least_odds", lambda *_: 0.01)
     (plain, without), (guessed, counts) = await run(False), await run(True)

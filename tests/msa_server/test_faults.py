@@ -58,7 +58,8 @@ async def test_an_answer_goes_on_with_no_gap_or_repeat_wherever_its_node_dies(do
     async def events():
         request = api.AskRequest(question=tiny.CASES[0]["question"], sampling=sampling, stopping={"max_tokens": 40})
         *streamed, last = [event async for event in doubled.api.ask(request)]
-        return [(e.text, e.citation.number) for e in streamed], last.answer.transcript, last.answer.usage
+        cited = [event.citation.number for event in streamed if event.HasField("citation")]
+        return "".join(event.text for event in streamed), cited, last.answer.transcript, last.answer.usage
 
     *expected, usage = await events()
     for after in range(bool(sampling), usage.completion_tokens, 2):

@@ -3,7 +3,8 @@
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings
+from msa_server.gateway.inbox import TokenBatch
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings, spell
 
 
 class Choice:
@@ -23,12 +24,14 @@ class Choice:
     def new_text(self) -> AnswerText | StopStrings:
         return (AnswerText if self._stripped else StopStrings)(self._run.modes.stops)
 
-    async def write(self, tokens: Stream[node.Token]) -> Stream[api.Delta]:
+    async def write(self, batches: Stream[TokenBatch]) -> Stream[api.Delta]:
+        """A delta for each batch."""
         result = self.result
-        async for token in tokens:
-            if kept := self._run.keeps(token):
-                yield self._delta(token)
-            if not kept or self._text.stopped:
+        async for batch in batches:
+            token_ids = self._run.text_ids(batch)
+            if token_ids:
+                yield self._delta(token_ids, batch.details)
+            if len(token_ids) < len(batch.ids) or self._text.stopped:
                 result.finish_reason = api.FINISH_REASON_STOP
                 break
         if held := self._text.flush():
@@ -37,12 +40,17 @@ class Choice:
         if self._run.modes.asked.HasField("logprobs"):
             result.cumulative_logprob = sum(token.logprob for token in result.tokens)
 
-    def _delta(self, token: node.Token) -> api.Delta:
-        self._texts.append(self._text.feed(self._detokenizer.feed(token.id)))
-        self.result.token_ids.append(token.id)
-        delta = api.Delta(token_ids=[token.id], text=self._texts[-1], choice=self.index)
+    def _delta(self, token_ids: list[int], details: list[node.Token]) -> api.Delta:
+        """Of the tokens as far as the one that completes a stop string."""
+        text, count = spell(token_ids, self._detokenizer, self._text)
+        kept = token_ids[:count]
+        self._run.count_tokens(count)
+        self._texts.append(text)
+        self.result.token_ids.extend(kept)
+        delta = api.Delta(token_ids=kept, text=text, choice=self.index)
         if self._scored:
-            token.scores.id = token.id
-            delta.tokens.append(self._run.spelled(token.scores))
+            for token in details[:count]:
+                token.scores.id = token.id
+                delta.tokens.append(self._run.spelled(token.scores))
             self.result.tokens.extend(delta.tokens)
         return delta

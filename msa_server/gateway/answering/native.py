@@ -9,7 +9,7 @@ from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
 from msa_server.gateway.answering.writing import Writing, ask_events
 from msa_server.gateway.generation import Generation
-from msa_server.gateway.text.interleave import Interleave, Marker
+from msa_server.gateway.text.interleave import Interleave, Marker, Step
 from msa_server.gateway.text.streaming import AnswerText
 from msa_server.gateway.text.templates import Passage
 
@@ -21,6 +21,8 @@ class NativeLoop:
         self._question = question
         self._interleave = Interleave(view.context.tokenizer, question.flattened)
         self._answer = AnswerText(run.modes.stops)
+        # True if the answer is written by forks of the generation that retrieves.
+        self._forks = not run.modes.plain
         self._cited: dict[int, Passage] = {}
         self._finish = api.FINISH_REASON_UNSPECIFIED
         self._choices: list[api.Choice] = []
@@ -53,22 +55,20 @@ class NativeLoop:
         question_ids = interleave.question_ids
         async with run.generate(prompt, run.stopping(interleave.passages_token.id)) as generation:
             yield api.AskResponse(round=generation.prefilled.round)
-            async for token in generation.tokens():
-                if not run.keeps(token):
-                    self._finish = api.FINISH_REASON_STOP
-                    return
-                step = interleave.feed(token.id)
+            async for batch in generation.batches():
+                token_ids = run.text_ids(batch)
+                step = self._read(token_ids)
                 for passage in await self._cite(step.numbers):
                     yield api.AskResponse(citation=citation_of(passage))
-                if not run.modes.plain and interleave.stop_at_answer():
+                if step.marker is Marker.ANSWER:
                     async with aclosing(self._branch(generation)) as events:
                         async for event in events:
                             yield event
                     return
-                if text := self._answer.feed(step.answer):
-                    yield api.AskResponse(text=text)
+                if step.answer:
+                    yield api.AskResponse(text=step.answer)
 
-                if self._answer.stopped:
+                if self._answer.stopped or (len(token_ids) < len(batch.ids) and not step.marker):
                     self._finish = api.FINISH_REASON_STOP
                     return
                 if step.marker is Marker.PASSAGES and run.tokens_left:
@@ -79,15 +79,32 @@ class NativeLoop:
                     interleave.inject_question()
         self._finish = api.FINISH_REASON_LENGTH
 
+    def _read(self, token_ids: list[int]) -> Step:
+        """What the tokens complete, as far as the first marker or stop string. Those after it are dropped."""
+        numbers: list[int] = []
+        texts = []
+        marker = None
+        for token in token_ids:
+            step = self._interleave.feed(token)
+            numbers += step.numbers
+            marker = Marker.ANSWER if self._forks and self._interleave.has_reached_answer else step.marker
+            texts.append("" if marker else self._answer.feed(step.answer))
+            if marker or self._answer.stopped:
+                break
+        self._run.count_tokens(len(texts))
+        return Step(numbers, "".join(texts), marker)
+
     async def _branch(self, generation: Generation) -> Stream[api.AskResponse]:
         """Writes the choices. The transcript and the citations follow the first."""
-        writing, opening = Writing(self._run, stripped=True), list(self._interleave.round_ids)
-        await generation.hold()
+        await generation.hold(len(self._interleave.round_ids))
+        self._interleave.stop_at_answer()
+        writing = Writing(self._run, stripped=True)
+        opening = list(self._interleave.round_ids)
         async with aclosing(writing.deltas(generation, opening)) as deltas:
             async for delta in deltas:
-                for token in () if delta.choice else delta.token_ids:
-                    for passage in await self._cite(self._interleave.feed(token).numbers):
-                        yield api.AskResponse(citation=citation_of(passage))
+                steps = () if delta.choice else map(self._interleave.feed, delta.token_ids)
+                for passage in await self._cite([number for step in steps for number in step.numbers]):
+                    yield api.AskResponse(citation=citation_of(passage))
                 for event in ask_events(delta):
                     yield event
         self._finish, self._choices = writing.first.result.finish_reason, writing.results
@@ -95,6 +112,8 @@ class NativeLoop:
     async def _cite(self, numbers: list[int]) -> list[Passage]:
         """The passages that exist among those named for the first time, in the order written."""
         new = [number for number in dict.fromkeys(numbers) if number not in self._cited]
+        if not new:
+            return []
         found = await self._view.passages(new)
         self._cited |= found
         return [found[number] for number in new if number in found]

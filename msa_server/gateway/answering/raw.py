@@ -7,7 +7,6 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server import limits
-from msa_server.gateway.answering.joining import joined
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question, turns_of
 from msa_server.gateway.answering.run import Run
@@ -34,34 +33,28 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
                 prompt.scope = view.bank.uuid
             for notice in view.notices:
                 yield api.GenerateResponse(notice=notice)
-        completing = _complete(run, prompt, request.HasField("memory"))
-        async with contextlib.aclosing(joined(completing, run)) as events:
-            async for event in events:
-                if missing and event.HasField("completion"):
-                    event.completion.missing_shards.extend(sorted(missing))
-                yield event
+        writing = Writing(run, stripped=False)
+        async with run.generate(prompt) as generation:
+            if request.HasField("memory"):
+                yield api.GenerateResponse(round=generation.prefilled.round)
+            async with contextlib.aclosing(writing.deltas(generation)) as deltas:
+                async for delta in deltas:
+                    yield api.GenerateResponse(delta=delta, usage=run.usage)
+        yield api.GenerateResponse(completion=_completion(run, writing, missing))
 
 
-async def _complete(run: Run, prompt: node.Prompt, routed: bool) -> Stream[api.GenerateResponse]:
-    writing = Writing(run, stripped=False)
-    async with run.generate(prompt) as generation:
-        if routed:
-            yield api.GenerateResponse(round=generation.prefilled.round)
-        async with contextlib.aclosing(writing.deltas(generation)) as deltas:
-            async for delta in deltas:
-                yield api.GenerateResponse(delta=delta, usage=run.usage)
+def _completion(run: Run, writing: Writing, missing_shards: set[int]) -> api.Completion:
     first = writing.first.result
-    yield api.GenerateResponse(
-        completion=api.Completion(
-            text=first.text,
-            token_ids=first.token_ids,
-            finish_reason=first.finish_reason,
-            reasoning=first.reasoning,
-            choices=writing.results,
-            prompt=run.prompt_scores,
-            usage=run.usage,
-            timings=run.finish(),
-        )
+    return api.Completion(
+        text=first.text,
+        token_ids=first.token_ids,
+        finish_reason=first.finish_reason,
+        reasoning=first.reasoning,
+        choices=writing.results,
+        prompt=run.prompt_scores,
+        usage=run.usage,
+        timings=run.finish(),
+        missing_shards=sorted(missing_shards),
     )
 
 

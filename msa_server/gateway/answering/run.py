@@ -13,6 +13,7 @@ from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.attempts import Refresh
 from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
+from msa_server.gateway.inbox import TokenBatch
 
 _DEFAULT_SESSION_SECONDS = 600
 
@@ -34,7 +35,7 @@ class Run:
         # Generated before this round.
         self._earlier_tokens = 0
         self._cached_slots = 0
-        self._generation: Generation | None = None
+        self._is_one_stream = modes.choices == 1 and not modes.asked.beams
         self._timings = api.Timings()
         self._began = time.perf_counter()
         self._last_token = 0.0
@@ -49,11 +50,6 @@ class Run:
         """Renews the budget of a round."""
         self._earlier_tokens = self.usage.completion_tokens
 
-    @property
-    def has_more(self) -> bool:
-        """True if its next token is to be streamed with the last."""
-        return bool(self._generation and self._generation.has_more and self.modes.plain)
-
     def urgency(self) -> node.Urgency:
         age, begun = time.perf_counter() - self._began, bool(self._timings.first_token_seconds)
         return node.Urgency(priority=self._priority, age_seconds=age, begun=begun)
@@ -67,17 +63,24 @@ class Run:
         settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self.urgency()))
         return settings
 
-    def keeps(self, token: node.Token) -> bool:
-        """Counts a generated token, unless it is the one that ends the text and is no part of it."""
-        if token.id in self.modes.stop_token_ids:
-            return False
-        monitor, now = self.context.monitor, time.perf_counter()
-        if self.usage.completion_tokens and self.modes.choices == 1 and not self.modes.asked.beams:
-            monitor.between_tokens.observe(now - self._last_token)
-        monitor.generated_tokens.inc()
-        self.usage.completion_tokens += 1
+    def text_ids(self, batch: TokenBatch) -> list[int]:
+        """Without a stop token, which is no part of the text. A node sends nothing after one."""
+        return batch.ids[:-1] if batch.ids[-1] in self.modes.stop_token_ids else batch.ids
+
+    def count_tokens(self, count: int) -> None:
+        """For generated tokens that came together, and are kept. No time passed between them."""
+        if not count:
+            return
+        monitor = self.context.monitor
+        now = time.perf_counter()
+        if self._is_one_stream:
+            if self.usage.completion_tokens:
+                monitor.between_tokens.observe(now - self._last_token)
+            for _ in range(count - 1):
+                monitor.between_tokens.observe(0)
+        monitor.generated_tokens.inc(count)
+        self.usage.completion_tokens += count
         self._last_token = now
-        return True
 
     def spelled(self, token: api.ScoredToken) -> api.ScoredToken:
         """Gives it and its alternatives their text."""
@@ -103,7 +106,6 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
                 generation = await stack.enter_async_context(self.context.nodes.generate(start, self.refresh))
-            self._generation = generation
             self._count_round(prompt, generation.prefilled, timings)
             if modes.prompt_logprobs is not None:
                 self.prompt_scores = await asyncio.to_thread(self._score_prompt, generation.prefilled)

@@ -8,7 +8,7 @@ from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.generation import Generation
-from msa_server.gateway.text.streaming import AnswerText, Detokenizer
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer, spell
 
 _OPEN, _CLOSE = "<think>", "</think>"
 
@@ -30,17 +30,18 @@ class Thinking:
         if budget := min(run.modes.asked.thinking_budget, choice.tokens_left):
             settings = run.modes.for_thinking(choice.index, len(choice.opening))
             self.generation = await self.generation.fork(choice.opening, run.for_fork(settings, budget))
-            async for token in self.generation.tokens():
-                if not run.keeps(token):
-                    break
-                run.usage.reasoning_tokens += 1
-                choice.tokens_left -= 1
-                choice.opening.append(token.id)
-                if thought := text.feed(detokenizer.feed(token.id)):
+            async for batch in self.generation.batches():
+                token_ids = run.text_ids(batch)
+                thought, count = spell(token_ids, detokenizer, text)
+                run.count_tokens(count)
+                run.usage.reasoning_tokens += count
+                choice.tokens_left -= count
+                choice.opening += token_ids[:count]
+                if thought:
                     thoughts.append(thought)
                     yield api.Delta(reasoning=thought, choice=choice.index)
                 if text.stopped:
-                    await self.generation.hold()
+                    await self.generation.hold(len(choice.opening))
                     choice.opening = tokenizer.through(choice.opening, _CLOSE)
                     break
         if held := text.flush():

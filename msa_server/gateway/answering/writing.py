@@ -15,6 +15,7 @@ from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.thinking import Thinking
 from msa_server.gateway.generation import Generation
+from msa_server.gateway.inbox import TokenBatch
 
 
 class Writing:
@@ -34,7 +35,7 @@ class Writing:
     def deltas(self, generation: Generation, opening: list[int] | None = None) -> Stream[api.Delta]:
         """`opening` is what follows the prompt so far."""
         if self._run.modes.plain:
-            return self.first.write(generation.tokens())
+            return self.first.write(generation.batches())
         for choice in self.choices:
             choice.opening = list(opening or ())
         writers = self.choices[:1] if self._run.modes.asked.beams else self.choices
@@ -57,7 +58,7 @@ class Writing:
         async with aclosing(answer):
             if source is not parent:
                 await source.aclose()
-            async for delta in choice.write(answer.tokens()):
+            async for delta in choice.write(answer.batches()):
                 yield delta
             await answer.drain()
 
@@ -71,7 +72,7 @@ class Writing:
         del self.choices[max(1, len(search.finished)) :]  # A constraint may allow fewer texts than were asked for.
         for choice, (score, beam) in zip(self.choices, search.finished, strict=False):
             choice.result.score, choice.result.reasoning = score, first.result.reasoning
-            async for delta in choice.write(stream_of(beam.tokens)):
+            async for delta in choice.write(stream_of([TokenBatch.of(beam.tokens)] if beam.tokens else [])):
                 yield delta
 
     def _ends(self, beam: Beam) -> bool:

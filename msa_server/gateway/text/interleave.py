@@ -27,11 +27,13 @@ _NUMBER = re.compile(r"\[([0-9]{1,18})\]")
 class Marker(Enum):
     PASSAGES = auto()
     QUESTION = auto()
+    # Only where the answer is written by forks.
+    ANSWER = auto()
 
 
 @dataclass(frozen=True)
 class Step:
-    """What one generated token completed."""
+    """What generated tokens completed."""
 
     numbers: list[int]
     answer: str = ""
@@ -72,6 +74,10 @@ class Interleave:
         """The numbers written since the last injection."""
         return sorted(self._numbers)
 
+    @property
+    def has_reached_answer(self) -> bool:
+        return _ANSWER in self._text
+
     def begin_round(self) -> tuple[list[int], list[int]]:
         """The whole transcript tokenised afresh, and the indices of its routing tokens."""
         tokens = self._tokenizer.encode(self._pieces)
@@ -107,13 +113,12 @@ class Interleave:
         self.answering = bool(marker)
         return answer
 
-    def stop_at_answer(self) -> bool:
-        """True if the last token completed the answer's marker. The round's tokens then end exactly with it."""
-        if reached := _ANSWER in self._text:
-            self.round_ids, self.answering = self._tokenizer.through(self.round_ids, _ANSWER), True
-            self.retrieving = False
-            self._begin_generating()
-        return reached
+    def stop_at_answer(self) -> None:
+        """After the token that completed the answer's marker. The round's tokens then end exactly with the marker."""
+        self.round_ids = self._tokenizer.through(self.round_ids, _ANSWER)
+        self.answering = True
+        self.retrieving = False
+        self._begin_generating()
 
     def injection(self, passages: Iterable[Passage]) -> str:
         return "".join(f"[{passage.number}]. {passage.titled}\n" for passage in passages)

@@ -18,13 +18,25 @@ class Detokenizer:
 
     def feed(self, token: int) -> str:
         self._window.append(token)
-        text = self._decode(self._window)
+        return self._take_new(self._decode(self._window))
+
+    def feed_all(self, tokens: list[int]) -> str:
+        """The same text as from feeding each, usually in one pass."""
+        text = self._decode(self._window + tokens)
+        if _INCOMPLETE in text:  # With byte fallback, one broken character hides the whole ones next to it.
+            return "".join(map(self.feed, tokens))
+        self._window += tokens
+        return self._take_new(text)
+
+    def _take_new(self, text: str) -> str:
+        """`text` is the window's."""
         certain = text.rstrip(_INCOMPLETE)
         new = certain[self._sent :]
         self._sent += len(new)
         if new and certain == text:
             self._window = self._window[self._context :]
-            self._context, self._sent = len(self._window), len(self._decode(self._window))
+            self._context = len(self._window)
+            self._sent = len(self._decode(self._window))
         return new
 
 
@@ -33,10 +45,13 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        self.can_stop = bool(stops)
         self._stops = stops
         self._held = ""
 
     def feed(self, text: str) -> str:
+        if not self.can_stop:
+            return text
         if self.stopped:
             return ""
         text = self._held + text
@@ -44,7 +59,7 @@ class StopStrings:
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        earliest = max(0, len(text) - max(map(len, self._stops), default=0))
+        earliest = max(0, len(text) - max(map(len, self._stops)))
         cut = next(
             (at for at in range(earliest, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)),
             len(text),
@@ -61,6 +76,7 @@ class AnswerText:
     """An answer as it is written: cut at a stop string, and stripped at both ends."""
 
     def __init__(self, stops: Sequence[str]) -> None:
+        self.can_stop = bool(stops)
         self._stops = StopStrings(stops)
         self._started = False
         self._space = ""
@@ -83,3 +99,15 @@ class AnswerText:
         visible = text.rstrip()
         self._space = text[len(visible) :]
         return visible
+
+
+def spell(tokens: list[int], detokenizer: Detokenizer, text: AnswerText | StopStrings) -> tuple[str, int]:
+    """The tokens' new text, and how many of them count: none does after the one that completes a stop string."""
+    if not text.can_stop:
+        return text.feed(detokenizer.feed_all(tokens)), len(tokens)
+    pieces = []
+    for token in tokens:
+        pieces.append(text.feed(detokenizer.feed(token)))
+        if text.stopped:
+            break
+    return "".join(pieces), len(pieces)
