@@ -15,26 +15,18 @@ from pathlib import Path
 from statistics import median
 
 import psutil
-import torch
-from sqlalchemy import Connection
 
 from benchmarks.chart import draw
 from benchmarks.serving import INT8, serving
+from benchmarks.synthetic_bank import grow
 from benchmarks.timing import SMOL, report
 from examples.demo import QUESTIONS
-from memory_node.search.changes import Addition
-from memory_node.storage.segment import Segment, map_segment
-from memory_node.storage.stored import Stored
 from msa_core.proto import api
 from msa_server.client.connection import connect
-from msa_server.gateway.catalog import banks, log, writing
-from msa_server.gateway.catalog.database import Database
-from msa_server.gateway.catalog.rows import Draft
-from msa_server.launcher.layout import catalog_file, memory_folder
+from msa_server.launcher.layout import catalog_file
 
 NOTES = Path(__file__).parent.parent / "examples" / "notes"
 FLAGS = (INT8, "--memory=2", f"--corpus={NOTES}")
-PASSAGE_TOKENS, PASSAGE_CHUNKS, STRETCH_PASSAGES = 384, 6, 1360
 OTHER_QUESTIONS = [
     "How large is the telescope's mirror?",
     "When was the observatory founded?",
@@ -43,28 +35,6 @@ OTHER_QUESTIONS = [
     "Which days is it open to visitors?",
     "What is the road like in winter?",
 ]
-
-
-def add_stretch(db: Connection, data: Path, passages: int) -> None:
-    bank, draft = banks.get(db, "default"), Draft("Synthetic.", 0, None, PASSAGE_TOKENS, PASSAGE_CHUNKS)
-    documents = [api.Document(id=f"synthetic-{bank.next_number + i}", text=draft.text) for i in range(passages)]
-    version = writing.put(db, bank, documents, lambda *_: [draft], preloaded=False)[1].version
-    stretch = log.stretch(db, bank, [0, 1], log.Reach(bank.version, version, passages * PASSAGE_CHUNKS))
-    like = next(segment for segment in map(map_segment, data.rglob("*.segment")) if segment.additions)
-    for shard, changes in stretch.by_shard.items():
-        additions = [Addition(a.number, a.version, PASSAGE_CHUNKS) for a in changes.additions]
-        size = (len(like.layers), len(additions) * PASSAGE_CHUNKS)
-        keys = torch.nn.functional.normalize(torch.randn(*size, *like.keys.shape[2:]), dim=-1)
-        kv = torch.randn(size[1], *like.kv.shape[2:]).expand(*size, -1, -1, -1).contiguous()
-        segment = Segment(bank.version, version, like.fingerprint, like.layers, additions, [], keys, kv)
-        Stored.create(memory_folder(data, 0) / f"shard-{shard}" / bank.uuid, segment).keys(rounded=True)
-    log.mark_visible(db, bank, version)
-
-
-async def grow(data: Path, tokens: int) -> None:
-    with contextlib.closing(Database(catalog_file(data))) as catalog:
-        while (lacking := tokens // PASSAGE_TOKENS - (await catalog.read(banks.get, "default")).passages) > 0:
-            await catalog.write(add_stretch, data, min(max(16, lacking), STRETCH_PASSAGES))
 
 
 def forget_pages(data: Path) -> None:
@@ -106,7 +76,7 @@ def measure(data: Path, sizes: list[int], flags: list[str]) -> Iterator[dict[str
         with serving(SMOL, *FLAGS, data=data) as server:
             asyncio.run(exercise(server.address, 0))
     for tokens in sizes:
-        asyncio.run(grow(data, tokens))
+        asyncio.run(grow(data, tokens, shards=2, sidecars=True))
         forget_pages(data)
         began = time.perf_counter()
         with serving(SMOL, *FLAGS, *flags, data=data) as server:

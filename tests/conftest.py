@@ -49,6 +49,13 @@ def pytest_make_collect_report(collector):
     return report
 
 
+def pytest_runtest_setup(item):
+    """Nodes size their pools by a device's free memory, so what earlier tests left there must go first."""
+    if item.get_closest_marker("gpu") and torch.cuda.is_available() and torch.cuda.memory_reserved() > 1 << 20:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def pytest_runtest_teardown():
     if stand_in.is_installed():
         stand_in.reset()
