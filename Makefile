@@ -3,10 +3,25 @@ BIN := .venv/bin
 # Generated stubs refuse an older runtime, so the generator is the oldest version we support.
 GRPCIO_TOOLS := 1.76.0
 PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
+UV := .cache/uv/bin/uv
+LOWEST := .cache/lowest
+# A little of each thing that leans on a dependency.
+LOWEST_TESTS := \
+	tests/reference/test_reference.py::test_transcripts_answers_citations_and_selections_match[embedded-True] \
+	tests/reference/test_reference.py::test_logits_at_every_decode_step_match_a_pass_without_cache[embedded-True] \
+	tests/reference/test_transformers.py::test_logits_match_at_every_step[qwen3-cpu] \
+	tests/msa_core/test_kernels.py \
+	tests/msa_core/test_sampler.py \
+	tests/memory_node/test_gpu_kernels.py::test_they_compile_to_tensor_core_code_once_for_all_sizes[90] \
+	tests/msa_server/test_catalog.py::test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed \
+	tests/msa_server/test_files.py \
+	tests/msa_server/test_openai.py \
+	tests/msa_server/test_rest.py \
+	tests/msa_server/test_telemetry.py::test_the_metrics_add_up_to_what_requests_were_told
 # Where .ci/run puts buf.
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
-.PHONY: demo test test-long test-stand-in test-gpu lint format proto
+.PHONY: demo test test-long test-stand-in test-gpu test-lowest lint format proto
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +38,9 @@ test-stand-in: .venv/installed-dev
 # It installs nothing, and uses whichever Python is active.
 test-gpu:
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m pytest -m gpu --require-gpu --durations=10
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/pytest --numprocesses=2 --dist=loadfile $(LOWEST_TESTS)
 
 lint: .venv/installed-dev $(PROTOC)/installed
 	$(BIN)/ruff check .
@@ -59,4 +77,18 @@ proto: $(PROTOC)/installed
 $(PROTOC)/installed:
 	$(PYTHON) -m venv $(PROTOC)
 	$(PROTOC)/bin/pip install --quiet grpcio-tools==$(GRPCIO_TOOLS)
+	touch $@
+
+$(UV):
+	$(PYTHON) -m venv .cache/uv
+	.cache/uv/bin/pip install --quiet uv
+
+# The oldest versions that pyproject.toml allows, and current test tools. The kernels are those that .venv built.
+$(LOWEST)/installed: pyproject.toml | $(UV) .venv/installed
+	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)
+	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct --output-file $(LOWEST)/versions.txt \
+		--extra eval --extra parquet --extra postgres --extra redis --extra tracing pyproject.toml
+	$(UV) pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/versions.txt \
+		httpx hypothesis openai psutil pytest pytest-asyncio pytest-timeout pytest-xdist
+	CC=false CXX=false $(UV) pip install --quiet --python $(LOWEST) --no-deps --editable .
 	touch $@
