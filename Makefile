@@ -33,7 +33,7 @@ test-long: .venv/installed-triton
 	$(BIN)/pytest --numprocesses=2 -m long
 
 test-stand-in: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m gpu --stand-in
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "gpu and not long" --stand-in
 
 # It installs nothing, and uses whichever Python is active.
 test-gpu:
