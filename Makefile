@@ -12,6 +12,7 @@ LOWEST_TESTS := \
 	tests/reference/test_transformers.py::test_logits_match_at_every_step[qwen3-cpu] \
 	tests/msa_core/test_kernels.py \
 	tests/msa_core/test_sampler.py \
+	tests/msa_core/test_triton_kernels.py::test_each_kernel_compiles_once_for_all_batches_and_fits[90] \
 	tests/memory_node/test_gpu_kernels.py::test_they_compile_to_tensor_core_code_once_for_all_sizes[90] \
 	tests/msa_server/test_catalog.py::test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed \
 	tests/msa_server/test_files.py \

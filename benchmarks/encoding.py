@@ -11,7 +11,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.models.loader import load_model
 from msa_core.settings import NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
-from prefill_node.encoding.encoder import encode, projections
+from prefill_node.encoding.encoder import encode, layer_inputs
 
 PASSAGES, PASSAGE_TOKENS = 4, 256
 
@@ -31,7 +31,7 @@ def main() -> None:
 
     work = {
         "encoding": lambda: encode(model, router, passages, cosine=True),
-        "our_full_pass": lambda: list(projections(model, passages, [checkpoint.depth - 1])),
+        "our_full_pass": lambda: next(layer_inputs(model, passages, [checkpoint.depth - 1])).kv,
         "transformers_full_pass": lambda: theirs(token_ids, use_cache=False),
     }
     rates = side_by_side({name: lambda run=run: token_ids.numel() / seconds(run) for name, run in work.items()}, 5)

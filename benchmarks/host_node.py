@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.host import VOCABULARY
-from decode_node.store import Store
-from msa_core.models.decoder import Decoder
+from msa_core.models.llama import LlamaDecoder
 from msa_server.cli.app import main
 
 # In the tiny tokenizer these ids are whole words and parts of words, as most of a real answer's tokens are.
@@ -18,14 +17,14 @@ def leave_out_arithmetic() -> None:
     winners = torch.tensor(_WORD_IDS).repeat(_MOST_ROWS // len(_WORD_IDS))
     fixed_logits = torch.nn.functional.one_hot(winners, VOCABULARY).float()
 
-    def forward(self: Store, hidden: Tensor, *_: object) -> Tensor:
+    def forward(self: LlamaDecoder, hidden: Tensor, *_: object) -> Tensor:
         return hidden
 
-    def logits(self: Decoder, states: Tensor) -> Tensor:
+    def logits(self: LlamaDecoder, states: Tensor) -> Tensor:
         return fixed_logits[: len(states)]
 
-    Store.step = forward  # type: ignore[assignment]
-    Decoder.logits = logits  # type: ignore[method-assign]
+    LlamaDecoder.forward = forward  # type: ignore[assignment]
+    LlamaDecoder.logits = logits  # type: ignore[method-assign]
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ from msa_core.routing import Hit, Reductions
 from msa_core.runtime.folders import cache_folder
 from msa_core.settings import NodeSettings
 from msa_server.files.questions import read_questions
-from prefill_node.encoding.encoder import encode, projections
+from prefill_node.encoding.encoder import encode, layer_inputs
 
 PASSAGE_CHUNKS, QUERIES, QUERY_TOKENS = 6, 64, 32
 # A native router keeps a query's tokens apart, and takes the best. An adapted one averages them into one vector.
@@ -82,7 +82,7 @@ def prepare(chunks: int, folders: list[Path] | None, asked: Path | None) -> tupl
     router = fitted_router(model, [0], passages[:: max(1, len(passages) // 64)].tolist())
 
     every_token = [range(checkpoint.vocabulary)]
-    vectors = router.keys(0, next(projections(model, every_token, [0]))[1].unit).flatten(1)
+    vectors = router.keys(0, next(layer_inputs(model, every_token, [0])).unit).flatten(1)
     keys = functional.embedding_bag(passages.view(-1, size), vectors)
     keys = functional.normalize(keys, out=keys)[:, None]
     [first] = encode(model, router, passages[:1].tolist(), cosine=True)

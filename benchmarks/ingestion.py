@@ -20,7 +20,7 @@ from msa_server.client.uploading import put_requests
 from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
-from prefill_node.encoding.encoder import batch_tokens, packs, projections
+from prefill_node.encoding.encoder import batch_tokens, layer_inputs, packs
 
 WORDS = 200
 
@@ -48,7 +48,7 @@ def main() -> None:
 
     def bare() -> None:
         for span in packs(passages, batch_tokens(model)):
-            for _ in projections(model, passages[span], layers):
+            for _ in layer_inputs(model, passages[span], layers):
                 pass
 
     def through(address: str) -> float:

@@ -33,10 +33,10 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
         report=node.Report(logits=True),
     )
     async with gateway.context.nodes.generate(start) as generation:
-        await anext(generation.tokens())
+        await anext(generation.batches())
         for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
             await generation.rewind(keep, [token], one)
-            rows.append(torch.tensor(list((await anext(generation.tokens())).scores.logits)))
+            rows.append(torch.tensor(list((await anext(generation.batches())).details[0].scores.logits)))
     return torch.stack(rows)
 
 

@@ -1,117 +1,79 @@
 """The decode node's RPCs."""
 
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+import asyncio
+from collections.abc import AsyncIterator
+from functools import cached_property
 from weakref import WeakValueDictionary
 
+import tokenizers
+
+from decode_node.beams.search import BeamSearch
 from decode_node.constraints.grammar import Grammars
-from decode_node.engine import Engine
 from decode_node.feeds import Feeds
-from decode_node.handoff import Handoff
-from decode_node.request import Request, read_request
+from decode_node.generation import Generation
+from decode_node.wire import read_beams, read_start
+from msa_core.engine.engine import Engine
+from msa_core.engine.request import Request
+from msa_core.engine.supply import Prefiller
+from msa_core.engine.wire import info_message
 from msa_core.errors import InvalidArgument
-from msa_core.models.loader import Model
-from msa_core.proto import api, node
-from msa_core.rpc.peers import Peers
+from msa_core.proto import node
 from msa_core.rpc.services import Stream
-from msa_core.runtime.tasks import running
-from msa_core.runtime.worker import Worker
-from msa_core.sampling.params import Stopping
-from msa_core.settings import NodeSettings
 
 
 class DecodeNode:
-    def __init__(self, model: Model, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
-        self.engine = Engine(model, settings, worker)
-        self._model = model
-        self._worker = worker
-        self._handoff = Handoff(model, self.engine, peers)
-        self._grammars = Grammars(model.checkpoint)
+    def __init__(self, engine: Engine, prefiller: Prefiller) -> None:
+        self.engine = engine
+        self.requests: set[Request] = set()
+        self._prefiller = prefiller
+        self._grammars = Grammars(engine.model.checkpoint)
         self._feeds = Feeds()
         self._by_handle: WeakValueDictionary[str, Request] = WeakValueDictionary()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
-        scheduler, block_bytes = self.engine.scheduler, self.engine.pool.block_bytes
-        blocks = scheduler.blocks
-        stats = api.EngineStats(
-            cache_bytes=blocks.cached * block_bytes,
-            cache_capacity_bytes=blocks.total * block_bytes,
-            cache_evictions=blocks.evictions,
-            sessions=blocks.retention.sessions,
-            **vars(scheduler.residency.counters),
-        )
-        stats.MergeFrom(self.engine.stats)
-        status = api.NodeStatus(
-            role="decode",
-            pid=os.getpid(),
-            problem=self._model.share.group.problem or self._worker.problem,
-            device=str(self._model.decoder.device),
-            kv_blocks_in_use=blocks.in_use,
-            kv_blocks_total=blocks.total,
-            requests_running=len(scheduler.admitted),
-            requests_waiting=len(scheduler.waiting),
-            stats=stats,
-        )
-        return node.InfoResponse(
-            status=status,
-            fingerprint=self._model.fingerprint.to_proto(),
-            block_size=blocks.block_size,
-            adapters=self._model.share.adapters,
-        )
+        return await info_message(self.engine, "decode", self.requests)
 
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
-        blocks = self.engine.scheduler.blocks
-        if not request.HasField("session"):
-            blocks.reset()
+        if self.engine.prefills:  # The prefill node that shares it does this, and clears the shared tier too.
             return node.EvictResponse()
-        keys = blocks.retention.end(request.session)
-        blocks.forget(keys or ())
-        return node.EvictResponse(found=keys is not None)
+        if request.HasField("session"):
+            return node.EvictResponse(found=await self.engine.end_session(request.session) is not None)
+        await self.engine.reset_cache()
+        return node.EvictResponse()
 
     def feed(self, request: node.FeedRequest) -> Stream[node.FeedResponse]:
         return self._feeds.serve(request)
 
-    async def generate(self, requests: AsyncIterator[node.GenerateRequest]) -> Stream[node.GenerateResponse]:
-        command = await anext(requests, None)
+    async def generate(self, commands: AsyncIterator[node.GenerateRequest]) -> Stream[node.GenerateResponse]:
+        command = await anext(commands, None)
         if command is None or not command.HasField("start"):
             raise InvalidArgument("Generate must begin with a Start")
         start = command.start
-        request = await read_request(start, self._model, self.engine.policy, self._grammars)
-        self._handoff.prepare(request, start.prompt)
-        parent, first = await self._parent_of(request, start.parent)
+        beams = read_beams(start) if start.HasField("beams") else None
+        requests = [await read_start(start, self.engine, self._grammars) for _ in range(beams.width if beams else 1)]
+        supplies = {request: await self._prefiller.supply(request, start) for request in requests}
+        if beams and beams.stop_strings:
+            await asyncio.to_thread(self._decode, [])  # Not to load the tokenizer in the middle of a step.
         if start.handle:
-            self._by_handle[start.handle] = request
+            self._by_handle[start.handle] = requests[0]
 
-        async def reporting(work: Callable[[], Awaitable[None]]) -> None:
+        with self._feeds.open(start) as sender:
+            generation = Generation(self.engine, supplies, sender)
+            if beams:
+                generation.search_beams(BeamSearch(beams, self._decode))
+            self.requests.add(requests[0])
             try:
-                await work()
-                request.outbox.put_nowait(None)
-            except Exception as error:
-                request.outbox.put_nowait(error)
+                async with generation.running(self._by_handle.get(start.parent), commands):
+                    yield node.GenerateResponse()
+                    await generation.wait()
+            finally:
+                self.requests.remove(requests[0])
+        await self.engine.settled()  # A caller that waits for the call's end finds its blocks free.
 
-        with self._feeds.open(start) as request.sender, self.engine.holding(request, parent) as forked:
-            if forked:
-                self.engine.begin(request, node.Prefilled(), first)
-            async with (
-                running(reporting(lambda: self._handoff.supply(request, start, forked))),
-                running(reporting(lambda: self._obey(request, requests))) as commands,
-            ):
-                yield node.GenerateResponse()
-                while not (request.outbox.empty() and commands.done() and request.sequence.finished):
-                    if failure := await request.outbox.get():
-                        raise failure
+    def _decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
-    async def _parent_of(self, request: Request, handle: str) -> tuple[Request | None, node.Token | None]:
-        """The request to fork it from, if that is here, and its first token if it came with none."""
-        parent = self._by_handle.get(handle)
-        if parent is None or request.sequence.tokens:
-            return parent, None
-        return (parent, await self.engine.first_token(request, parent.state)) if parent.state else (None, None)
-
-    async def _obey(self, request: Request, commands: AsyncIterator[node.GenerateRequest]) -> None:
-        """Applies rewinds until the caller closes its side."""
-        async for command in commands:
-            if not command.HasField("rewind"):
-                raise InvalidArgument("only a Rewind can follow the Start")
-            rewind = command.rewind
-            await self.engine.rewind(request, rewind.keep, list(rewind.token_ids), Stopping.from_proto(rewind.stopping))
+    @cached_property
+    def _tokenizer(self) -> tokenizers.Tokenizer:
+        """Only beams' stop strings need text here."""
+        return tokenizers.Tokenizer.from_file(str(self.engine.model.checkpoint.folder / "tokenizer.json"))

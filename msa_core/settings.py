@@ -21,7 +21,7 @@ class NodeSettings:
     # None: `kv_utilization` of the free memory, and for that None is the device's default.
     kv_tokens: int | None = None
     kv_utilization: float | None = None
-    # The share of a decode pool that admission leaves free.
+    # The share of a pool that admission leaves free.
     kv_watermark: float = 0.02
     # auto or int8.
     kv_dtype: str = "auto"
@@ -32,6 +32,9 @@ class NodeSettings:
     shared_cache: str | None = None
     # None: the device's default.
     step_tokens: int | None = None
+    # The most requests that hold blocks at once, and so the largest batch.
+    max_num_seqs: int = 256
+    cuda_graphs: bool = True
     scheduling: str = "fcfs"
     # Guess tokens from the prompt, while that pays.
     speculation: bool = True

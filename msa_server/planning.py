@@ -7,7 +7,7 @@ from typing import Any
 from msa_core.checkpoint import Architecture
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.folder import read_architecture
-from msa_core.distributed.partition import Part
+from msa_core.distributed.partition import Partition
 from msa_core.errors import InvalidArgument
 from msa_core.settings import GPU_KV_UTILIZATION, ROUTING_BYTES_PER_CHUNK, NodeSettings
 from msa_server.gateway.bank_settings import BankSettings
@@ -105,7 +105,7 @@ class _Footprint:
 
     def of_first_rank(self, tp: int) -> tuple[int, int]:
         """Its weights, and its part of one request's KV. It alone has the embeddings and the routers."""
-        own = Part(0, tp).narrow(self.config)
+        own = Partition(0, tp).narrow(self.config)
         weights = self.weights - self.number_bytes * (self.config.parameters - own.parameters)
         return weights, self.request_tokens * own.depth * math.prod(own.slot_shape) * self.number_bytes
 

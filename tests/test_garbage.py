@@ -39,10 +39,10 @@ async def test_no_request_leaves_a_tensor_for_the_collector(native, grpc, tmp_pa
             break_streams(monkeypatch, cluster, 1)
             await ask(cluster.api, QUESTION, stopping=stopping)
             left = asyncio.create_task(generate(cluster.api, token_ids={"ids": [5] * 2000}))
-            await eventually(lambda: cluster.prefill[0].engine.running)
+            await eventually(lambda: cluster.prefill[0].requests)
             left.cancel()
             await delete(cluster.api, "3")
             await cluster.api.reset_cache(api.ResetCacheRequest())
-            await eventually(lambda: not cluster.prefill[0].engine.running)
+            await eventually(lambda: not cluster.prefill[0].requests)
             await generate(cluster.api, text="Once", stopping=stopping)
     assert [tuple(each.shape) for each in garbage if issubclass(type(each), Tensor)] == []

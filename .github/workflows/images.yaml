@@ -15,7 +15,7 @@ jobs:
       fail-fast: false
       matrix:
         variant: [cpu, cuda]
-    # Compiling flash-attn may need more memory, disk and time than a standard runner has.
+    # The CUDA image may need more disk than a standard runner has.
     runs-on: ${{ matrix.variant == 'cuda' && vars.CUDA_IMAGE_RUNNER || 'ubuntu-latest' }}
     steps:
       - uses: actions/checkout@v4

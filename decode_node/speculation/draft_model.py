@@ -4,18 +4,21 @@ It keeps KV for a few requests, each in a seat of fixed size. It runs between th
 reads only the end of a prompt, and no memory.
 """
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from decode_node.pool import Pool
-from decode_node.request import Request
-from decode_node.runner import forward
 from msa_core.checkpoint import Checkpoint, read_json
-from msa_core.engine.sequence import Feed, common_length
+from msa_core.engine.inputs import InputBuilder
+from msa_core.engine.kv_cache_manager import CacheConfig
+from msa_core.engine.model_runner import ModelRunner
+from msa_core.engine.request import Request
+from msa_core.engine.scheduler import Run
+from msa_core.engine.sequence import BlockTable, Sequence, Status, bare_sequence, common_length
+from msa_core.engine.warmup import warm_up
 from msa_core.errors import Mismatch
 from msa_core.models.loader import Model, load_model
-from msa_core.sampling.sampler import sample
+from msa_core.sampling.decoding import Decoding, Row
+from msa_core.sampling.sampler import Sampled
 from msa_core.settings import NodeSettings
 
 # With more sequences than this a step is full anyway.
@@ -30,22 +33,18 @@ _RECOVERY_RATE = 0.02
 
 @dataclass
 class _Seat:
-    tables: list[list[int]]
-    # Where in the request's text it begins, and the tokens from there on that it has KV of.
+    # Its tokens are a window on the request's, from `offset` on.
+    sequence: Sequence
     offset: int = 0
-    fed: list[int] = field(default_factory=list)
     odds: float = _FIRST_ODDS
-    # Its last guesses, and how many tokens came before them.
+    # Its last guesses, and how many of the request's tokens came before them.
     guesses: list[int] = field(default_factory=list)
     before: int = 0
 
 
-class Wanted(NamedTuple):
+class _Wanted(NamedTuple):
     request: Request
     seat: _Seat
-    text: list[int]
-    # Of the first guess, in the large model.
-    position: int
     length: int
 
 
@@ -54,59 +53,79 @@ class DraftModel:
         checkpoint = Checkpoint.open(name)
         if _vocabulary(checkpoint) != _vocabulary(target.checkpoint):
             raise Mismatch(f"the draft model {name} has another tokenizer than {target.checkpoint.name}")
-        device, size = target.decoder.device, target.share.attention.block_size
-        self._capacity, blocks = min(_SEAT_TOKENS, checkpoint.max_positions), -(-_SEAT_TOKENS // size)
-        own = replace(settings, device=str(device), adapters=None, block_size=size, kv_tokens=_SEATS * blocks * size)
-        self._model = load_model(checkpoint, own)
-        self._pool = Pool(self._model, own)
+        device = target.decoder.device
+        model = load_model(checkpoint, replace(settings, device=str(device), adapters=None))
+        seat_blocks = -(-_SEAT_TOKENS // model.attention.block_size)
+        config = CacheConfig(_SEATS * seat_blocks, model.attention.block_size, checkpoint.depth, _SEATS)
+        self._runner = ModelRunner(model, config.blocks, _SEATS, int8=False, keeps_states=False)
+        if device.type == "cuda":
+            warm_up(self._runner, config, encodes=False)
+        self._inputs = InputBuilder(config, checkpoint.vocabulary)
+        self._layers = range(checkpoint.depth)
+        self._capacity = min(_SEAT_TOKENS, checkpoint.max_positions)
         self._vocabulary = min(checkpoint.vocabulary, target.checkpoint.vocabulary)  # They may be padded differently.
-        tables = [list(range(start, start + blocks)) for start in range(0, self._pool.total, blocks)]
-        self._free = [tables[seat::_SEATS] for seat in range(_SEATS)]
+        self._free = [
+            BlockTable(row, [], list(range(row * seat_blocks, (row + 1) * seat_blocks)), [0] * checkpoint.depth)
+            for row in range(_SEATS)
+        ]
         self._seats: dict[Request, _Seat] = {}
         # Of one guess, as a share of a step. A small step on a GPU takes as long as its kernel launches.
-        small, large = self._model.decoder.config, target.decoder.config
+        small, large = model.decoder.config, target.decoder.config
         self.cost = max(small.parameters / large.parameters, small.depth / large.depth * (device.type != "cpu"))
 
-    def seat(self, living: Collection[Request], running: Sequence[Request], least_odds: float) -> list[Wanted]:
-        """On the event loop: how many guesses are worth making for each of `running` that gets a seat."""
-        for request in [r for r in self._seats if r not in living or r.sequence.finished]:
-            self._free.append(self._seats.pop(request).tables)
+    def propose(self, requests: list[Request], least_odds: float) -> dict[Request, list[int]]:
+        """For those of them that get a seat, as many guesses as are worth making."""
+        wanted = self._seat(requests, least_odds + self.cost)
+        for each in wanted:
+            self._catch_up(each.seat, each.request.tokens)
+        for step in range(max((each.length for each in wanted), default=0)):
+            self._guess([each for each in wanted if step < each.length])
+        return {each.request: list(each.seat.guesses) for each in wanted}
+
+    def _seat(self, requests: list[Request], least_odds: float) -> list[_Wanted]:
+        for request in [r for r in self._seats if r.finished or r.status is Status.REMOVED]:
+            self._free.append(self._seats.pop(request).sequence.blocks)
         wanted = []
-        for request in running:
-            if (left := request.sequence.tokens_left - 1) > 0 and request not in self._seats and self._free:
-                self._seats[request] = _Seat(self._free.pop())
+        for request in requests:
+            if request not in self._seats and self._free:
+                self._seats[request] = _Seat(bare_sequence([], self._free.pop()))
             if seat := self._seats.get(request):
-                tokens = request.sequence.tokens
-                _learn(seat, tokens)
-                if count := sum(seat.odds**n > least_odds + self.cost for n in range(1, min(_LONGEST_DRAFT, left) + 1)):
-                    text, position = request.prompt_ids + tokens, request.first_position + len(tokens)
-                    wanted.append(Wanted(request, seat, text, position, count))
+                _learn(seat, request.tokens)
+                lengths = range(1, min(_LONGEST_DRAFT, request.tokens_left - 1) + 1)
+                if count := sum(seat.odds**length > least_odds for length in lengths):
+                    wanted.append(_Wanted(request, seat, count))
         return wanted
 
-    def propose(self, wanted: Sequence[Wanted]) -> dict[Request, list[int]]:
-        """It draws with the large model's random numbers, so that the two agree where their distributions do."""
-        unfed = {w.request: self._catch_up(w.seat, w.text) for w in wanted}
-        for step in range(max(w.length for w in wanted)):
-            going = [w for w in wanted if step < w.length]
-            feeds = [
-                Feed(start=len(seat.fed), token_ids=unfed[request], context=[0] * len(seat.tables), tables=seat.tables)
-                for request, seat, *_ in going
-            ]
-            logits = self._model.decoder.logits(forward(self._model, self._pool, feeds, [0] * len(feeds)))
-            settings, positions = [w.request.sampling for w in going], [w.position + step for w in going]
-            for w, token in zip(going, sample(logits[:, : self._vocabulary], settings, positions), strict=True):
-                w.seat.fed += unfed[w.request]
-                w.seat.guesses.append(token)
-                unfed[w.request] = [token]
-        return {w.request: list(w.seat.guesses) for w in wanted}
-
-    def _catch_up(self, seat: _Seat, text: list[int]) -> list[int]:
-        """Drops the KV of wrong guesses. Returns the tokens that it lacks."""
-        if not seat.fed or not 0 < len(text) - seat.offset <= self._capacity - _LONGEST_DRAFT:
-            seat.offset, seat.fed = max(0, len(text) - min(_OPENING_TOKENS, self._capacity // 2)), []
+    def _catch_up(self, seat: _Seat, text: list[int]) -> None:
+        """Drops the KV of wrong guesses."""
+        own = seat.sequence
+        if not own.computed or not 0 < len(text) - seat.offset <= self._capacity - _LONGEST_DRAFT:
+            seat.offset = max(0, len(text) - min(_OPENING_TOKENS, self._capacity // 2))
+            own.computed = 0
         window = [min(token, self._vocabulary - 1) for token in text[seat.offset :]]
-        del seat.fed[common_length(seat.fed, window[:-1]) :]
-        return window[len(seat.fed) :]
+        own.computed = common_length(own.tokens[: own.computed], window[:-1])
+        own.tokens = window
+
+    def _guess(self, wanted: list[_Wanted]) -> None:
+        """One more token each. It draws the large model's random numbers, so the two agree where their odds do."""
+        decoder = self._runner.model.decoder
+        sequences = [each.seat.sequence for each in wanted]
+        runs = [Run(own, own.epoch, own.computed, own.uncomputed, completes=True) for own in sequences]
+        hidden, edges = self._runner.forward(self._inputs.build(self._layers, runs))
+        states = decoder.final_norm(hidden.index_select(0, edges.sampled_tokens))
+        rows = [
+            Row(
+                Decoding(request.decoding.sampling),
+                len(request.tokens) + request.prompt.position_gap + len(seat.guesses),
+                [],
+            )
+            for request, seat, _ in wanted
+        ]
+        sampled = Sampled(decoder.logits(states)[:, : self._vocabulary], states, rows, self._runner.token_table)
+        for (_, seat, _), token in zip(wanted, sampled.wait().token_ids, strict=True):
+            seat.sequence.computed = len(seat.sequence.tokens)
+            seat.sequence.tokens.append(token)
+            seat.guesses.append(token)
 
 
 def _learn(seat: _Seat, tokens: list[int]) -> None:

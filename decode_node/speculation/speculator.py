@@ -4,42 +4,72 @@ A step checks them by sampling at each, and a sample depends only on the seed an
 guessing never changes the output, nor its distribution.
 """
 
-from collections.abc import Collection
+from weakref import WeakKeyDictionary
 
-from decode_node.request import Request
 from decode_node.speculation.draft_model import DraftModel
-from msa_core.engine.sequence import State
-from msa_core.runtime.worker import Worker
+from decode_node.speculation.lookup import Lookup
+from msa_core.engine.request import Request
+from msa_core.errors import InvalidArgument
+from msa_core.models.loader import Model
+from msa_core.settings import NodeSettings
 
 # What one more token adds to a step of one token, until steps of several sizes have been timed.
 _FIRST_SHARE = 0.15
 _MEMORY = 0.98
 
 
-class Speculation:
-    def __init__(self, draft_model: DraftModel | None, worker: Worker) -> None:
-        self.costs = StepCosts()
+class _Text:
+    """A request's lookup, and how far that has followed it."""
+
+    def __init__(self, request: Request) -> None:
+        self.lookup = Lookup(request.tokens[request.prompt.prefix_tokens : request.prompt.length])
+        self._epoch = -1
+        self._length = 0
+
+    def follow(self, request: Request) -> None:
+        if self._epoch == request.epoch:
+            for token in request.tokens[self._length :]:
+                self.lookup.append(token)
+        else:
+            self.lookup.rewrite(0, request.tokens[request.prompt.length :])
+        self._epoch = request.epoch
+        self._length = len(request.tokens)
+
+
+class LookupSpeculator:
+    def __init__(self, draft_model: DraftModel | None) -> None:
+        self.overlaps = draft_model is None
+        self._costs = StepCosts()
         self._draft_model = draft_model
-        self._worker = worker
-        self._proposed: dict[Request, list[int]] = {}
+        self._texts: WeakKeyDictionary[Request, _Text] = WeakKeyDictionary()
 
-    async def prepare(self, requests: Collection[Request]) -> None:
-        """Before a step is scheduled, since nothing may come between that and the step."""
+    def drafts(self, requests: list[Request]) -> list[list[int]]:
+        odds = self._costs.least_odds(len(requests))
+        # A constraint's parser would have to take wrong guesses back.
+        open_ = [request for request in requests if not request.constrained and request.tokens_left > 1]
+        drafts = {request: self._look_up(request, odds) for request in open_}
         if self._draft_model:
-            running = [r for r in requests if r.sequence.state is State.RESIDENT and not r.sequence.finished]
-            odds = self.costs.least_odds(len(running))
-            lacking = [r for r in running if _open(r) and not r.lookup.draft(odds)]
-            wanted = self._draft_model.seat(requests, lacking, odds)
-            self._proposed = await self._worker.run(self._draft_model.propose, wanted) if wanted else {}
+            drafts |= self._draft_model.propose([request for request in open_ if not drafts[request]], odds)
+        return [drafts.get(request, []) for request in requests]
 
-    def drafts(self, batch: Collection[Request]) -> list[list[int]]:
-        odds = self.costs.least_odds(len(batch))
-        return [self._proposed.get(r) or (r.lookup.draft(odds) if _open(r) else []) for r in batch]
+    def observe(self, tokens: int, seconds: float) -> None:
+        self._costs.observe(tokens, seconds)
+
+    def _look_up(self, request: Request, odds: float) -> list[int]:
+        if request not in self._texts:
+            self._texts[request] = _Text(request)
+        text = self._texts[request]
+        text.follow(request)
+        return text.lookup.draft(odds)[request.pending :]  # The first guess is at the token that is in flight.
 
 
-def _open(request: Request) -> bool:
-    """A grammar's parser would have to take wrong guesses back."""
-    return not (request.rules and request.rules.grammar)
+def speculator_for(model: Model, settings: NodeSettings) -> LookupSpeculator | None:
+    """On the worker, and before the engine's pool takes what is left of the device."""
+    if not settings.speculation:
+        if settings.draft_model:
+            raise InvalidArgument("--draft-model is of no use with --no-speculation")
+        return None
+    return LookupSpeculator(DraftModel(settings.draft_model, model, settings) if settings.draft_model else None)
 
 
 class StepCosts:

@@ -7,13 +7,10 @@ RUN python3 -m venv /opt/msa
 ENV PATH=/opt/msa/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
 COPY constraints.txt .
-RUN pip install -c constraints.txt torch ninja packaging psutil setuptools wheel
-# flash-attn compiles for hours, and each job takes several GB. It comes before the source, so that the layer is kept.
-ARG MAX_JOBS=2
-ARG FLASH_ATTN_CUDA_ARCHS="80;90"
-RUN pip install -c constraints.txt --no-build-isolation 'flash-attn>=2.7,<3'
+# It brings Triton, and comes before the source so that the layer is kept.
+RUN pip install -c constraints.txt torch
 COPY . .
-RUN pip install -c constraints.txt '.[gpu,parquet,postgres,redis,tracing]'
+RUN pip install -c constraints.txt '.[parquet,postgres,redis,tracing]'
 
 # torch's wheels bring their own CUDA libraries. Triton compiles a launcher in C when it first runs.
 FROM nvidia/cuda:${CUDA}-base-ubuntu24.04

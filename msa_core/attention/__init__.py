@@ -1,1 +1,1 @@
-"""Causal attention behind one interface, for packed prompts and for paged decoding."""
+"""Causal attention behind one interface, over the paged KV cache or over packed sequences."""

@@ -1,49 +1,65 @@
 """Attention on a CPU, where decoding reads the blocks in place through the compiled kernel."""
 
-from collections.abc import Sequence
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 
-from msa_core.attention.pytorch import TorchAttention, attend_long_runs
+from msa_core.attention.metadata import PagedMetadata
+from msa_core.attention.pytorch import TorchAttention
 from msa_core.kernels import structures
 from msa_core.kernels.library import Kernels, address
 from msa_core.kv.quantization import SCALE_BYTES
 
 HEAD_DIMS = (32, 64, 128)
-# The kernel takes one query at a time. With more than this in a sequence, a copy and a matrix product are faster.
+# The kernel takes one query at a time. With more than this in a run, a copy and a matrix product are faster.
 MAX_QUERIES = 16
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
 
 class CompiledAttention(TorchAttention):
+    name = "compiled"
+    _skipped_queries = MAX_QUERIES
+
     def __init__(self, kernels: Kernels, block_size: int | None = None) -> None:
         super().__init__(block_size)
         self._kernels = kernels
 
-    def paged(
-        self, q: Tensor, pool: Tensor, tables: Tensor, query_lengths: Sequence[int], key_lengths: Sequence[int]
-    ) -> Tensor:
-        short = [queries <= MAX_QUERIES for queries in query_lengths]
-        lengths = torch.tensor([keys * own for keys, own in zip(key_lengths, short, strict=True)], dtype=torch.int32)
-        batch, out = Sequences(query_lengths, lengths, tables), torch.empty(q.shape, dtype=torch.float32)
-        self._kernels("attend", q.float().contiguous(), q.shape[1], describe_pool(pool), batch, out)
-        if not all(short):
-            attend_long_runs(q, pool, tables, query_lengths, key_lengths, MAX_QUERIES, out)
+    def paged(self, q: Tensor, cache: Tensor, layer: int, metadata: PagedMetadata) -> Tensor:
+        if metadata.max_query_length <= MAX_QUERIES:
+            return self._attend_short_runs(q, cache, layer, metadata)
+        plan = self._plan(q, cache, layer, metadata)
+        if len(plan.prefills) == len(metadata.host_runs):
+            out = q.new_empty(q.shape)
+        else:
+            out = self._attend_short_runs(q, cache, layer, metadata)
+        self._attend(q, cache, plan, out)
+        return out
+
+    def _attend_short_runs(self, q: Tensor, cache: Tensor, layer: int, metadata: PagedMetadata) -> Tensor:
+        """The rows of longer runs are left unwritten."""
+        out = torch.empty(q.shape, dtype=torch.float32)
+        batch = describe_batch(metadata, layer)
+        self._kernels("attend", q.float().contiguous(), q.shape[1], describe_pool(cache), batch, out)
         return out.to(q.dtype)
 
 
-class Sequences(structures.Sequences):
-    """`lengths` and `tables` are int32, and may have layers as a first dimension. Long runs of queries are left out."""
+def describe_batch(metadata: PagedMetadata, layer: int) -> structures.Batch:
+    """The batch at `layer`. It points into the metadata's tensors, so the caller must keep those."""
+    return structures.Batch(
+        address(metadata.slots),
+        address(metadata.query_starts),
+        address(metadata.table_rows),
+        address(metadata.token_starts),
+        address(metadata.token_lengths),
+        address(metadata.memory_lengths[layer]),
+        address(metadata.block_tables),
+        metadata.table_rows.shape[0],
+        metadata.block_tables.shape[1],
+        MAX_QUERIES,
+    )
 
-    def __init__(self, query_lengths: Sequence[int], lengths: Tensor, tables: Tensor) -> None:
-        columns = [[0, *accumulate(query_lengths[:-1])], [n if n <= MAX_QUERIES else 0 for n in query_lengths]]
-        self._tensors = (*torch.tensor(columns, dtype=torch.int32), lengths.contiguous(), tables.contiguous())
-        super().__init__(*map(address, self._tensors), *tables.shape[-2:])
 
-
-def describe_pool(pool: Tensor) -> structures.Pool:
-    _, block_size, _, kv_heads, row = pool.shape
-    head_dim = row - SCALE_BYTES * (pool.dtype == torch.int8)
-    return structures.Pool(address(pool), _FORMATS.index(pool.dtype), block_size, kv_heads, head_dim)
+def describe_pool(cache: Tensor) -> structures.Pool:
+    """One layer's cache. The `step` kernel expects the next layer's to follow it in memory."""
+    blocks, block_size, _, kv_heads, row = cache.shape
+    head_dim = row - SCALE_BYTES if cache.dtype == torch.int8 else row
+    return structures.Pool(address(cache), _FORMATS.index(cache.dtype), blocks, block_size, kv_heads, head_dim)

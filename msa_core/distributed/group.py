@@ -1,58 +1,50 @@
 """The ranks of one node.
 
-The first rank is the node's own process, and decides everything. When it `run`s a function, every
-rank calls its own of that name: the arguments go as a line of JSON, and their tensors through
-torch.distributed. A failure on any rank leaves the others out of step, so it ends the group.
+The first rank is the node's own process, and decides everything. Before work that needs all ranks it
+sends the others a command, as a line of JSON, and each then calls the same method. Tensors travel
+through torch.distributed. A failure on any rank leaves the others out of step, so it ends the group.
 """
 
+import base64
+import contextlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, distributed
 
-from msa_core.distributed.partition import Part
+from msa_core.distributed.partition import Partition
 from msa_core.errors import Unavailable, describe
-from msa_core.runtime.device import dtype_name
-
-Result = TypeVar("Result")
-
-_TENSOR = "$tensor"
-
-
-class ByHead(NamedTuple):
-    """An argument of which each rank gets its own heads, along the second dimension from the end."""
-
-    tensor: Tensor
-    kv_heads: int
-
-    def of(self, part: Part) -> Tensor:
-        return self.tensor[..., part.of(self.kv_heads, self.tensor.shape[-2] // self.kv_heads), :]
 
 
 class Group:
     """By default, one rank alone."""
 
-    def __init__(self, part: Part | None = None, followers: Sequence[Callable[[bytes], object]] = ()) -> None:
+    def __init__(self, partition: Partition | None = None, followers: Sequence[Callable[[bytes], object]] = ()) -> None:
         """On the first rank, `followers` send a line to each of the others."""
-        self.part = part or Part()
+        self.partition = partition or Partition()
+        self.leads = self.partition.rank == 0
+        self.size = self.partition.degree
         # Why it has ended, and what is told of that, from any thread.
         self.problem = ""
-        self.on_failure: Callable[[], object] = lambda: None
+        self.on_failure: Callable[[str], object] = lambda _: None
         self._followers = followers
         self._backend: Any = None
         self._device = torch.device("cpu")
 
     def connect(self, meeting: str, device: torch.device, patience: float) -> None:
-        """Waits for the others, who name the same new file. All of them listen on loopback only."""
+        """Waits for the others, who name the same new file. All of them listen on loopback only.
+
+        The file must last as long as the group: NCCL goes back to it when two ranks first exchange tensors.
+        """
         backends: Any = distributed  # What it has depends on the build.
-        store, place = backends.FileStore(meeting, self.part.degree), (self.part.rank, self.part.degree)
+        store = backends.FileStore(meeting, self.size)
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            torch.cuda.set_device(device)
             kind = backends.ProcessGroupNCCL
             options = kind.Options()
         else:
@@ -60,34 +52,35 @@ class Group:
             options = kind._Options()
             options._devices = [kind.create_device(hostname="127.0.0.1")]
         options._timeout = timedelta(seconds=patience)
-        self._backend, self._device = kind(store, *place, options), device
-        self.sum(torch.zeros(1, device=device))  # One may be connected while another still needs the file.
+        self._backend = kind(store, self.partition.rank, self.size, options)
+        self._device = device
+        # Each kind of exchange sets up its connections at first use, which shouldn't be in a request.
+        probe = self.sum(torch.zeros(1, 1, device=device))
+        self.scatter_heads(self.gather_heads(probe, self.size), probe, self.size)
 
     def fail(self, problem: str) -> None:
         if not self.problem:
             self.problem = problem
-            self.on_failure()
+            self.on_failure(problem)
             if self._device.type == "cuda":  # Unlike Gloo, NCCL would go on waiting for a rank that is gone.
                 self._backend.abort()
 
-    def run(self, function: Callable[..., Result], *arguments: object) -> Result:
-        if self.part.degree == 1:
-            return function(*(a.tensor if isinstance(a, ByHead) else a for a in arguments))
+    @contextlib.contextmanager
+    def together(self, *command: object) -> Iterator[None]:
+        """On the first rank, has the others do what the block does. `Follower.obey` knows each command."""
+        if not self._followers:
+            yield
+            return
         try:
             if not self.problem:
-                for rank, follower in enumerate(self._followers, 1):
-                    self._command(rank, follower, function.__name__, arguments)
-                return function(*(a.of(self.part) if isinstance(a, ByHead) else a for a in arguments))
+                line = json.dumps(command, default=_encode_array).encode() + b"\n"
+                for follower in self._followers:
+                    follower(line)
+                yield
+                return
         except Exception as error:
             self.fail(f"a step failed on one of its ranks: {describe(error)[:200]}")
         raise Unavailable(f"the node has failed: {self.problem}")
-
-    def follow(self, lines: Iterable[bytes], functions: Iterable[Callable[..., object]]) -> None:
-        """The life of each other rank."""
-        by_name = {function.__name__: function for function in functions}
-        for line in lines:
-            name, arguments = json.loads(line, object_hook=self._receive)
-            by_name[name](*arguments)
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over the ranks, in place."""
@@ -95,34 +88,47 @@ class Group:
             self._backend.allreduce([tensor]).wait()
         return tensor
 
-    def join(self, own: Tensor, kv_heads: int) -> Tensor:
-        """The reverse of ByHead: the first rank gets all heads, and the others keep their own."""
-        if self.part.rank:
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The first rank's, in place."""
+        if self._backend:
+            self._backend.broadcast([tensor]).wait()
+        return tensor
+
+    def gather_heads(self, own: Tensor, kv_heads: int) -> Tensor:
+        """The first rank gets all heads, which are the second dimension from the end. The others keep their own."""
+        if not self._backend:
+            return own
+        if not self.leads:
             self._backend.send([own.contiguous()], 0, 0).wait()
             return own
-        parts, each = [own], own.shape[-2] // self.part.of(kv_heads).stop
-        for rank in range(1, self.part.degree):
-            heads = Part(rank, self.part.degree).of(kv_heads, each)
+        per_kv_head = own.shape[-2] // self.partition.of(kv_heads).stop
+        parts = [own]
+        for rank in range(1, self.size):
+            heads = Partition(rank, self.size).of(kv_heads, per_kv_head)
             parts.append(own.new_empty(*own.shape[:-2], heads.stop - heads.start, own.shape[-1]))
             self._backend.recv([parts[-1]], rank, 0).wait()
         return torch.cat(parts, -2)
 
-    def _command(self, rank: int, follower: Callable[[bytes], object], name: str, arguments: Sequence[object]) -> None:
-        tensors: list[Tensor] = []
+    def scatter_heads(self, whole: Tensor | None, own: Tensor, kv_heads: int) -> Tensor:
+        """The reverse: fills each rank's `own` from the first rank's `whole`."""
+        if not self.leads:
+            self._backend.recv([own], 0, 0).wait()
+            return own
+        assert whole is not None
+        for rank in range(1, self.size):
+            heads = whole[..., Partition(rank, self.size).of(kv_heads), :]
+            self._backend.send([heads.contiguous().to(self._device)], rank, 0).wait()
+        return own.copy_(whole[..., self.partition.of(kv_heads), :])
 
-        def announce(tensor: Tensor) -> object:
-            tensors.append(tensor)
-            return {_TENSOR: [tensor.shape, dtype_name(tensor.dtype), tensor.is_cpu]}
 
-        own = [a.of(Part(rank, self.part.degree)) if isinstance(a, ByHead) else a for a in arguments]
-        follower(json.dumps([name, own], default=announce).encode() + b"\n")
-        for tensor in tensors:
-            self._backend.send([tensor.to(self._device).contiguous()], rank, 0).wait()
+def read_command(line: bytes) -> list[Any]:
+    command: list[Any] = json.loads(line, object_hook=_decode_array)
+    return command
 
-    def _receive(self, fields: Mapping[str, Any]) -> object:
-        if _TENSOR not in fields:
-            return fields
-        shape, dtype, on_host = fields[_TENSOR]
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
-        self._backend.recv([tensor], 0, 0).wait()
-        return tensor.cpu() if on_host else tensor
+
+def _encode_array(array: numpy.ndarray) -> object:
+    return {"shape": array.shape, "int32": base64.b64encode(array.astype(numpy.int32).tobytes()).decode()}
+
+
+def _decode_array(fields: dict[str, Any]) -> numpy.ndarray:
+    return numpy.frombuffer(bytearray(base64.b64decode(fields["int32"])), numpy.int32).reshape(fields["shape"])

@@ -20,7 +20,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Part:
+class Partition:
     rank: int = 0
     degree: int = 1
 

@@ -1,26 +1,26 @@
-"""Hands out KV blocks. A block holds `block_size` slots of one layer, and any layer may use any.
+"""Hands out KV blocks. A block holds `block_size` slots at every layer.
 
 A block has as many references as tables that name it. One that has been published under a key stays
-findable after its last reference, until its room is needed. Only a block with a single reference and
-no key may be written.
+findable after its last reference, until its room is needed.
 """
 
 from collections.abc import Hashable, Iterable
 
-from msa_core.kv.retention import Retention
+from msa_core.kv.retention import Retention, Session
 
 
-class BlockManager:
+class BlockPool:
     def __init__(self, total: int, block_size: int) -> None:
         self.total = total
         self.block_size = block_size
-        self.retention: Retention[Hashable] = Retention()
         self.evictions = 0
+        # Knows a cached block by its first key, since a session may outlive the block.
+        self.retention: Retention[Hashable] = Retention()
         self._references = [0] * total
         # A stack, so that a light load keeps reusing the same few pages of the pool.
         self._empty = list(reversed(range(total)))
         self._by_key: dict[Hashable, int] = {}
-        self._keys: dict[int, Hashable] = {}
+        self._keys: dict[int, list[Hashable]] = {}
 
     @property
     def free(self) -> int:
@@ -33,7 +33,7 @@ class BlockManager:
 
     @property
     def cached(self) -> int:
-        return len(self._by_key)
+        return len(self._keys)
 
     def blocks_for(self, slots: int) -> int:
         return -(-slots // self.block_size)
@@ -55,7 +55,7 @@ class BlockManager:
         table = list(blocks)
         for block in table:
             if not self._references[block]:
-                self.retention.take(self._keys[block])
+                self.retention.take(self._keys[block][0])
             self._references[block] += 1
         return table
 
@@ -70,7 +70,7 @@ class BlockManager:
             if self._references[block]:
                 continue
             if block in self._keys:
-                self.retention.rest(self._keys[block])
+                self.retention.rest(self._keys[block][0])
             else:
                 self._empty.append(block)
 
@@ -79,31 +79,57 @@ class BlockManager:
         if self._references[block] > 1:
             self._references[block] -= 1
             return self._allocate()
-        if block in self._keys:
-            del self._by_key[self._keys.pop(block)]
+        self._unpublish(block)
+        return block
+
+    def take_over(self, key: Hashable) -> int:
+        """The cached block of that key, which nothing uses. It loses its other keys, whose content may be rewritten."""
+        [block] = self.share([self._by_key[key]])
+        self._unpublish(block)
+        self.publish(block, key)
         return block
 
     def publish(self, block: int, key: Hashable) -> None:
-        """A full block. If the key already has one, that stays."""
-        if key not in self._by_key and block not in self._keys:
-            self._by_key[key], self._keys[block] = block, key
+        """A full block that is in use. If the key already has one, that stays."""
+        if key not in self._by_key:
+            self._by_key[key] = block
+            self._keys.setdefault(block, []).append(key)
 
-    def forget(self, keys: Iterable[Hashable]) -> None:
-        for key in keys:
-            if (block := self._by_key.pop(key, None)) is not None:
-                del self._keys[block]
-                if not self._references[block]:
-                    self.retention.take(key)
-                    self._empty.append(block)
+    def keep(self, session: Session, keys: Iterable[Hashable]) -> None:
+        """Their blocks are evicted after all others, and in this order."""
+        blocks = dict.fromkeys(self._by_key[key] for key in keys if key in self._by_key)
+        self.retention.keep(session, [self._keys[block][0] for block in blocks])
+
+    def end_session(self, id: str) -> list[Hashable] | None:
+        """Forgets the blocks that only it kept, and returns all of their keys. None if there is no such session."""
+        kept = self.retention.end(id)
+        return None if kept is None else self._forget(kept)
 
     def reset(self) -> None:
         """Empties the cache. Running sequences keep their blocks."""
         self.retention.end_all()
-        self.forget(list(self._by_key))
+        self._forget(list(self._by_key))
+
+    def _forget(self, keys: Iterable[Hashable]) -> list[Hashable]:
+        forgotten = []
+        for key in keys:
+            if (block := self._by_key.get(key)) is None:
+                continue
+            if not self._references[block]:
+                self.retention.take(self._keys[block][0])
+                self._empty.append(block)
+            forgotten += self._unpublish(block)
+        return forgotten
+
+    def _unpublish(self, block: int) -> list[Hashable]:
+        keys = self._keys.pop(block, [])
+        for key in keys:
+            del self._by_key[key]
+        return keys
 
     def _allocate(self) -> int:
         if not self._empty:
-            self.forget([self.retention.evict()])
+            self._forget([self.retention.evict()])
             self.evictions += 1
         block = self._empty.pop()
         self._references[block] = 1

@@ -6,181 +6,245 @@ was meant for its last owner comes first, and what its next owner writes comes l
 """
 
 from dataclasses import dataclass
-from itertools import accumulate, chain, zip_longest
-from typing import Any, NamedTuple, TypeAlias
+from itertools import count
+from typing import NamedTuple
 
-from msa_core.engine.block_pool import BlockManager
-from msa_core.engine.sequence import Sequence, State
-
-
-class Fill(NamedTuple):
-    """KV from a prefill node, for these blocks from their first slot on."""
-
-    blocks: list[int]
-    kv: Any
+from msa_core.engine.block_pool import BlockPool
+from msa_core.engine.sequence import BlockTable, Sequence, Status
+from msa_core.engine.stats import Counters
+from msa_core.engine.transfers import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.kv.block_keys import BlockKey
 
 
-class Copy(NamedTuple):
-    source: int
-    target: int
+@dataclass(frozen=True)
+class CacheConfig:
+    blocks: int
+    block_size: int
+    layers: int
+    # The most sequences that hold blocks at once, each with a row of the block tables.
+    max_sequences: int
+    swap_blocks: int = 0
+    prefix_caching: bool = True
 
 
-class SwapOut(NamedTuple):
-    sequence: Sequence
-    blocks: list[int]
+class _Swapped(NamedTuple):
+    owner: int
+    memory_blocks: int
+    token_blocks: int
+    memory_lengths: list[int]
 
 
-class SwapIn(NamedTuple):
-    """Brings back some of what was swapped out, by its place in `SwapOut.blocks`, and discards the rest."""
-
-    sequence: Sequence
-    places: list[int]
-    blocks: list[int]
-
-
-Transfer: TypeAlias = Fill | Copy | SwapOut | SwapIn
-
-
-@dataclass
-class Counters:
-    # In slots.
-    prefix_cache_queries: int = 0
-    prefix_cache_hits: int = 0
-    copied_blocks: int = 0
-    swaps: int = 0
-    recomputes: int = 0
-
-
-class Residency:
-    def __init__(self, blocks: BlockManager, swap_blocks: int = 0, caching: bool = True) -> None:
-        self.blocks = blocks
+class KVCacheManager:
+    def __init__(self, config: CacheConfig, counters: Counters) -> None:
+        self.config = config
+        self.pool = BlockPool(config.blocks, config.block_size)
         self.transfers: list[Transfer] = []
-        self.counters = Counters()
-        self.swap_free = swap_blocks
-        self._caching = caching
-        # The lengths of the tables that were swapped out.
-        self._swapped: dict[Sequence, list[int]] = {}
+        self.swap_free = config.swap_blocks
+        self._counters = counters
+        self._free_rows = list(reversed(range(config.max_sequences)))
+        self._swapped: dict[Sequence, _Swapped] = {}
+        self._swap_owners = count()
 
-    def needed(self, sequence: Sequence, tokens: int) -> int:
-        return sum(map(self.blocks.blocks_for, sequence.slots(tokens)))
+    @property
+    def has_free_row(self) -> bool:
+        return bool(self._free_rows)
 
-    def bring_in(self, sequence: Sequence, spare: int) -> bool:
-        """Gives it blocks for all its tokens, cached ones first. False if that wouldn't leave `spare` free."""
-        blocks, swapped, tokens = self.blocks, sequence.state is State.SWAPPED, max(1, len(sequence.tokens))
-        # Without KV, all but its last token come from a prefill node, which sends at least a slot of each layer.
-        computed = sequence.computed if swapped else tokens - 1
-        hits = [
-            blocks.find(sequence.keys.blocks(layer, blocks.block_size, computed if swapped else computed - 1))
-            for layer in range(len(sequence.context))
-        ]
-        shared = sum(1 for block in chain(*hits) if blocks.references(block))
-        if self.needed(sequence, tokens) - shared + spare > blocks.free:
+    def admit(self, sequence: Sequence, spare: int) -> bool:
+        """Gives it blocks for its memory and all its tokens, cached ones first. False if `spare` wouldn't stay free."""
+        pool = self.pool
+        swapped = sequence.status is Status.SWAPPED
+        hits = self._full_hits(sequence)
+        memory_blocks = pool.blocks_for(sequence.memory_slots)
+        token_blocks = pool.blocks_for(len(sequence.tokens))
+        shared = sum(1 for block in hits if pool.references(block))
+        if not self.has_free_row or memory_blocks + token_blocks - shared + spare > pool.free:
             return False
 
-        sequence.tables, sequence.published = [blocks.share(found) for found in hits], list(map(len, hits))
-        for table, slots in zip(sequence.tables, sequence.slots(tokens), strict=True):
-            table += blocks.allocate(blocks.blocks_for(slots) - len(table))
-        sequence.computed, sequence.state = computed, State.RESIDENT if swapped else State.RECEIVING
+        table = BlockTable(self._free_rows.pop(), [], pool.share(hits), [0] * self.config.layers)
+        table.published = len(hits)
+        if not swapped:
+            table.token_blocks += self._reuse_lower_layers(sequence, len(hits))
+            sequence.cached = len(hits) * pool.block_size
+            sequence.cached_lower = len(table.token_blocks) * pool.block_size
+            self._count_hits(sequence)
+        table.published_lower = len(table.token_blocks)
+        table.token_blocks += pool.allocate(token_blocks - len(table.token_blocks))
+        table.memory_blocks = pool.allocate(memory_blocks)
+        sequence.table = table
         if swapped:
             self._swap_in(sequence)
         return True
 
-    def share(self, parent: Sequence, child: Sequence, tokens: int) -> None:
+    def fork(self, parent: Sequence, child: Sequence, tokens: int) -> None:
         """Gives the child the parent's blocks, as far as so many tokens. Whichever writes to one first copies it."""
-        child.keys, child.context, child.computed = parent.keys.fork(), list(parent.context), tokens
-        child.keys.rewrite(tokens, child.tokens[tokens:])
-        for table, published, slots in zip(parent.tables, parent.published, child.slots(tokens), strict=True):
-            child.tables.append(self.blocks.share(table[: self.blocks.blocks_for(slots)]))
-            child.published.append(min(published, slots // self.blocks.block_size))
-        parent.writable = 0
+        source = parent.blocks
+        child.table = BlockTable(
+            self._free_rows.pop(),
+            self.pool.share(source.memory_blocks),
+            self.pool.share(source.token_blocks[: self.pool.blocks_for(tokens)]),
+            list(source.memory_lengths),
+            published=min(source.published, tokens // self.pool.block_size),
+        )
+        source.writable = 0
 
-    def receive(self, sequence: Sequence, layer: int, slots: int, kv: Any) -> None:
-        """Takes the slots that follow the layer's cached blocks, and gives back what was reserved beyond them."""
-        table, cached = sequence.tables[layer], sequence.published[layer]
-        total = cached * self.blocks.block_size + slots
-        sequence.context[layer] = total - sequence.computed
-        self._trim(table, total + 1)
-        self.transfers.append(Fill(table[cached:], kv))
-        self.counters.prefix_cache_queries += total
-        self.counters.prefix_cache_hits += total - slots
+    def fill(self, sequence: Sequence, layer: int, kv: object, memory_slots: int, first_token: int | None) -> None:
+        """Takes a layer's memory and then, unless `first_token` is None, the KV of the tokens from there on."""
+        table = sequence.blocks
+        table.memory_lengths[layer] = memory_slots
+        token_blocks = [] if first_token is None else table.token_blocks[first_token // self.pool.block_size :]
+        self.transfers.append(Fill(layer, kv, memory_slots, list(table.memory_blocks), token_blocks))
+
+    def trim_memory(self, sequence: Sequence) -> None:
+        """Gives back what was reserved for memory beyond the largest selection."""
+        table = sequence.blocks
+        sequence.memory_slots = max(table.memory_lengths)
+        keep = self.pool.blocks_for(sequence.memory_slots)
+        if keep < len(table.memory_blocks):
+            self.pool.release(table.memory_blocks[keep:])
+            del table.memory_blocks[keep:]
+            table.uploaded = 0
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Makes the slots of its next `tokens` tokens its own to write. False if too few blocks are free."""
-        if sequence.computed + tokens <= sequence.writable:
+        pool, table = self.pool, sequence.blocks
+        end = sequence.computed + tokens
+        if end <= table.writable:
             return True
-        blocks, size, needs = self.blocks, self.blocks.block_size, 0
-        layers = list(zip(sequence.tables, sequence.slots(sequence.computed), strict=True))
-        for table, start in layers:
-            self._trim(table, start + max(tokens, len(sequence.tokens) - sequence.computed))  # After a rewind.
-            written = table[start // size : blocks.blocks_for(start + tokens)]
-            needs += max(0, blocks.blocks_for(start + tokens) - len(table))
-            needs += sum(blocks.references(block) > 1 for block in written)
-        if needs > blocks.free:
+        blocks = table.token_blocks
+        written = range(sequence.computed // pool.block_size, pool.blocks_for(end))
+        missing = max(0, written.stop - len(blocks))
+        shared = sum(pool.references(block) > 1 for block in blocks[written.start : written.stop])
+        if missing + shared > pool.free:
             return False
-        for table, start in layers:
-            for index in range(start // size, blocks.blocks_for(start + tokens)):
-                if index == len(table):
-                    table += blocks.allocate(1)
-                elif (own := blocks.own(table[index])) != table[index]:
-                    self.transfers.append(Copy(table[index], own))
-                    table[index] = own
-                    self.counters.copied_blocks += 1
-        sequence.writable = sequence.computed + tokens + min(-(start + tokens) % size for _, start in layers)
+
+        for index in range(written.start, written.stop - missing):
+            own = pool.own(blocks[index])
+            if own != blocks[index]:
+                self.transfers.append(Copy([blocks[index]], [own]))
+                self._counters.copied_blocks += 1
+                blocks[index] = own
+                table.uploaded = min(table.uploaded, len(table.memory_blocks) + index)
+        blocks += pool.allocate(missing)
+        table.writable = written.stop * pool.block_size
         return True
 
+    def rewind(self, sequence: Sequence) -> None:
+        """Gives back the blocks beyond its computed tokens, of which there are now fewer."""
+        table = sequence.blocks
+        keep = self.pool.blocks_for(sequence.computed)
+        self.pool.release(reversed(table.token_blocks[keep:]))
+        del table.token_blocks[keep:]
+        table.uploaded = min(table.uploaded, len(table.memory_blocks) + keep)
+        table.published = min(table.published, sequence.computed // self.pool.block_size)
+        table.writable = 0
+
     def publish(self, sequence: Sequence) -> None:
-        """Offers the cache the blocks that it has filled since the last time."""
-        size = self.blocks.block_size
-        for layer, slots in enumerate(sequence.slots(sequence.computed) if self._caching else ()):
-            first = sequence.published[layer]
-            if slots // size > first:
-                for index, key in enumerate(sequence.keys.blocks(layer, size, sequence.computed, first), first):
-                    self.blocks.publish(sequence.tables[layer][index], key)
-                sequence.published[layer] = slots // size
+        """Offers the cache the blocks that it has filled at all layers since the last time."""
+        table = sequence.blocks
+        whole = min(sequence.computed, len(sequence.tokens)) // self.pool.block_size
+        if whole > table.published and self.config.prefix_caching:
+            keys = sequence.keys.full(sequence.tokens, self.pool.block_size, range(table.published, whole))
+            for block, key in zip(table.token_blocks[table.published :], keys, strict=False):
+                self.pool.publish(block, key)
+            table.published += len(keys)
 
-    def preempt(self, sequence: Sequence) -> None:
-        """To host memory if there is room, and else to be computed again."""
-        lengths = list(map(self.blocks.blocks_for, sequence.slots(sequence.computed)))
-        if swap := sum(lengths) <= self.swap_free:
-            kept = [block for table, length in zip(sequence.tables, lengths, strict=True) for block in table[:length]]
-            self.transfers.append(SwapOut(sequence, kept))
-            self._swapped[sequence] = lengths
-            self.swap_free -= len(kept)
-        self._release(sequence)
-        sequence.state = State.SWAPPED if swap else State.ABSENT
-        self.counters.swaps += swap
-        self.counters.recomputes += not swap
+    def publish_lower(self, sequence: Sequence) -> None:
+        """The same for the prompt's blocks, once they are filled below the first router layer."""
+        table = sequence.blocks
+        whole = min(sequence.computed, sequence.prompt.length) // self.pool.block_size
+        if whole > table.published_lower and self.config.prefix_caching:
+            keys = sequence.keys.lower(self.pool.block_size, range(table.published_lower, whole))
+            for block, key in zip(table.token_blocks[table.published_lower :], keys, strict=False):
+                self.pool.publish(block, key)
+            table.published_lower = whole
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence.session and sequence.tokens and self._caching:
-            size, layers = self.blocks.block_size, range(len(sequence.context))
-            keys = [list(sequence.keys.blocks(layer, size, sequence.computed)) for layer in layers]
-            self.blocks.retention.keep(sequence.session, _last_first(keys))
-        if sequence.state is State.SWAPPED:
-            self._swap_in(sequence)
-        self._release(sequence)
-        sequence.state = State.REMOVED
+    def swap_out(self, sequence: Sequence) -> bool:
+        """Moves its KV to host memory. False if there is no room there."""
+        table = sequence.blocks
+        token_blocks = table.token_blocks[: self.pool.blocks_for(sequence.computed)]
+        blocks = table.memory_blocks + token_blocks
+        if not 0 < len(blocks) <= self.swap_free:
+            return False
+        owner = next(self._swap_owners)
+        self._swapped[sequence] = _Swapped(owner, len(table.memory_blocks), len(token_blocks), table.memory_lengths)
+        self.transfers.append(SwapOut(owner, blocks))
+        self.swap_free -= len(blocks)
+        self.free(sequence)
+        return True
+
+    def free(self, sequence: Sequence) -> None:
+        """Its blocks in the pool or, if it has none there, in host memory."""
+        if table := sequence.table:
+            # A block is of no use without those before it, so a sequence's end is evicted first.
+            self.pool.release([*table.memory_blocks, *reversed(table.token_blocks)])
+            self._free_rows.append(table.row)
+            sequence.table = None
+        elif sequence in self._swapped:
+            self._end_swap(sequence, [], [])
+
+    def keep_for_session(self, sequence: Sequence) -> None:
+        if session := sequence.prompt.session:
+            full, lower = cache_keys(sequence, len(sequence.tokens), self.pool.block_size)
+            self.pool.keep(session, [*reversed(full), *reversed(lower)])
+
+    def _full_hits(self, sequence: Sequence) -> list[int]:
+        if sequence.status is Status.SWAPPED:
+            tokens = sequence.computed
+        else:
+            tokens = _reusable(sequence) if sequence.skips_cached else 0
+        size = self.pool.block_size
+        return self.pool.find(sequence.keys.full(sequence.tokens, size, range(tokens // size)))
+
+    def _reuse_lower_layers(self, sequence: Sequence, first: int) -> list[int]:
+        """Blocks of its own, from the `first` on, whose lower layers are filled.
+
+        It will write their upper layers, so it takes over those that are idle, and copies those that are in use.
+        """
+        pool = self.pool
+        tokens = min(_reusable(sequence), sequence.prompt.length)
+        keys = sequence.keys.lower(pool.block_size, range(first, tokens // pool.block_size))
+        hits = pool.find(keys)
+        busy = [index for index, block in enumerate(hits) if pool.references(block)]
+        blocks = [hit if pool.references(hit) else pool.take_over(key) for hit, key in zip(hits, keys, strict=False)]
+        if busy:
+            copies = pool.allocate(len(busy))
+            self.transfers.append(Copy([hits[index] for index in busy], copies))
+            for index, copy in zip(busy, copies, strict=True):
+                blocks[index] = copy
+        return blocks
+
+    def _count_hits(self, sequence: Sequence) -> None:
+        layers, lower_layers = self.config.layers, sequence.keys.lower_layers
+        cacheable_layers = lower_layers if sequence.keys.selected is None else layers
+        self._counters.prefix_cache_hits += cached_slots(sequence, layers)
+        self._counters.prefix_cache_queries += sequence.cached * layers
+        self._counters.prefix_cache_queries += (len(sequence.tokens) - sequence.cached) * cacheable_layers
 
     def _swap_in(self, sequence: Sequence) -> None:
-        lengths, transfer = self._swapped.pop(sequence), SwapIn(sequence, [], [])
-        layers = zip(sequence.tables, sequence.published, sequence.slots(sequence.computed), strict=False)
-        for start, (table, cached, slots) in zip(accumulate(lengths, initial=0), layers, strict=False):
-            transfer.places.extend(range(start + cached, start + self.blocks.blocks_for(slots)))
-            transfer.blocks.extend(table[cached : self.blocks.blocks_for(slots)])
-        self.transfers.append(transfer)
-        self.swap_free += sum(lengths)
+        table, swapped = sequence.blocks, self._swapped[sequence]
+        table.memory_lengths = swapped.memory_lengths
+        lacked = range(table.published, self.pool.blocks_for(sequence.computed))
+        places = [*range(swapped.memory_blocks), *(swapped.memory_blocks + index for index in lacked)]
+        self._end_swap(sequence, places, table.memory_blocks + table.token_blocks[lacked.start : lacked.stop])
 
-    def _trim(self, table: list[int], slots: int) -> None:
-        if len(table) > (keep := self.blocks.blocks_for(slots)):
-            self.blocks.release(reversed(table[keep:]))
-            del table[keep:]
-
-    def _release(self, sequence: Sequence) -> None:
-        self.blocks.release(_last_first(sequence.tables))
-        sequence.writable = 0
-        sequence.tables = []  # A step in flight still reads the tables themselves.
+    def _end_swap(self, sequence: Sequence, places: list[int], blocks: list[int]) -> None:
+        swapped = self._swapped.pop(sequence)
+        self.transfers.append(SwapIn(swapped.owner, places, blocks))
+        self.swap_free += swapped.memory_blocks + swapped.token_blocks
 
 
-def _last_first(layers: list[list[Any]]) -> list[Any]:
-    """A block is of no use without those before it, so a sequence's end is evicted first, at all layers alike."""
-    return [entry for column in zip_longest(*layers) for entry in column if entry is not None][::-1]
+def cache_keys(sequence: Sequence, tokens: int, block_size: int) -> tuple[list[BlockKey], list[BlockKey]]:
+    """The full and the lower keys of the whole blocks among its first so many tokens."""
+    full = sequence.keys.full(sequence.tokens, block_size, range(tokens // block_size))
+    lower = sequence.keys.lower(block_size, range(min(tokens, sequence.prompt.length) // block_size))
+    return full, lower
+
+
+def cached_slots(sequence: Sequence, layers: int) -> int:
+    """Those that the cache saved it at its last admission, over all layers."""
+    return sequence.cached * layers + (sequence.cached_lower - sequence.cached) * sequence.keys.lower_layers
+
+
+def _reusable(sequence: Sequence) -> int:
+    """A prefill always computes its last token, which gives the logits."""
+    return (sequence.remote_tokens if sequence.remote else len(sequence.tokens)) - 1

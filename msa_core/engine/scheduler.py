@@ -1,183 +1,349 @@
 """Decides which sequences hold blocks and which tokens run next. No tensors and no I/O.
 
-A sequence is admitted once its prompt fits, receives that prompt's KV, and then takes blocks as it
-grows. When there are none, the sequence that ranks last gives up its own and waits again. The one
-that ranks first can always go on, because no sequence may outgrow the whole pool.
+One rule serves prefill and decode: within a step's budget, each sequence's computed tokens catch up
+with its tokens. A prompt that reads memory does that once for each stage of the layers, and between
+two stages it waits for the shards while others run.
+
+A sequence is admitted once its prompt fits, and then takes blocks as it grows. When there are none,
+the one that ranks last gives up its own and waits again. The one that ranks first can always go on,
+because no sequence may outgrow the whole pool.
 """
 
-from bisect import bisect_right, insort
-from dataclasses import dataclass, replace
+import math
+from bisect import insort
+from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Generic, TypeVar
 
-from msa_core.engine.kv_cache_manager import Residency
-from msa_core.engine.sequence import Sequence, State, Work, common_length
-from msa_core.errors import InvalidArgument
+from msa_core.engine.kv_cache_manager import KVCacheManager
+from msa_core.engine.sequence import Sequence, Status, common_length
+from msa_core.engine.stats import Counters
+from msa_core.errors import Exhausted, InvalidArgument
 from msa_core.sampling.params import Stopping
 
+S = TypeVar("S", bound=Sequence)
+
 _BY_RANK = attrgetter("rank")
+_SMALLEST_STEP = 64
 
 
 @dataclass(frozen=True)
-class Limits:
+class SchedulerConfig:
+    # What its node is, for messages.
+    role: str = "decode"
     step_tokens: int = 512
-    sequences: int = 256
     # Blocks that admission leaves free, for the running sequences to grow into.
     watermark: int = 0
-    # Appended tokens go before single ones in a step's budget.
-    prefill_first: bool = False
+    max_waiting: int = 1024
+    # How long after its last step an answer gives way to prompts. By default it never does.
+    decode_patience: float = -math.inf
 
 
-class Scheduler:
-    def __init__(self, residency: Residency, limits: Limits) -> None:
-        self.residency = residency
-        self.blocks = residency.blocks
+@dataclass(eq=False, slots=True)
+class Run(Generic[S]):
+    """One sequence's part of a step: `count` of its tokens from `start` on."""
+
+    sequence: S
+    epoch: int
+    start: int
+    count: int
+    # With these, all of its tokens have been through the stage.
+    completes: bool
+    # Guesses at the tokens after them, which the step checks.
+    draft: list[int] = field(default_factory=list)
+
+    @property
+    def void(self) -> bool:
+        return self.sequence.epoch != self.epoch or self.sequence.finished
+
+
+@dataclass(eq=False)
+class Batch(Generic[S]):
+    """The runs that go through the same layers, in one forward pass."""
+
+    layers: range
+    runs: list[Run[S]]
+
+
+class Scheduler(Generic[S]):
+    def __init__(self, kv: KVCacheManager, config: SchedulerConfig, counters: Counters) -> None:
+        self.kv = kv
+        self.pool = kv.pool
+        self.step_tokens = config.step_tokens
         # Both in order of rank. A finished sequence that was preempted is in neither.
-        self.waiting: list[Sequence] = []
-        self.admitted: list[Sequence] = []
-        self._limits = limits
+        self.waiting: list[S] = []
+        self.admitted: list[S] = []
+        self._config = config
+        self._counters = counters
+        self._all_layers = range(kv.config.layers)
         # A running sequence lacks blocks, so none may go to a new one.
         self._stalled = False
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: S) -> None:
         """Queues it for now or later, or refuses what could never run."""
-        if self.residency.needed(sequence, tokens := len(sequence.tokens) + 1) > self.blocks.total:
-            pool = self.blocks.total // len(sequence.context) * self.blocks.block_size
-            raise InvalidArgument(
-                f"the prompt and its memory need up to {max(sequence.context) + tokens} tokens of KV cache, "
-                f"and the decode pool holds {pool}; raise --kv-tokens"
+        if len(self.waiting) >= self._config.max_waiting:
+            raise Exhausted(
+                f"a {self._config.role} node has {len(self.waiting)} requests waiting, which is its limit", 1.0
             )
-        insort(self.waiting, sequence, key=_BY_RANK)
+        size = self.pool.block_size
+        needed = self.pool.blocks_for(sequence.memory_slots) * size + len(sequence.tokens) + 1
+        if needed > self.pool.total * size:
+            raise InvalidArgument(
+                f"the prompt and its memory need up to {needed} tokens of KV cache, "
+                f"and the {self._config.role} pool holds {self.pool.total * size}; raise --kv-tokens"
+            )
+        self._enqueue(sequence)
 
-    def admit(self) -> list[Sequence]:
-        """Gives blocks to waiting sequences, strictly in order, so that a large one isn't starved."""
-        admitted = []
-        while self.waiting and not self._stalled and self._admit_first():
-            admitted.append(self.waiting.pop(0))
-            insort(self.admitted, admitted[-1], key=_BY_RANK)
-        return admitted
+    def fork(self, parent: S, child: S) -> bool:
+        """For a child with the same prompt: it drops any KV that it has, and shares that of their common tokens.
 
-    def make_way(self) -> list[Sequence]:
-        """As `admit`, and between steps: preempts those that have finished or matter less than the first in line."""
-        admitted = self.admit()
-        while self.waiting and not self._stalled:
-            first = self.waiting[0]
-            victims = [s for s in self._victims(first) if s.finished or s.priority > first.priority]
-            if not victims:
-                break
-            self._preempt(victims[-1])
-            admitted += self.admit()
-        return admitted
-
-    def received(self, sequence: Sequence, layer: int, slots: int, kv: object) -> None:
-        """Takes one layer of the KV that the cache didn't have."""
-        total = sequence.published[layer] * self.blocks.block_size + slots - sequence.computed
-        if not sequence.keys.prompt_tokens <= total <= sequence.context[layer]:
-            raise InvalidArgument(f"layer {layer} sent {total} slots of KV; {sequence.context[layer]} are reserved")
-        self.residency.receive(sequence, layer, slots, kv)
-
-    def arrived(self, sequence: Sequence) -> None:
-        """All its KV is here, and its keys know its selections. Its room is cut to what an empty pool holds."""
-        rooms = range(1, sequence.room + 1)
-        sequence.room = bisect_right(rooms, self.blocks.total, key=lambda room: self.residency.needed(sequence, room))
-        sequence.state = State.RESIDENT
-        self.residency.publish(sequence)
-
-    def schedule(self) -> list[Work]:
-        """The next step: within the budget, each sequence's computed tokens catch up with its tokens."""
-        batch, budget, self._stalled = list[Work](), self._limits.step_tokens, False
-        running = [s for s in self.admitted if s.state is State.RESIDENT and not s.finished]
-        if self._limits.prefill_first:
-            running.sort(key=lambda s: len(s.tokens) - s.computed == 1)
-        for s in running:
-            count = min(len(s.tokens) - s.computed, budget)
-            if count and s.state is State.RESIDENT and self._grow(s, count):
-                tokens, last = s.tokens[s.computed : s.computed + count], s.computed + count == len(s.tokens)
-                batch.append(
-                    Work(s, s.rewinds, last, start=s.computed, token_ids=tokens, context=s.context, tables=s.tables)
-                )
-                budget -= count
-        return [work for work in batch if not work.stale]  # With `prefill_first`, a later one may preempt it.
-
-    def extend(self, batch: list[Work], drafts: list[list[int]]) -> list[Work]:
-        """Adds what it can of each draft. They get only the budget and the blocks that nobody else wants."""
-        extended, budget = [], self._limits.step_tokens - sum(len(work.token_ids) for work in batch)
-        spare = not self.waiting and not self._stalled and self.blocks.free > self._limits.watermark
-        for work, draft in zip(batch, drafts, strict=True):
-            s = work.sequence
-            draft = draft[: min(budget, s.tokens_left - 1)] if spare and work.samples else []
-            if draft and self.residency.grow(s, len(work.token_ids) + len(draft)):
-                work, budget = replace(work, draft=draft), budget - len(draft)
-            extended.append(work)
-        return extended
-
-    def computed(self, work: Work, accepted: int = 0) -> None:
-        """`accepted` counts the tokens of its draft that proved right, and that the sequence now has."""
-        work.sequence.computed = work.start + len(work.token_ids) + accepted
-        self.residency.publish(work.sequence)
-
-    def rewind(self, sequence: Sequence, keep: int, token_ids: list[int], stopping: Stopping) -> bool:
-        """Keeps the first `keep` tokens and appends others. False if there is no room to go on."""
-        if sequence.state in (State.RECEIVING, State.REMOVED) or not 0 <= keep <= len(sequence.tokens) or not token_ids:
-            raise InvalidArgument(f"can't keep {keep} of {len(sequence.tokens)} tokens and append {len(token_ids)}")
-        sequence.tokens[keep:] = token_ids
-        sequence.keys.rewrite(keep, token_ids)
-        sequence.computed, sequence.writable = min(sequence.computed, keep), 0
-        whole = (slots // self.blocks.block_size for slots in sequence.slots(sequence.computed))
-        sequence.published = list(map(min, sequence.published, whole))
-        sequence.stopping, sequence.generated, sequence.rewinds = stopping, 0, sequence.rewinds + 1
-        sequence.finished = len(sequence.tokens) >= sequence.room
-        if sequence.state is not State.RESIDENT:
-            self._requeue(sequence)
-        return not sequence.finished
-
-    def fork(self, parent: Sequence, child: Sequence) -> bool:
-        """In place of `add`, for one with the same prompt: it shares the blocks of the tokens that they have in common.
-
-        False if the parent's KV isn't in the pool, or the child would have to wait.
+        False, with nothing changed, if the parent's KV isn't in the pool or the child would have to wait.
         """
-        if parent.state is not State.RESIDENT or len(self.admitted) >= self._limits.sequences:
+        if parent.status is not Status.DECODING or len(child.tokens) >= parent.max_length:
             return False
-        if len(child.tokens) >= parent.room:
+        if not child.table and not self.kv.has_free_row:
             return False
-        self.residency.share(parent, child, common_length(parent.tokens[: parent.computed], child.tokens[:-1]))
+        self._drop(child)
+        child.inherit(parent)
+        child.computed = common_length(parent.tokens[: parent.computed], child.tokens[:-1])
+        self.kv.fork(parent, child, child.computed)
         insort(self.admitted, child, key=_BY_RANK)
-        self.arrived(child)
+        self._begin_decoding(child)
         return True
 
-    def remove(self, sequence: Sequence) -> None:
-        """Frees its blocks at once, whatever its state."""
-        for queue in (self.waiting, self.admitted):
-            if sequence in queue:
-                queue.remove(sequence)
-        self.residency.remove(sequence)
-        self._stalled &= bool(self.admitted)
+    def remove(self, sequence: S) -> None:
+        """Frees its blocks at once, whatever its status."""
+        if sequence.status is not Status.REMOVED:
+            self.kv.keep_for_session(sequence)
+            self._drop(sequence)
+            sequence.status = Status.REMOVED
+            self._stalled &= bool(self.admitted)
 
-    def _admit_first(self) -> bool:
-        spare = self._limits.watermark if self.admitted else 0
-        return len(self.admitted) < self._limits.sequences and self.residency.bring_in(self.waiting[0], spare)
+    def rewind(self, sequence: S, keep: int, token_ids: list[int], stopping: Stopping) -> bool:
+        """Keeps the first `keep` tokens after the prompt, and appends others. False if there is no room to go on."""
+        output = len(sequence.tokens) - sequence.prompt.length
+        if sequence.status is Status.REMOVED or not 0 <= keep <= output or not token_ids:
+            raise InvalidArgument(f"can't keep {keep} of {output} tokens and append {len(token_ids)}")
+        kept = sequence.prompt.length + keep
+        sequence.tokens[kept:] = token_ids
+        sequence.keys.truncate(kept)
+        sequence.computed = min(sequence.computed, kept)
+        sequence.void_steps()
+        sequence.stopping = stopping
+        sequence.generated = 0
+        sequence.finished = len(sequence.tokens) >= sequence.max_length
+        if sequence.status is Status.DECODING:
+            self.kv.rewind(sequence)
+            return not sequence.finished
+        if sequence.table:  # The KV that is being computed again is that of the old tokens.
+            self._drop(sequence)
+        self._enqueue(sequence)
+        return not sequence.finished
 
-    def _grow(self, sequence: Sequence, count: int) -> bool:
-        while not self.residency.grow(sequence, count):
+    def admit(self, preempting: bool = False) -> list[S]:
+        """Gives blocks to waiting sequences, strictly in order, so that a large one isn't starved.
+
+        With `preempting`, those that have finished or that matter less than the first in line make way for it.
+        """
+        admitted = []
+        while self.waiting and not self._stalled and self._is_due(first := self.waiting[0]):
+            if self.kv.admit(first, self._config.watermark if self.admitted else 0):
+                self._start(self.waiting.pop(0))
+                admitted.append(first)
+                continue
+            victims = [s for s in self._victims(first) if s.finished or s.priority > first.priority]
+            if not preempting or not victims:
+                break
+            self._preempt(victims[-1])
+        return admitted
+
+    def schedule(self, now: float = 0.0) -> list[Batch[S]]:
+        """The next step. The engine calls `advance` for each of its runs that it launches."""
+        self._stalled = False
+        budget = self.step_tokens = min(self.step_tokens + 1, self._config.step_tokens)
+        runs = []
+        for sequence in self._runnable(now):
+            if not budget:
+                break
+            count = min(sequence.uncomputed, budget)
+            if sequence.status is Status.DECODING:
+                if not self._grow(sequence, count):
+                    continue
+            elif sequence.status is not Status.PREFILLING:  # An earlier one has just preempted it.
+                continue
+            runs.append(Run(sequence, sequence.epoch, sequence.computed, count, count == sequence.uncomputed))
+            sequence.last_scheduled = now
+            budget -= count
+
+        batches: dict[range, Batch[S]] = {}
+        for run in runs:
+            if not run.void:  # A later one may have preempted it.
+                layers = run.sequence.stage
+                if layers not in batches:
+                    batches[layers] = Batch(layers, [])
+                batches[layers].runs.append(run)
+        return list(batches.values())
+
+    def speculate(self, runs: list[Run[S]], drafts: list[list[int]], budget: int) -> None:
+        """Adds what it can of each draft. They get only the budget and the blocks that nobody else wants."""
+        if self.waiting or self._stalled or self.pool.free <= self._config.watermark:
+            return
+        for run, draft in zip(runs, drafts, strict=True):
+            draft = draft[: min(budget, run.sequence.tokens_left - 1)]
+            if draft and self.kv.grow(run.sequence, run.count + len(draft)):
+                run.draft = draft
+                budget -= len(draft)
+
+    def shrink_steps(self, tokens: int) -> None:
+        """A step of so many tokens has run out of memory. The budget halves, and then creeps back."""
+        self.step_tokens = min(self.step_tokens, max(tokens // 2, _SMALLEST_STEP))
+
+    def advance(self, run: Run[S]) -> None:
+        """The run has been launched. Later steps follow it on the device, so its KV counts as computed."""
+        sequence = run.sequence
+        sequence.computed += run.count
+        if sequence.halts_ahead:
+            if len(sequence.halts_ahead) == len(sequence.halts):
+                self.kv.publish_lower(sequence)
+            if run.completes:
+                sequence.status = Status.ROUTING
+            return
+        self.kv.publish(sequence)
+        if run.completes:
+            sequence.pending += 1
+            if sequence.status is Status.PREFILLING:
+                self._begin_decoding(sequence)
+
+    def sampled(self, run: Run[S], accepted: int) -> None:
+        """The sequence now has the run's token, and so many more from its draft."""
+        sequence = run.sequence
+        sequence.pending -= 1
+        sequence.computed += accepted
+        self.kv.publish(sequence)
+        if sequence.finished:
+            sequence.void_steps()
+
+    def take_memory(self, sequence: S, layer: int, slots: int, kv: object) -> None:
+        """The pooled K/V of a layer's selection, for one that is routing."""
+        self._require_reserved(sequence, layer, slots)
+        self.kv.fill(sequence, layer, kv, slots, None)
+
+    def resume(self, sequence: S) -> None:
+        """It has the memory that it was waiting for."""
+        sequence.status = Status.PREFILLING
+        self._begin_stage(sequence, sequence.halts_ahead.pop(0), sequence.cached)
+
+    def take_kv(self, sequence: S, layer: int, slots: int, kv: object) -> None:
+        """One layer from a prefill node: its memory, and then the tokens that the cache didn't have."""
+        held = self.held_tokens(sequence)[layer]
+        memory_slots = slots - (sequence.remote_tokens - held)
+        self._require_reserved(sequence, layer, memory_slots)
+        self.kv.fill(sequence, layer, kv, memory_slots, held)
+
+    def arrived(self, sequence: S, with_token: bool) -> None:
+        """All its KV is here. Without a token to follow the prompt, a step computes the last one again to sample."""
+        sequence.computed = len(sequence.tokens) - (not with_token)
+        self.kv.publish_lower(sequence)
+        self.kv.publish(sequence)
+        self._begin_decoding(sequence)
+
+    def held_tokens(self, sequence: S) -> list[int]:
+        """By layer, those that it had from the cache."""
+        lower = sequence.keys.lower_layers
+        return [sequence.cached_lower] * lower + [sequence.cached] * (len(self._all_layers) - lower)
+
+    def _is_due(self, sequence: S) -> bool:
+        """A prompt is admitted only when a step has room for it, so that it finds what those before it cached."""
+        if sequence.remote or sequence.status is Status.SWAPPED:
+            return True
+        ahead = (s for s in self.admitted if s.status is Status.PREFILLING and s.rank <= sequence.rank)
+        return sum(s.uncomputed for s in ahead) < self.step_tokens
+
+    def _start(self, sequence: S) -> None:
+        insort(self.admitted, sequence, key=_BY_RANK)
+        if sequence.status is Status.SWAPPED:
+            sequence.status = Status.DECODING
+        elif sequence.remote:
+            sequence.status = Status.RECEIVING
+        else:
+            self._counters.overtakes += any(
+                s.status is Status.PREFILLING and s.rank > sequence.rank for s in self.admitted
+            )
+            sequence.status = Status.PREFILLING
+            sequence.halts_ahead = list(sequence.halts)
+            self._begin_stage(sequence, 0, sequence.cached_lower)
+
+    def _begin_stage(self, sequence: S, layer: int, computed: int) -> None:
+        sequence.stage = range(layer, sequence.halts_ahead[0] if sequence.halts_ahead else len(self._all_layers))
+        # Before a halt at layer 0 there is nothing to compute.
+        sequence.computed = computed if sequence.stage else len(sequence.tokens)
+
+    def _begin_decoding(self, sequence: S) -> None:
+        """Its length is cut to what an empty pool holds."""
+        self.kv.trim_memory(sequence)
+        room = (self.pool.total - len(sequence.blocks.memory_blocks)) * self.pool.block_size
+        sequence.max_length = min(sequence.max_length, room)
+        sequence.status = Status.DECODING
+        sequence.stage = self._all_layers
+        sequence.halts_ahead = []
+        sequence.halts = sequence.halts[:1]  # If it is computed again, all of its selections are known by then.
+
+    def _runnable(self, now: float) -> list[S]:
+        """Answers go before prompts unless the policy says otherwise, and among themselves by rank."""
+        prompts = [s for s in self.admitted if s.status is Status.PREFILLING]
+        answers = [s for s in self.admitted if s.status is Status.DECODING and not s.finished and s.tokens_left > 0]
+        if not prompts:
+            return answers
+        patience = self._config.decode_patience
+        due = [s for s in answers if s.last_scheduled + patience < now]
+        return due + prompts + [s for s in answers if s.last_scheduled + patience >= now]
+
+    def _require_reserved(self, sequence: S, layer: int, slots: int) -> None:
+        reserved = sequence.memory_slots
+        if not 0 <= slots <= reserved:
+            raise InvalidArgument(f"layer {layer} came with {slots} slots of memory; {reserved} are reserved")
+
+    def _grow(self, sequence: S, count: int) -> bool:
+        while not self.kv.grow(sequence, count):
             if not (victims := self._victims(sequence)):
-                # Those that rank before it will end or preempt it, and those that are arriving will become victims.
+                # Those that rank before it will end or preempt it, and those that are prefilling will become victims.
                 self._stalled = True
                 return False
             self._preempt(victims[-1])
         return True
 
-    def _victims(self, sequence: Sequence) -> list[Sequence]:
-        """Those that may be preempted for it, the readiest last."""
-        place = self.admitted.index(sequence) + 1 if sequence in self.admitted else None
-        behind = self.admitted[place:] if place else [s for s in self.admitted if s.rank > sequence.rank]
-        unfinished = [s for s in behind if s.state is State.RESIDENT and not s.finished]
-        return unfinished + [s for s in self.admitted if s.state is State.RESIDENT and s.finished]
+    def _victims(self, sequence: S) -> list[S]:
+        """Those that may be preempted for it, the readiest last. One keeps its blocks until it has its first token."""
+        if sequence.table:
+            behind = self.admitted[self.admitted.index(sequence) + 1 :]
+        else:
+            behind = [s for s in self.admitted if s.rank > sequence.rank]
+        unfinished = [s for s in behind if not s.finished and (s.has_output or not s.pending)]
+        finished = [s for s in self.admitted if s.finished]
+        return [s for s in unfinished + finished if s.status is Status.DECODING]
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.admitted.remove(sequence)
-        self.residency.preempt(sequence)
-        self._requeue(sequence)
+    def _preempt(self, sequence: S) -> None:
+        """To host memory if there is room, and else to be computed again."""
+        sequence.void_steps()
+        if self.kv.swap_out(sequence):
+            self.admitted.remove(sequence)
+            sequence.status = Status.SWAPPED
+            self._counters.swaps += 1
+        else:
+            self._drop(sequence)
+            self._counters.recomputes += 1
+        self._enqueue(sequence)
 
-    def _requeue(self, sequence: Sequence) -> None:
+    def _drop(self, sequence: S) -> None:
+        """Takes it out of the queues, and frees its KV."""
+        for queue in (self.waiting, self.admitted):
+            if sequence in queue:
+                queue.remove(sequence)
+        self.kv.free(sequence)
+        sequence.void_steps()
+        sequence.status = Status.WAITING
+
+    def _enqueue(self, sequence: S) -> None:
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         if not sequence.finished:

@@ -1,4 +1,4 @@
-"""One generation on a decode node, as the scheduler sees it."""
+"""One prompt and what follows it, as the scheduler sees them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -6,18 +6,23 @@ from enum import Enum, auto
 from itertools import takewhile
 
 from msa_core.kv.block_keys import BlockKeys
+from msa_core.kv.keys import Chain
 from msa_core.kv.retention import Session
 from msa_core.sampling.params import Stopping
 
 
-class State(Enum):
-    """Where its KV is."""
-
-    # Nowhere: it is new, or was preempted and must be computed again.
-    ABSENT = auto()
-    RECEIVING = auto()
-    RESIDENT = auto()
+class Status(Enum):
+    # It has no KV: it is new, or was preempted and must be computed again.
+    WAITING = auto()
+    # Its KV is in host memory.
     SWAPPED = auto()
+    # A prefill node is sending its KV.
+    RECEIVING = auto()
+    # Its tokens are going through one stage of the layers.
+    PREFILLING = auto()
+    # It stands before a router layer, until that layer's memory is here.
+    ROUTING = auto()
+    DECODING = auto()
     REMOVED = auto()
 
 
@@ -26,82 +31,130 @@ class Finish(Enum):
     LENGTH = auto()
 
 
+@dataclass(frozen=True)
+class Prompt:
+    # The prefix and then the rest.
+    length: int
+    # The first tokens, which see no memory.
+    prefix_tokens: int = 0
+    # Positions that are left empty after the prefix.
+    position_gap: int = 0
+    # Of its LoRA adapter, or -1.
+    adapter_id: int = -1
+    session: Session | None = None
+
+
 @dataclass(eq=False)
+class BlockTable:
+    """A sequence's blocks. On the device they are one row: first the memory's, then the tokens'."""
+
+    row: int
+    memory_blocks: list[int]
+    token_blocks: list[int]
+    # By layer, the slots of `memory_blocks` that are filled.
+    memory_lengths: list[int]
+    # So many entries of the row are on the device as they are here.
+    uploaded: int = 0
+    # Of `token_blocks`, so many have been offered to the cache under their full key, and under their lower key.
+    published: int = 0
+    published_lower: int = 0
+    # The slots of so many tokens are in blocks that it alone may write.
+    writable: int = 0
+
+
+@dataclass(eq=False, kw_only=True)
 class Sequence:
-    # Slots that the prompt takes at each layer: an upper bound until its KV has arrived, since a
-    # router layer's selection isn't known before it has routed.
-    context: list[int]
-    # The most tokens that may follow the prompt.
-    room: int
+    prompt: Prompt
+    # The prompt's, and those that were generated or appended.
+    tokens: list[int]
+    # `tokens` never grows beyond this.
+    max_length: int
     stopping: Stopping
     keys: BlockKeys
+    # The most slots that its memory takes at a layer: a bound until it has been prefilled.
+    memory_slots: int = 0
+    # Its prefill waits for memory before each of these layers.
+    halts: tuple[int, ...] = ()
+    # A prefill node computes its KV, not this engine.
+    remote: bool = False
+    # If False, every token goes through the last layer, even one whose KV is cached.
+    skips_cached: bool = True
     # Lower goes first, and is preempted last.
     rank: float = 0.0
     priority: int = 0
-    session: Session | None = None
 
-    state: State = State.ABSENT
+    status: Status = Status.WAITING
     # It isn't removed then, because a rewind can start it again.
     finished: bool = False
-    tables: list[list[int]] = field(default_factory=list)
-    # By layer: the blocks at the start of its table that the cache gave, or has been offered.
-    published: list[int] = field(default_factory=list)
-    # Generated and appended; the first `computed` have KV.
-    tokens: list[int] = field(default_factory=list)
+    table: BlockTable | None = None
+    # The layers that it runs through next, and how many tokens have been through them.
+    stage: range = range(0)
     computed: int = 0
-    # Every layer has slots of its own to write for so many.
-    writable: int = 0
+    # At its last admission, the tokens that the cache had at all layers, and at the lower ones.
+    cached: int = 0
+    cached_lower: int = 0
+    # Tokens that steps in flight are sampling, and that aren't in `tokens` yet.
+    pending: int = 0
     # Since the start or the last rewind.
     generated: int = 0
-    rewinds: int = 0
+    # Changes whenever what is in flight for it, a step or a transfer, becomes void.
+    epoch: int = 0
+    last_scheduled: float = 0.0
+    # The halts that its current prefill has yet to pass.
+    halts_ahead: list[int] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> BlockTable:
+        """Of one that is admitted."""
+        assert self.table
+        return self.table
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt.length
 
     @property
     def tokens_left(self) -> int:
-        return min(self.stopping.max_tokens - self.generated, self.room - len(self.tokens))
+        """How many more may be sampled, after those in flight."""
+        return min(self.stopping.max_tokens - self.generated, self.max_length - len(self.tokens)) - self.pending
 
-    def slots(self, tokens: int) -> list[int]:
-        """At each layer, with so many tokens after the prompt."""
-        return [slots + tokens for slots in self.context]
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) + self.pending - self.computed
+
+    @property
+    def remote_tokens(self) -> int:
+        """How many a prefill node computes. After the prompt, the last is left for the step that samples."""
+        return len(self.tokens) - self.has_output
 
     def append(self, token: int) -> Finish | None:
-        self.keys.rewrite(len(self.tokens), [token])
         self.tokens.append(token)
         self.generated += 1
         finish = None
         if token in self.stopping.stop_token_ids:
             finish = Finish.STOP
-        elif self.tokens_left <= 0:
+        elif self.generated >= self.stopping.max_tokens or len(self.tokens) >= self.max_length:
             finish = Finish.LENGTH
         self.finished = finish is not None
         return finish
 
+    def inherit(self, other: "Sequence") -> None:
+        """Takes what another with the same prompt has learned of its memory."""
+        self.keys.selected = other.keys.selected
+        self.memory_slots = other.memory_slots
+        self.max_length = other.max_length
 
-@dataclass(frozen=True, kw_only=True)
-class Feed:
-    """Tokens to run, and where their KV goes."""
-
-    # Tokens after the prompt that come before them.
-    start: int
-    token_ids: list[int]
-    context: list[int]
-    tables: list[list[int]]
-    # Guesses at the tokens after them, which the step checks.
-    draft: list[int] = field(default_factory=list)
+    def void_steps(self) -> None:
+        """Whatever the steps in flight sample for it will be dropped."""
+        self.epoch += 1
+        self.pending = 0
+        self.computed = min(self.computed, len(self.tokens) - 1)
 
 
-@dataclass(frozen=True)
-class Work(Feed):
-    """One sequence's part of a step. A copy, because the sequence may change while the step runs."""
-
-    sequence: Sequence
-    rewinds: int
-    # These are its last tokens, so the step samples the next.
-    samples: bool
-
-    @property
-    def stale(self) -> bool:
-        sequence = self.sequence
-        return sequence.state is not State.RESIDENT or sequence.finished or sequence.rewinds != self.rewinds
+def bare_sequence(tokens: list[int], table: BlockTable) -> Sequence:
+    """For running a model without a scheduler: it has no prompt and no memory, and nothing of it is cached."""
+    keys = BlockKeys(Chain(""), 0, 0, 0)
+    return Sequence(prompt=Prompt(0), tokens=tokens, max_length=0, stopping=Stopping(1), keys=keys, table=table)
 
 
 def common_length(first: Iterable[int], second: Iterable[int]) -> int:

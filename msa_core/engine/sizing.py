@@ -1,13 +1,15 @@
 """How large a node's KV cache and its steps are."""
 
 import contextlib
-import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from msa_core.engine.kv_cache_manager import CacheConfig
 from msa_core.errors import InvalidArgument
+from msa_core.kv.cache import KVLayout
 from msa_core.models.loader import Model
 from msa_core.runtime.device import memory_budget
 from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
@@ -15,6 +17,8 @@ from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
 # Unlike a GPU's, a CPU's memory is shared with everything else.
 _CPU_UTILIZATION = 0.15
 _CPU_TOKENS = 1 << 18
+# Of the host's free memory, unless set. It is taken only as sequences are swapped out.
+_SWAP_SHARE = 0.1
 
 
 def step_tokens(model: Model, settings: NodeSettings) -> int:
@@ -22,23 +26,34 @@ def step_tokens(model: Model, settings: NodeSettings) -> int:
     return settings.step_tokens or (512 if model.decoder.device.type == "cpu" else 8192)
 
 
-def token_bytes(model: Model) -> int:
-    """One token's KV at all layers, in the model's precision."""
-    config = model.decoder.config
-    return config.depth * math.prod(config.slot_shape) * model.decoder.dtype.itemsize
+def cache_config(model: Model, settings: NodeSettings, layout: KVLayout, swaps: bool) -> CacheConfig:
+    tokens = settings.kv_tokens or _pool_tokens(model, settings, layout)
+    swap_tokens = settings.swap_tokens
+    if swap_tokens is None:
+        swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // layout.token_bytes)
+    return CacheConfig(
+        blocks=-(-tokens // layout.block_size),
+        block_size=layout.block_size,
+        layers=layout.layers,
+        max_sequences=settings.max_num_seqs,
+        swap_blocks=-(-swap_tokens // layout.block_size) * swaps,
+        prefix_caching=settings.prefix_cache,
+    )
 
 
-def cache_tokens(model: Model, settings: NodeSettings, each: int, share: float = 1.0) -> int:
-    """How many tokens of `each` bytes to keep: as set, or else `share` of what the utilisation gives."""
-    if settings.kv_tokens:
-        return settings.kv_tokens
+def _pool_tokens(model: Model, settings: NodeSettings, layout: KVLayout) -> int:
     device = model.decoder.device
-    if (budget := memory_budget(device, settings.memory_fraction)) is None:
-        free, utilization = free_host_memory(), _CPU_UTILIZATION
+    budget = memory_budget(device, settings.memory_fraction)
+    if budget is None:
+        free = free_host_memory()
+        utilization = settings.kv_utilization or _CPU_UTILIZATION
     else:
+        torch.cuda.empty_cache()  # What loading the weights has left behind.
         free = min(budget - torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0])
-        utilization = GPU_KV_UTILIZATION
-    tokens = int(free * (settings.kv_utilization or utilization) * share) // each
+        utilization = settings.kv_utilization or GPU_KV_UTILIZATION
+        # The first rank has the most heads, and the least room.
+        layout = replace(layout, kv_heads=model.group.partition.narrow(model.decoder.config).kv_heads)
+    tokens = int(free * utilization) // layout.token_bytes
     if tokens < 1:
         raise InvalidArgument(f"the weights leave no room for KV on {device}: {max(0, free) / 2**30:.1f} GiB are free")
     return tokens if budget or settings.kv_utilization else min(tokens, _CPU_TOKENS)

@@ -1,1 +1,1 @@
-"""CPU kernels in C++, built once for each family of vector instructions. All of them have a twin in PyTorch."""
+"""Kernels in C++ for CPUs and in Triton for GPUs. Each has an oracle in PyTorch, which it must agree with."""

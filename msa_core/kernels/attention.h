@@ -1,6 +1,6 @@
-// Attention of a few queries per sequence over its blocks, read where they lie.
+// Attention of a few queries per run over its blocks, read where they lie.
 //
-// A sequence's slots are cut into spans, which threads take as they come. Each span's softmax is
+// A run's slots are cut into spans, which threads take as they come. Each span's softmax is
 // kept apart, and they are merged in order, so the result doesn't depend on the threads or the batch.
 #pragma once
 
@@ -9,23 +9,37 @@
 constexpr int SPAN = 64;
 enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8 };
 
+// One layer of the KV cache.
 struct Pool {
   char* slots;  // [blocks, block size, 2, KV heads, row]
-  Int format, block_size, kv_heads, head_dim;
+  Int format, blocks, block_size, kv_heads, head_dim;
 
   // An int8 row ends with its scale.
   Int row_bytes() const { return format == INT8 ? head_dim + 4 : head_dim * (format == FLOAT32 ? 4 : 2); }
-  char* slot(const int32_t* table, Int index) const {
-    return slots + (table[index / block_size] * block_size + index % block_size) * 2 * kv_heads * row_bytes();
-  }
+  char* slot(Int index) const { return slots + index * 2 * kv_heads * row_bytes(); }
+  void next_layer() { slots = slot(blocks * block_size); }
 };
 
-struct Sequences {
-  const int32_t* starts;   // of each one's queries among the rows
-  const int32_t* queries;  // how many: they are its last slots
-  const int32_t* lengths;
-  const int32_t* tables;  // [count, table width]
-  Int count, table_width;
+// PagedMetadata of msa_core/attention/metadata.py, at one layer.
+struct Batch {
+  const int32_t *slots, *query_starts, *table_rows, *token_starts, *token_lengths, *memory_lengths, *block_tables;
+  Int runs, table_width;
+  Int max_queries;  // Longer runs are skipped, and left to the caller.
+
+  Int queries(Int run) const {
+    Int count = query_starts[run + 1] - query_starts[run];
+    return count <= max_queries ? count : 0;
+  }
+  // The slots that the run's last query sees: none if the run is skipped or is padding.
+  Int length(Int run) const {
+    return queries(run) && token_lengths[run] ? memory_lengths[run] + token_lengths[run] : 0;
+  }
+  // Where the cache holds one of those slots. Memory comes first, then tokens.
+  Int slot(Int run, Int index, Int block_size) const {
+    Int place = index < memory_lengths[run] ? index : index - memory_lengths[run] + token_starts[run];
+    return block_tables[table_rows[run] * table_width + place / block_size] * block_size + place % block_size;
+  }
+  void next_layer() { memory_lengths += runs; }
 };
 
 // One query head's attention over one span, before it is normalised.
@@ -91,28 +105,29 @@ INLINE void merge(const Partial<D>* partials, Int count, Int stride, float* out)
     total += weight * part.total;
     UNROLL for (int i = 0; i < D / LANES; i++) values[i] += weight * part.values[i];
   }
+  if (!count) total = 1;  // A padding run gives zeros.
   UNROLL for (int i = 0; i < D / LANES; i++)((Floats*)out)[i] = values[i] / total;
 }
 
 // Shared by a team of threads, all of which call `attend`.
 class Attention {
   struct Span {
-    Int sequence, first, partials;
+    Int run, first, partials;
   };
   std::vector<Span> spans;
-  std::vector<Int> first_partials;  // by sequence
+  std::vector<Int> first_partials;  // by run
   Scratch<char> scratch;
   char* memory;
 
   template <int FORMAT, int D>
-  void run(const float* q, Int stride, Int heads, const Pool& pool, const Sequences& batch, float* out) {
+  void attend_as(const float* q, Int stride, Int heads, const Pool& pool, const Batch& batch, float* out) {
 #pragma omp single
     {
       spans.clear(), first_partials.clear();
       Int used = 0;
-      for (Int i = 0; i < batch.count; i++) {
+      for (Int i = 0; i < batch.runs; i++) {
         first_partials.push_back(used);
-        for (Int first = 0; first < batch.lengths[i]; first += SPAN, used += batch.queries[i] * heads)
+        for (Int first = 0; first < batch.length(i); first += SPAN, used += batch.queries(i) * heads)
           spans.push_back({i, first, used});
       }
       memory = scratch.take(used * sizeof(Partial<D>));
@@ -122,37 +137,37 @@ class Attention {
 #pragma omp for schedule(dynamic)
     for (size_t s = 0; s < spans.size(); s++) {
       auto [i, first, at] = spans[s];
-      Int queries = batch.queries[i], left = batch.lengths[i] - first;
+      Int queries = batch.queries(i), left = batch.length(i) - first;
       char* slots[SPAN];
       for (Int j = 0; j < std::min<Int>(SPAN, left); j++) {
-        slots[j] = pool.slot(batch.tables + i * batch.table_width, first + j);
+        slots[j] = pool.slot(batch.slot(i, first + j, pool.block_size));
         Row<FORMAT, D>::fetch(slots[j]);
       }
       for (Int head = 0; head < heads; head++)
         for (Int t = 0; t < queries; t++) {
           Int visible = std::clamp<Int>(left - (queries - 1 - t), 0, SPAN), k = head / group * row;
-          attend_span<FORMAT, D>(q + (batch.starts[i] + t) * stride + head * D, slots, visible, k,
+          attend_span<FORMAT, D>(q + (batch.query_starts[i] + t) * stride + head * D, slots, visible, k,
                                  k + pool.kv_heads * row, !t && head % group == 0, partials[at + t * heads + head]);
         }
     }
 #pragma omp for collapse(2)
-    for (Int i = 0; i < batch.count; i++)
+    for (Int i = 0; i < batch.runs; i++)
       for (Int head = 0; head < heads; head++)
-        for (Int t = 0; t < batch.queries[i]; t++)
-          merge<D>(partials + first_partials[i] + t * heads + head, (batch.lengths[i] + SPAN - 1) / SPAN,
-                   batch.queries[i] * heads, out + ((batch.starts[i] + t) * heads + head) * D);
+        for (Int t = 0; t < batch.queries(i); t++)
+          merge<D>(partials + first_partials[i] + t * heads + head, (batch.length(i) + SPAN - 1) / SPAN,
+                   batch.queries(i) * heads, out + ((batch.query_starts[i] + t) * heads + head) * D);
   }
 
   template <int FORMAT>
   static auto choose(Int head_dim) {
-    return head_dim == 32 ? &Attention::run<FORMAT, 32>
-           : head_dim == 64 ? &Attention::run<FORMAT, 64>
-                            : &Attention::run<FORMAT, 128>;
+    return head_dim == 32 ? &Attention::attend_as<FORMAT, 32>
+           : head_dim == 64 ? &Attention::attend_as<FORMAT, 64>
+                            : &Attention::attend_as<FORMAT, 128>;
   }
 
  public:
   // Rows of `q` are `stride` floats apart. `out` is [rows, heads, head size].
-  void attend(const float* q, Int stride, Int heads, const Pool& pool, const Sequences& batch, float* out) {
+  void attend(const float* q, Int stride, Int heads, const Pool& pool, const Batch& batch, float* out) {
     Int d = pool.head_dim;
     const auto by_format = {choose<FLOAT32>(d), choose<FLOAT16>(d), choose<BFLOAT16>(d), choose<INT8>(d)};
     (this->*by_format.begin()[pool.format])(q, stride, heads, pool, batch, out);

@@ -50,12 +50,11 @@ static void apply(const Matrix& matrix, Int count, Int length, Source source, co
     });
 }
 
-static float* normalise(const float* x, const float* weight, Int length, float eps, float* out, float* unit = nullptr) {
+static float* normalise(const float* x, const float* weight, Int length, float eps, float* out) {
   float squares = 0;
 #pragma omp simd reduction(+ : squares)
   for (Int i = 0; i < length; i++) squares += x[i] * x[i];
   float scale = 1 / std::sqrt(squares / length + eps);
-  for (Int i = 0; unit && i < length; i++) unit[i] = x[i] * scale;
   for (Int i = 0; i < length; i++) out[i] = x[i] * scale * weight[i];
   return out;
 }
@@ -70,13 +69,12 @@ static void rotate(float* head, const float* cos, const float* signed_sin, Int h
 }
 
 static void first_half(const Layer& layer, const float* hidden, const float* cos, const float* signed_sin, Int rows,
-                       const Work& work, float* unit, float* normed, float* qkv) {
+                       const Work& work, float* qkv) {
   Int size = layer.hidden, d = layer.head_dim;
   for (Int start = 0; start < rows; start += STRIP) {
     Int count = std::min(STRIP, rows - start);
     auto input = [&](Int row) {
-      Int at = (start + row) * size;
-      return normalise(hidden + at, layer.input_norm, size, layer.eps, normed + at, unit + at);
+      return normalise(hidden + (start + row) * size, layer.input_norm, size, layer.eps, work.floats + row * size);
     };
     apply<false>(layer.qkv, count, size, input, work, qkv + start * layer.qkv.rows);
 #pragma omp for
@@ -134,10 +132,10 @@ EXPORT void linear(Int threads, const Matrix* matrix, const float* x, Int rows, 
 }
 
 EXPORT void project(Int threads, const Layer* layer, const float* hidden, const float* cos, const float* signed_sin,
-                    Int rows, float* unit, float* normed, float* qkv) {
+                    Int rows, float* qkv) {
   Work work(*layer);
 #pragma omp parallel num_threads(threads)
-  first_half(*layer, hidden, cos, signed_sin, rows, work, unit, normed, qkv);
+  first_half(*layer, hidden, cos, signed_sin, rows, work, qkv);
 }
 
 EXPORT void finish(Int threads, const Layer* layer, float* hidden, const float* attended, Int rows) {
@@ -146,35 +144,34 @@ EXPORT void finish(Int threads, const Layer* layer, float* hidden, const float* 
   second_half(*layer, hidden, attended, rows, work);
 }
 
-EXPORT void attend(Int threads, const float* q, Int heads, const Pool* pool, const Sequences* batch, float* out) {
+EXPORT void attend(Int threads, const float* q, Int heads, const Pool* pool, const Batch* batch, float* out) {
   Attention& shared = attention;
 #pragma omp parallel num_threads(threads)
   shared.attend(q, heads * pool->head_dim, heads, *pool, *batch, out);
 }
 
-// A decode step through all layers. The batch has `lengths` and `tables` for each of them, one after another.
+// A decode step through `depth` consecutive layers. The pool and the batch are the first one's.
 EXPORT void step(Int threads, const Layer* layers, Int depth, float* hidden, const float* cos, const float* signed_sin,
-                 Int rows, const Pool* pool, const Sequences* all) {
+                 Int rows, const Pool* first_pool, const Batch* first_batch) {
   static thread_local Scratch<float> scratch;
-  Int size = layers->hidden, stride = layers->qkv.rows, q_size = layers->heads * layers->head_dim;
-  float* qkv = scratch.take(rows * (stride + q_size + 2 * size));
-  float *attended = qkv + rows * stride, *unit = attended + rows * q_size, *normed = unit + rows * size;
+  Int stride = layers->qkv.rows, q_size = layers->heads * layers->head_dim;
+  float* qkv = scratch.take(rows * (stride + q_size));
+  float* attended = qkv + rows * stride;
   Work work(*layers);
   Attention& shared = attention;
 #pragma omp parallel num_threads(threads)
   {
-    Sequences batch = *all;
+    Pool pool = *first_pool;
+    Batch batch = *first_batch;
     for (const Layer* layer = layers; layer < layers + depth; layer++) {
-      first_half(*layer, hidden, cos, signed_sin, rows, work, unit, normed, qkv);
+      first_half(*layer, hidden, cos, signed_sin, rows, work, qkv);
 #pragma omp for nowait  // Attention begins with a barrier.
-      for (Int i = 0; i < batch.count; i++)
-        for (Int t = 0; t < batch.queries[i]; t++) {
-          char* slot = pool->slot(batch.tables + i * batch.table_width, batch.lengths[i] - batch.queries[i] + t);
-          store(qkv + (batch.starts[i] + t) * stride + q_size, *pool, slot);
-        }
-      shared.attend(qkv, stride, layer->heads, *pool, batch, attended);
+      for (Int row = 0; row < rows; row++)
+        if (batch.slots[row] >= 0) store(qkv + row * stride + q_size, pool, pool.slot(batch.slots[row]));
+      shared.attend(qkv, stride, layer->heads, pool, batch, attended);
       second_half(*layer, hidden, attended, rows, work);
-      batch.lengths += batch.count, batch.tables += batch.count * batch.table_width;
+      pool.next_layer();
+      batch.next_layer();
     }
   }
 }

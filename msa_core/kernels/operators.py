@@ -48,6 +48,4 @@ paged_attention = _define(
     "(Tensor q, Tensor cache, Tensor query_starts, Tensor table_rows, Tensor token_starts, Tensor token_lengths,"
     " Tensor memory_lengths, Tensor block_tables, int max_query_length) -> Tensor",
 )
-packed_attention = _define(
-    oracles.packed_attention, "packed", "(Tensor q, Tensor kv, Tensor starts, int max_length) -> Tensor"
-)
+packed_attention = _define(oracles.packed_attention, "packed", "(Tensor q, Tensor kv, Tensor starts) -> Tensor")

@@ -55,5 +55,5 @@ def triton_lacks(device: torch.device) -> str | None:
         # At first use, Triton compiles a small C module that calls the driver.
         triton.runtime.driver.active.get_current_target()
     except Exception as error:
-        return f"a C compiler, Python's headers and libcuda.so.1 ({describe(error)})"
+        return f"a C compiler, Python's headers, libcuda.so.1 and a writable TRITON_CACHE_DIR ({describe(error)})"
     return None

@@ -62,11 +62,9 @@ def paged_attention(
     return out
 
 
-def packed_attention(q: Tensor, kv: Tensor, starts: Tensor, max_length: int) -> Tensor:
+def packed_attention(q: Tensor, kv: Tensor, starts: Tensor) -> Tensor:
     out = q.new_empty(q.shape)
     for start, end in pairwise(starts.tolist()):
-        if end - start > max_length:
-            raise ValueError(f"a sequence has {end - start} tokens, but max_length is {max_length}")
         out[start:end] = causal_attention(q[start:end], kv[start:end])
     return out
 

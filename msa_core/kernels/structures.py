@@ -24,11 +24,14 @@ class Layer(Structure):
 
 
 class Pool(Structure):
-    _fields_ = (("slots", c_void_p), *_fields(c_int64, "format block_size kv_heads head_dim"))
+    _fields_ = (("slots", c_void_p), *_fields(c_int64, "format blocks block_size kv_heads head_dim"))
 
 
-class Sequences(Structure):
-    _fields_ = (*_fields(c_void_p, "starts queries lengths tables"), *_fields(c_int64, "count table_width"))
+class Batch(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "slots query_starts table_rows token_starts token_lengths memory_lengths block_tables"),
+        *_fields(c_int64, "runs table_width max_queries"),
+    )
 
 
 class Query(Structure):

@@ -1,60 +1,58 @@
-"""Names for the blocks of one sequence on a decode node."""
+"""Names for the KV blocks of one sequence.
 
-import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Self, TypeAlias
+Routing isn't causal: from the first router layer up, a token's KV depends on the passages that were
+selected. So a block has two names. Its full key covers all layers and the selections. Its lower key
+covers only the layers below the first router layer, and holds for any selections.
+"""
+
+from typing import NamedTuple
 
 from msa_core.kv.keys import Chain, Selections, selections_digest
 
-# The layer, the block's place in its table, the selections up to that layer, and the tokens.
-BlockKey: TypeAlias = tuple[int, int, bytes, bytes]
+
+class BlockKey(NamedTuple):
+    # The name of all tokens up to the block's end.
+    tokens: bytes
+    selections: bytes = b""
+    # In a lower key, how many layers it covers.
+    lower_layers: int = 0
 
 
 class BlockKeys:
-    """A layer's slots are the prefix, the selected chunks, and then the tokens."""
-
-    def __init__(self, chain: Chain, prefix_tokens: int, position: int, depth: int, routers: Collection[int]) -> None:
-        """`chain` holds the prompt, after which comes `position`. `routers` are the layers that attend to memory."""
-        self.prompt_tokens = len(chain)
+    def __init__(self, chain: Chain, prefix_tokens: int, position_gap: int, lower_layers: int) -> None:
+        """`chain` holds the prompt. The prefix sees no memory, and positions skip `position_gap` after it."""
+        self.lower_layers = lower_layers
+        # The selections' digest, once they are known.
+        self.selected: bytes | None = None
         self._chain = chain
         self._prefix_tokens = prefix_tokens
-        self._position = position
-        self._routers = routers
-        # By layer, as far as they are known: the selections' digest, and the slots that they take.
-        self._selected: list[bytes | None] = [
-            b"" if layer < min(routers, default=depth) else None for layer in range(depth)
-        ]
-        self._chunks: list[int | None] = [None if layer in routers else 0 for layer in range(depth)]
+        self._position_gap = position_gap
 
-    def fork(self) -> Self:
-        return copy.deepcopy(self)
+    def select(self, selections: Selections) -> None:
+        self.selected = selections_digest(selections, self._prefix_tokens)
 
-    def select(self, selections: Selections, size: Callable[[tuple[int, bytes]], int | None]) -> None:
-        """`size` gives the slots that a selection took when this node last met it, as `measure` reported."""
-        for layer in range(len(self._selected)):
-            below = {router: numbers for router, numbers in selections.items() if router <= layer}
-            self._selected[layer] = selected = selections_digest(below, self._prefix_tokens)
-            if layer in self._routers:
-                self._chunks[layer] = size((layer, selected)) if selections.get(layer) else 0
+    def truncate(self, tokens: int) -> None:
+        """Forgets all but the first so many, which include the prompt."""
+        self._chain.truncate(tokens)
 
-    def measure(self, context: Sequence[int]) -> dict[tuple[int, bytes], int]:
-        """Takes the slots that the prompt turned out to have at each layer. Returns sizes for `select`."""
-        self._chunks = [slots - self.prompt_tokens for slots in context]
-        return {(layer, self._selected[layer] or b""): context[layer] - self.prompt_tokens for layer in self._routers}
+    def full(self, tokens: list[int], block_size: int, blocks: range) -> list[BlockKey]:
+        """Until the selections are known, only the blocks of the prefix have one."""
+        known = len(self._chain)
+        self._chain.extend(tokens[known : blocks.stop * block_size], known + self._position_gap)
+        keys = []
+        for end in _ends(blocks, block_size):
+            selected = b"" if end <= self._prefix_tokens else self.selected
+            if selected is None:
+                break
+            keys.append(BlockKey(self._chain.name(end), selected))
+        return keys
 
-    def rewrite(self, keep: int, token_ids: Sequence[int]) -> None:
-        """Of the tokens after the prompt."""
-        self._chain.truncate(self.prompt_tokens + keep)
-        self._chain.extend(token_ids, self._position + keep)
+    def lower(self, block_size: int, blocks: range) -> list[BlockKey]:
+        """For blocks of the prompt."""
+        if not self.lower_layers:
+            return []
+        return [BlockKey(self._chain.name(end), b"", self.lower_layers) for end in _ends(blocks, block_size)]
 
-    def blocks(self, layer: int, size: int, tokens: int, first: int = 0) -> Iterator[BlockKey]:
-        """The keys of the whole blocks, from `first` on, that the prompt and so many `tokens` fill."""
-        selected, chunks = self._selected[layer], self._chunks[layer]
-        known = selected is not None and chunks is not None
-        slots = self.prompt_tokens + tokens + (chunks or 0) if known else self._prefix_tokens
-        for index in range(first, slots // size):
-            end = (index + 1) * size
-            if end <= self._prefix_tokens:
-                yield layer, index, b"", self._chain.name(end)
-            else:
-                yield layer, index, selected or b"", self._chain.name(max(self._prefix_tokens, end - (chunks or 0)))
+
+def _ends(blocks: range, block_size: int) -> range:
+    return range((blocks.start + 1) * block_size, blocks.stop * block_size + 1, block_size)

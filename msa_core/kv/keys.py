@@ -11,7 +11,7 @@ from typing import Self
 
 from msa_core.proto import api, node
 
-# The tokens of one link of a chain, and of one page of a prefill node's cache.
+# The tokens of one link of a chain.
 PAGE_TOKENS = 16
 
 _TOKEN = struct.Struct("<ii")

@@ -39,8 +39,9 @@ class Retention(Generic[Key]):
 
     @property
     def sessions(self) -> int:
-        self._expire()
-        return len(self._sessions)
+        """Any thread may ask."""
+        now = self._clock()
+        return sum(expires > now for expires, _ in list(self._sessions.values()))
 
     def rest(self, key: Key) -> None:
         """Makes it the most recently used."""
@@ -69,8 +70,10 @@ class Retention(Generic[Key]):
 
     def end(self, id: str) -> list[Key] | None:
         """Returns the keys that no session keeps any more, which are now ordinary. None if there is no such session."""
-        if id not in self._sessions:
-            return None
+        self._expire()
+        return self._end(id) if id in self._sessions else None
+
+    def _end(self, id: str) -> list[Key]:
         released = []
         for key in self._sessions.pop(id)[1]:
             self._keepers[key] -= 1
@@ -88,5 +91,5 @@ class Retention(Generic[Key]):
     def _expire(self) -> None:
         if (now := self._clock()) >= self._next_expiry:
             for id in [id for id, (expires, _) in self._sessions.items() if expires <= now]:
-                self.end(id)
+                self._end(id)
             self._next_expiry = min((expires for expires, _ in self._sessions.values()), default=math.inf)

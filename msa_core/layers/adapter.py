@@ -12,7 +12,7 @@ from torch import Tensor
 
 from msa_core.checkpoint import read_json
 from msa_core.checkpoint.config import DecoderConfig
-from msa_core.distributed.partition import Part
+from msa_core.distributed.partition import Partition
 from msa_core.errors import Corrupt, InvalidArgument, NotFound, Unsupported, quoted
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -46,7 +46,7 @@ class Adapter:
 
         # By projection: A [rank, inputs], and B [outputs, rank] times the adapter's scale.
         self.factors: dict[str, tuple[Tensor, Tensor]] = {}
-        cuts = {name: cut for fused in Part().products(config) for name, cut in fused.items()}
+        cuts = {name: cut for fused in Partition().products(config) for name, cut in fused.items()}
         scales = []
         for name, cut in ((f"model.layers.{i}.{name}", cut) for i in range(config.depth) for name, cut in cuts.items()):
             a, b = (tensors.pop(f"base_model.model.{name}.lora_{half}.weight", None) for half in "AB")

@@ -35,6 +35,12 @@ class FloatLinear:
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self._weight, self._bias, "none", [], "")
         return product
 
+    def add_to(self, out: Tensor, x: Tensor) -> Tensor:
+        """Adds the product to `out`, in place. On a GPU that is one kernel."""
+        if x.is_cpu or self._bias is not None:
+            return out.add_(self(x))
+        return out.addmm_(x, self._weight.T)
+
 
 class Int8Linear:
     def __init__(self, kernels: Kernels, arena: Arena, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
@@ -49,6 +55,9 @@ class Int8Linear:
         out = x.new_empty(len(x), self.matrix.rows)
         self._kernels("linear", self.matrix, x.contiguous(), *x.shape, out)
         return out
+
+    def add_to(self, out: Tensor, x: Tensor) -> Tensor:
+        return out.add_(self(x))
 
 
 Linear: TypeAlias = FloatLinear | Int8Linear

@@ -13,9 +13,6 @@ class Rotation(NamedTuple):
     cos: Tensor  # [tokens, 1, head size]
     signed_sin: Tensor  # the same, with the first half negated
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.addcmul(x * self.cos, x.roll(x.shape[-1] // 2, -1), self.signed_sin)
-
 
 class Rope:
     def __init__(self, settings: dict[str, Any], head_dim: int, device: torch.device, dtype: torch.dtype) -> None:

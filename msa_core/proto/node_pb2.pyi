@@ -395,14 +395,14 @@ class WarmResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "held_slots", "int8")
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "held_tokens", "int8")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
-    HELD_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
@@ -410,9 +410,9 @@ class PrefillRequest(_message.Message):
     block_size: int
     prompt_logprobs: int
     urgency: Urgency
-    held_slots: _containers.RepeatedScalarFieldContainer[int]
+    held_tokens: _containers.RepeatedScalarFieldContainer[int]
     int8: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_slots: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_tokens: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
 
 class Prefilled(_message.Message):
     __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds", "prompt", "room")
@@ -430,39 +430,25 @@ class Prefilled(_message.Message):
     room: int
     def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prompt: _Optional[_Iterable[_Union[_api_pb2.ScoredToken, _Mapping]]] = ..., room: _Optional[int] = ...) -> None: ...
 
-class Candidate(_message.Message):
-    __slots__ = ("id", "score", "logprob")
-    ID_FIELD_NUMBER: _ClassVar[int]
-    SCORE_FIELD_NUMBER: _ClassVar[int]
-    LOGPROB_FIELD_NUMBER: _ClassVar[int]
-    id: int
-    score: float
-    logprob: float
-    def __init__(self, id: _Optional[int] = ..., score: _Optional[float] = ..., logprob: _Optional[float] = ...) -> None: ...
-
 class Token(_message.Message):
-    __slots__ = ("id", "finish_reason", "scores", "candidates")
+    __slots__ = ("id", "finish_reason", "scores")
     ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
-    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     id: int
     finish_reason: _api_pb2.FinishReason
     scores: _api_pb2.ScoredToken
-    candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
-    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., scores: _Optional[_Union[_api_pb2.ScoredToken, _Mapping]] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., scores: _Optional[_Union[_api_pb2.ScoredToken, _Mapping]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("frames", "prefilled", "token", "state")
+    __slots__ = ("frames", "prefilled", "token")
     FRAMES_FIELD_NUMBER: _ClassVar[int]
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
-    STATE_FIELD_NUMBER: _ClassVar[int]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
     prefilled: Prefilled
     token: Token
-    state: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., state: _Optional[_Iterable[float]] = ...) -> None: ...
+    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
 
 class Indices(_message.Message):
     __slots__ = ("indices",)
@@ -591,19 +577,47 @@ class Rules(_message.Message):
     def __init__(self, answer_start: _Optional[int] = ..., penalties: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("logprobs", "logits", "hidden_states", "candidates")
+    __slots__ = ("logprobs", "logits", "hidden_states")
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
-    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     logprobs: int
     logits: bool
     hidden_states: bool
-    candidates: int
-    def __init__(self, logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., candidates: _Optional[int] = ...) -> None: ...
+    def __init__(self, logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ...) -> None: ...
+
+class BeamSearch(_message.Message):
+    __slots__ = ("width", "length_penalty", "stop_strings", "stripped")
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRINGS_FIELD_NUMBER: _ClassVar[int]
+    STRIPPED_FIELD_NUMBER: _ClassVar[int]
+    width: int
+    length_penalty: float
+    stop_strings: _containers.RepeatedScalarFieldContainer[str]
+    stripped: bool
+    def __init__(self, width: _Optional[int] = ..., length_penalty: _Optional[float] = ..., stop_strings: _Optional[_Iterable[str]] = ..., stripped: _Optional[bool] = ...) -> None: ...
+
+class Beam(_message.Message):
+    __slots__ = ("score", "tokens")
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    score: float
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, score: _Optional[float] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+
+class Beams(_message.Message):
+    __slots__ = ("finished",)
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    finished: _containers.RepeatedCompositeFieldContainer[Beam]
+    def __init__(self, finished: _Optional[_Iterable[_Union[Beam, _Mapping]]] = ...) -> None: ...
+
+class BeamStep(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "feed", "rules", "prompt_logprobs", "handle", "parent", "number")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "feed", "rules", "prompt_logprobs", "handle", "parent", "number", "beams")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -617,6 +631,7 @@ class Start(_message.Message):
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     PARENT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
+    BEAMS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
@@ -630,7 +645,8 @@ class Start(_message.Message):
     handle: str
     parent: str
     number: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., feed: _Optional[str] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ..., number: _Optional[int] = ...) -> None: ...
+    beams: BeamSearch
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., feed: _Optional[str] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ..., number: _Optional[int] = ..., beams: _Optional[_Union[BeamSearch, _Mapping]] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")
@@ -665,16 +681,20 @@ class Closed(_message.Message):
     def __init__(self) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("prefilled", "token", "rewound", "closed")
+    __slots__ = ("prefilled", "token", "rewound", "closed", "beam_step", "beams")
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
+    BEAM_STEP_FIELD_NUMBER: _ClassVar[int]
+    BEAMS_FIELD_NUMBER: _ClassVar[int]
     prefilled: Prefilled
     token: Token
     rewound: Rewound
     closed: Closed
-    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ...) -> None: ...
+    beam_step: BeamStep
+    beams: Beams
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., beam_step: _Optional[_Union[BeamStep, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ...) -> None: ...
 
 class FeedRequest(_message.Message):
     __slots__ = ("name",)

@@ -1,45 +1,53 @@
-"""Turns a batch of logits into tokens."""
+"""From a batch's logits to its tokens, all on the device.
+
+A greedy batch uploads nothing. Any other uploads once, and once more for constraints' masks. Either waits once.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from msa_core.sampling.params import Sampling
+from msa_core.errors import MsaError
+from msa_core.sampling.decoding import Row
+from msa_core.sampling.draw import DrawBatch
+from msa_core.sampling.logprobs import ReportBatch, TokenScores
+from msa_core.sampling.rules import RuleBatch
+from msa_core.transport.staging import Download, Uploads
 
 
-def sample(logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> list[int]:
-    """One token per row of `logits` [rows, vocabulary]; `positions` are where they will stand."""
-    # numpy's is vectorised, and ten times as fast.
-    tokens = torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
-    rows = [row for row, sampling in enumerate(settings) if sampling.temperature > 0]
-    if rows:
-        tokens[rows] = _draw(logits[rows], [settings[r] for r in rows], [positions[r] for r in rows])
-    return tokens.tolist()
+class SamplerOutput(NamedTuple):
+    """By row."""
+
+    token_ids: list[int]
+    scores: dict[int, TokenScores]
+    failures: dict[int, MsaError]
 
 
-def _draw(logits: Tensor, settings: list[Sampling], positions: list[int]) -> Tensor:
-    vocabulary = logits.shape[1]
-    columns = [
-        (max(s.temperature, 1e-6), s.top_k or vocabulary, s.top_p, s.min_p, s.draw(position))
-        for s, position in zip(settings, positions, strict=True)
-    ]
-    temperature, top_k, top_p, min_p, uniform = torch.tensor(columns, device=logits.device).T[:, :, None]
-    scaled = logits / temperature
-    if rows := [row for row, s in enumerate(settings) if s.top_k or s.top_p < 1]:  # Only these need the costly sort.
-        scaled[rows] = _truncate(scaled[rows], top_k[rows], top_p[rows])
-    if any(s.min_p for s in settings):
-        scaled.masked_fill_(scaled - scaled.amax(-1, keepdim=True) < min_p.log(), -torch.inf)
+class Sampled:
+    """A batch's tokens: on the device now, and on the host after `wait`."""
 
-    # The draw walks the tokens in vocabulary order: in ranked order, rounding that swaps two
-    # near-equal tokens would change the result, and rounding depends on the batch.
-    cumulative = scaled.softmax(-1).cumsum(-1)
-    target = (uniform * cumulative[:, -1:]).clamp(min=torch.finfo(cumulative.dtype).tiny)
-    return torch.searchsorted(cumulative, target).squeeze(1).clamp(max=vocabulary - 1)
+    def __init__(self, logits: Tensor, states: Tensor, rows: Sequence[Row], token_table: Tensor) -> None:
+        """`logits` come from `states`. `token_table` gives the token for each id in the rows' `output`."""
+        uploads = Uploads()
+        draw = DrawBatch(rows, logits.shape[1], uploads)
+        rules = RuleBatch(rows, uploads) if any(row.decoding.rules for row in rows) else None
+        self._reports = ReportBatch(rows, uploads) if any(row.decoding.report for row in rows) else None
+        uploads.send(logits.device)
 
+        shaped = logits
+        if self._reports:  # They give the model's own logits.
+            shaped = logits.clone()
+            self._reports.normalise_beams(shaped)
+        if rules:
+            rules.apply(shaped, token_table)
+        self.token_ids = draw.apply(shaped)
+        reported = self._reports.compute(self.token_ids, states, logits, shaped) if self._reports else []
+        self._failures = rules.failures if rules else {}
+        self._download = Download([self.token_ids, *reported])
 
-def _truncate(logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    ranked, order = logits.sort(dim=-1, descending=True, stable=True)
-    ranked.masked_fill_(torch.arange(logits.shape[1], device=logits.device) >= top_k, -torch.inf)
-    probabilities = ranked.softmax(-1)
-    return logits.scatter(1, order, ranked.masked_fill_(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf))
+    def wait(self) -> SamplerOutput:
+        tensors = iter(self._download.wait())
+        token_ids = next(tensors).tolist()
+        scores = self._reports.read(token_ids, tensors) if self._reports else {}
+        return SamplerOutput(token_ids, scores, self._failures)

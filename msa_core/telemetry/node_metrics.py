@@ -17,7 +17,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], str | Callable[[api.NodeStatus], floa
     "num_requests_running": (_BOTH, "requests_running", "Requests being computed."),
     "num_requests_waiting": (_BOTH, "requests_waiting", "Requests in the queue."),
     "kv_cache_usage_perc": (
-        _DECODE,
+        _BOTH,
         lambda node: node.kv_blocks_in_use / max(1, node.kv_blocks_total),
         "The share of the pool that running requests hold, from 0 to 1.",
     ),
@@ -25,6 +25,9 @@ _METRICS: dict[str, tuple[tuple[str, ...], str | Callable[[api.NodeStatus], floa
     "prefix_cache_queries_total": (_BOTH, "stats.prefix_cache_queries", "Slots that could have been cached."),
     "prefix_cache_hits_total": (_BOTH, "stats.prefix_cache_hits", "Slots that were."),
     "engine_steps_total": (_BOTH, "stats.steps", "Forward passes for requests."),
+    "batched_requests_total": (_BOTH, "stats.batched_requests", "The requests in each of them, summed."),
+    "batch_fill": (_BOTH, "stats.batch_fill", "The last step's requests, as a share of --max-num-seqs."),
+    "requests_shed_total": (_BOTH, "stats.requests_shed", "Requests refused because a step ran out of memory."),
     "num_preemptions_total": (
         _DECODE,
         lambda node: node.stats.swaps + node.stats.recomputes,

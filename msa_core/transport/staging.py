@@ -1,4 +1,4 @@
-"""Moves many small tensors between the host and a GPU as one copy, through pinned memory. Rows must be alike."""
+"""Moves tensors between the host and a GPU through pinned memory, so that the host seldom waits."""
 
 import functools
 from collections.abc import Sequence
@@ -6,39 +6,67 @@ from itertools import accumulate
 
 import numpy
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 _DTYPES = {numpy.dtype(numpy.int32): torch.int32, numpy.dtype(numpy.float32): torch.float32}
 
 
-def upload(parts: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-    """Returns at once. The copy runs beside the work that the device already has, and later work waits for it."""
-    if device.type != "cuda" or not parts:
-        return [part.to(device) for part in parts]
-    staged = torch.cat(list(parts), out=_pinned(parts))
-    with torch.cuda.stream(_side_stream(device)):
-        moved = staged.to(device, non_blocking=True)
-    compute = torch.cuda.current_stream(device)
-    compute.wait_stream(_side_stream(device))
-    moved.record_stream(compute)
-    return list(moved.split(list(map(len, parts))))
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """The host doesn't wait for the copy."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return pinned.to(device, non_blocking=True)
 
 
-def download(parts: Sequence[Tensor]) -> list[Tensor]:
-    """Those that aren't on a GPU stay as they are."""
-    if not (remote := [part for part in parts if part.is_cuda]):
-        return list(parts)
-    staged = iter(_pinned(remote).copy_(torch.cat(remote)).split(list(map(len, remote))))
-    return [next(staged) if part.is_cuda else part for part in parts]
+class SideUpload:
+    """Copies to a GPU that have begun, and that run beside its other work."""
+
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self._device = device
+        with torch.cuda.stream(_side_stream(device)):
+            self._tensors = [upload(tensor, device) for tensor in tensors]
+        self._done = torch.cuda.Event()
+        self._done.record(_side_stream(device))
+
+    def join(self) -> list[Tensor]:
+        """The device's later work waits for them. The host doesn't."""
+        compute = torch.cuda.current_stream(self._device)
+        compute.wait_event(self._done)
+        for tensor in self._tensors:
+            tensor.record_stream(compute)
+        return self._tensors
 
 
-def _pinned(parts: Sequence[Tensor]) -> Tensor:
-    return torch.empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=parts[0].dtype, pin_memory=True)
+class Staged:
+    """An array that has its `tensor` on the device once its `Uploads` are sent."""
+
+    tensor: Tensor
+
+    def __init__(self, array: numpy.ndarray) -> None:
+        self.array = array
 
 
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+class Uploads:
+    """Gathers small arrays from several parties, for one copy."""
+
+    def __init__(self) -> None:
+        self._staged: list[Staged] = []
+
+    def integers(self, values: ArrayLike) -> Staged:
+        self._staged.append(Staged(numpy.asarray(values, numpy.int32)))
+        return self._staged[-1]
+
+    def floats(self, values: ArrayLike) -> Staged:
+        self._staged.append(Staged(numpy.asarray(values, numpy.float32)))
+        return self._staged[-1]
+
+    def send(self, device: torch.device) -> None:
+        if any(staged.array.size for staged in self._staged):
+            tensors = upload_arrays([staged.array for staged in self._staged], device)
+            for staged, tensor in zip(self._staged, tensors, strict=True):
+                staged.tensor = tensor
 
 
 def upload_arrays(arrays: Sequence[numpy.ndarray], device: torch.device) -> list[Tensor]:
@@ -86,3 +114,8 @@ class Download:
 def _starts(arrays: Sequence[numpy.ndarray]) -> list[int]:
     """Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes."""
     return list(accumulate((array.size + -array.size % 4 for array in arrays), initial=0))
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

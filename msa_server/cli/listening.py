@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.server import Server, listen
-from msa_core.runtime.tasks import all_of, running
+from msa_core.runtime.tasks import all_of, first_of, running
 from msa_server.cli import loading, upkeep
 from msa_server.cli.commands import flag
 from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
@@ -69,12 +69,12 @@ class Listening:
                 async with (
                     running(_report_health(gateway, server)),
                     running(_start_up(gateway, corpus, bank)) as starting,
-                    running(shutdown.wait()) as told,
+                    running(first_of([shutdown.wait(), gateway.nodes_failure()])) as told,
                 ):
                     await asyncio.wait([starting, told], return_when=asyncio.FIRST_COMPLETED)
                     if not told.done():
                         await starting
-                        await told
+                    await told
                 gateway.draining = True
                 await all_of([server.drain(self.drain_seconds), *(web.drain(self.drain_seconds) for web in http)])
 

@@ -46,20 +46,22 @@ class NodeOptions:
     device: Annotated[str, flag("auto, cpu, cuda or cuda:N.")] = NodeSettings.device
     dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
     weights: Annotated[str, flag("auto, int8 (CPU only) or full. With --dtype, auto is full.")] = NodeSettings.weights
-    attention: Annotated[str, flag("auto, torch or flash.")] = NodeSettings.attention
+    attention: Annotated[str, flag("auto, torch, triton or flash.")] = NodeSettings.attention
     block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
-    kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool or cache. Default: from the memory.")] = None
+    kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool. Default: from the memory.")] = None
     kv_utilization: Annotated[
         float | None, flag("The share of free memory for KV. Default: 0.8 on a GPU, 0.15 on a CPU.", min=0.001, max=1)
     ] = None
     kv_watermark: Annotated[float, flag("The share of a pool that new requests leave free.", min=0, max=1)] = (
         NodeSettings.kv_watermark
     )
-    kv_dtype: Annotated[str, flag("auto or int8: KV in decode pools and on the way there.")] = NodeSettings.kv_dtype
+    kv_dtype: Annotated[str, flag("auto or int8: KV in the pools and between them.")] = NodeSettings.kv_dtype
     swap_tokens: Annotated[int | None, count("Host memory for preempted requests; 0 computes them again.", 0)] = None
     prefix_cache: Annotated[bool, flag("Keep KV for prompts that open alike.")] = NodeSettings.prefix_cache
     shared_cache: Annotated[str | None, flag("Valkey or Redis, for prefill nodes to share KV.", metavar="URL")] = None
     step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
+    max_num_seqs: Annotated[int, count("The most requests in a node's batch.")] = NodeSettings.max_num_seqs
+    cuda_graphs: Annotated[bool, flag("Replay decode steps on a GPU as CUDA graphs.")] = NodeSettings.cuda_graphs
     scheduling: Annotated[str, flag("fcfs, prefill-first or priority.")] = NodeSettings.scheduling
     speculation: Annotated[bool, flag("Guess tokens from the prompt, and check them.")] = NodeSettings.speculation
     draft_model: Annotated[

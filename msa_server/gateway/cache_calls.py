@@ -26,8 +26,10 @@ class CacheCalls:
 
     def _total(self, role: str) -> api.EngineStats:
         total = api.EngineStats()
-        for member in self.context.cluster.healthy(role):
+        members = self.context.cluster.healthy(role)
+        for member in members:
             for field, value in member.status.stats.ListFields():
                 setattr(total, field.name, getattr(total, field.name) + value)
         total.prefix_cache_hit_rate = total.prefix_cache_hits / max(1, total.prefix_cache_queries)
+        total.batch_fill /= max(1, len(members))
         return total

@@ -109,10 +109,19 @@ class Generation:
             self._finished = batch.is_last
             yield batch
 
-    async def tokens(self) -> Stream[node.Token]:
-        """One at a time, for a reader that may stop anywhere and read on later."""
-        async for batch in self.batches(most=1):
-            yield batch.details[0] if batch.details else node.Token(id=batch.ids[0])
+    async def beams(self) -> list[node.Beam]:
+        """The outcome of a beam search, the best first. After a move the search begins again."""
+        while True:
+            stream = self._stream or (await self._begin())[0]
+            try:
+                async with self._attempts.stage("the next token"):
+                    event = await stream.next()
+            except RETRIED as error:
+                await self._lose(error)
+                continue
+            if event.HasField("beams"):
+                self._finished = True
+                return list(event.beams.finished)
 
     async def rewind(self, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         """Whatever was decoded past the first `keep` tokens is dropped."""

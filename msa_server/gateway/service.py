@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
@@ -53,6 +54,8 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
         self.draining = False
         # Set where they have no ports of their own for metrics.
         self.owns_nodes = False
+        # Raises once nodes in this process can never serve again.
+        self.nodes_failure: Callable[[], Coroutine[Any, Any, object]] = asyncio.Event().wait
         self.cluster = context.cluster
         self.context = context
         self._indexer = Indexer(context)

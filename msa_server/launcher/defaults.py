@@ -1,6 +1,7 @@
 """What is used when the user names no model or no data folder."""
 
 import hashlib
+import json
 import re
 import subprocess
 import sys
@@ -9,7 +10,9 @@ from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.errors import Unsupported
 from msa_core.proto import api
+from msa_core.runtime.cards import warn_of_idle_card
 from msa_core.runtime.folders import cache_folder
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
@@ -31,8 +34,16 @@ def default_data(checkpoint: Checkpoint, corpus: Path | None, dtype: str, settin
 
 
 def _has_cuda() -> bool:
-    """Asked of another process, to keep torch out of the gateway's."""
-    if sys.platform == "darwin" or metadata.version("torch").endswith("+cpu"):
+    """Raises Unsupported if there is a GPU that a CUDA build of torch can't use."""
+    version = metadata.version("torch")
+    if sys.platform == "darwin" or version.endswith("+cpu"):
+        warn_of_idle_card(version)
         return False
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    return subprocess.run([sys.executable, "-P", "-c", probe], capture_output=True, check=False).returncode == 0
+    command = [sys.executable, "-P", "-m", "msa_server.launcher.device_probe"]
+    probe = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if probe.returncode:
+        raise Unsupported(f"looking for a GPU failed with status {probe.returncode}; pass --device cpu to do without")
+    report: dict[str, str] = json.loads(probe.stdout.splitlines()[-1])
+    if "refusal" in report:
+        raise Unsupported(report["refusal"])
+    return report["device"] == "cuda"

@@ -13,8 +13,6 @@ from msa_server.launcher.roles import hosting
 
 # The share of the process's device budget that goes to the bank.
 _BANK_SHARE = 0.4
-# The decode pool comes first, and this must fit in what it leaves of a GPU.
-_PREFILL_CACHE_SHARE = 0.125
 
 
 @contextlib.asynccontextmanager
@@ -34,9 +32,6 @@ async def embedded_nodes(
             return [add(f"memory-{shard}", host.memory(memory_folder(data, 0), shard, bank_settings))]
 
         addresses = [address for shard in shards for address in await start_shard(shard)]
-        model = await host.load(checkpoint)
-        addresses += [
-            add("prefill", await host.prefill(model, _PREFILL_CACHE_SHARE)),
-            add("decode", await host.decode(model)),
-        ]
-        yield Nodes(addresses, start_shard)
+        prefill, decode = await host.prefill_and_decode(await host.load(checkpoint))
+        addresses += [add("prefill", prefill), add("decode", decode)]
+        yield Nodes(addresses, start_shard, host.failure)

@@ -1,8 +1,9 @@
 """How many nodes a local cluster has, and where each keeps its data."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Nodes:
     addresses: list[str]
     # Starts another shard's replicas, and returns their addresses.
     start_shard: Callable[[int], Awaitable[list[str]]]
+    # For nodes that nothing restarts: raises once they can never serve again.
+    failure: Callable[[], Coroutine[Any, Any, None]] | None = None
 
 
 def catalog_file(data: Path) -> Path:

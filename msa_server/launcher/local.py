@@ -31,4 +31,5 @@ async def local_cluster(
             if gap := gateway.cluster.gap():
                 raise gap
             gateway.start_shard, gateway.owns_nodes = nodes.start_shard, True
+            gateway.nodes_failure = nodes.failure or gateway.nodes_failure
             yield gateway

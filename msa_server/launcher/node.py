@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.distributed.group import Group
-from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import NodeService
@@ -41,7 +39,7 @@ async def serve_memory(endpoint: Endpoint, data: Path, shard: int, settings: Nod
     async with contextlib.aclosing(Peers(endpoint.server.tls)) as peers, hosting(settings, peers) as host:
         memory = host.memory(data, shard, settings)
         await memory.load()
-        await _serve(endpoint, "MemoryService", memory)
+        await first_of([_serve(endpoint, "MemoryService", memory), host.failure()])
 
 
 async def serve_model(endpoint: Endpoint, role: str, checkpoint: Checkpoint, settings: NodeSettings) -> None:
@@ -49,19 +47,7 @@ async def serve_model(endpoint: Endpoint, role: str, checkpoint: Checkpoint, set
     async with contextlib.aclosing(Peers(endpoint.server.tls)) as peers, hosting(settings, peers) as host:
         model = await host.load(checkpoint)
         service = await host.prefill(model) if role == "prefill" else await host.decode(model)
-        await first_of([_serve(endpoint, f"{role.title()}Service", service), _fail_with(model.share.group)])
-
-
-async def _fail_with(group: Group) -> None:
-    """A node that has lost a rank stops serving and exits, to be started again whole."""
-    loop, failed = asyncio.get_running_loop(), asyncio.Event()
-    group.on_failure = lambda: loop.call_soon_threadsafe(failed.set)
-    try:
-        if not group.problem:
-            await failed.wait()
-    finally:
-        group.on_failure = lambda: None
-    raise Unavailable(f"the node has failed: {group.problem}")
+        await first_of([_serve(endpoint, f"{role.title()}Service", service), host.failure()])
 
 
 async def _serve(endpoint: Endpoint, name: str, service: NodeService) -> None:

@@ -33,23 +33,25 @@ def main() -> None:
 def _follow(lines: queue.SimpleQueue[bytes]) -> None:
     import torch
 
-    from decode_node.store import Store
     from msa_core.checkpoint import Checkpoint
-    from msa_core.distributed.group import Group
-    from msa_core.distributed.partition import Part
-    from msa_core.models.loader import Share
+    from msa_core.distributed.group import Group, read_command
+    from msa_core.distributed.partition import Partition
+    from msa_core.engine.follower import Follower
+    from msa_core.models.loader import load_model
     from msa_core.settings import NodeSettings
 
     job = json.loads(lines.get())
     settings = NodeSettings(**job["settings"])
     torch.set_num_threads(settings.threads or 1)
     with torch.inference_mode():
-        group = Group(Part(job["rank"], settings.tp))
-        share = Share(Checkpoint(Path(job["folder"]), job["name"]), settings, group)
+        group = Group(Partition(job["rank"], settings.tp))
+        model = load_model(Checkpoint(Path(job["folder"]), job["name"]), settings, group)
         report(ready="yes")
         lines.get()
-        group.connect(job["meeting"], share.weights.device, settings.stall_seconds)
-        group.follow(iter(lines.get, None), [*share.spread.functions, *Store(share).functions])
+        group.connect(job["meeting"], model.decoder.device, settings.stall_seconds)
+        follower = Follower(model)
+        while True:
+            follower.obey(read_command(lines.get()))
 
 
 if __name__ == "__main__":

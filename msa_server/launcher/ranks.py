@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.distributed.group import Group
-from msa_core.distributed.partition import Part
+from msa_core.distributed.partition import Partition
 from msa_core.errors import Unavailable
 from msa_core.models.loader import Model, load_model
 from msa_core.settings import NodeSettings
@@ -22,33 +23,37 @@ from msa_server.launcher.supervision import read_report
 
 
 class Ranks:
-    def __init__(self) -> None:
+    def __init__(self, on_failure: Callable[[str], object]) -> None:
         self.processes: list[subprocess.Popen[bytes]] = []
+        self._on_failure = on_failure
+        # Holds the file through which the ranks find each other, which they need for as long as they run.
+        self._folder = tempfile.TemporaryDirectory(prefix="msa-ranks-")
 
     def load(self, checkpoint: Checkpoint, settings: NodeSettings) -> Model:
         """All ranks load at once. They meet only when each has said that it is ready, so none waits for a dead one."""
         settings = replace(settings, threads=settings.threads or max(1, cores() // settings.tp))
         torch.set_num_threads(settings.threads or 1)
-        with tempfile.TemporaryDirectory(prefix="msa-ranks-") as folder:
-            meeting = str(Path(folder, "meeting"))
-            job = {"folder": str(checkpoint.folder), "name": checkpoint.name, "settings": vars(settings)}
-            for rank in range(1, settings.tp):
-                self.processes.append(process := _spawn())
-                _tell(process, json.dumps(job | {"rank": rank, "meeting": meeting}).encode() + b"\n")
-            group = Group(Part(0, settings.tp), [partial(_tell, process) for process in self.processes])
-            model = load_model(checkpoint, settings, group)
-            for rank, process in enumerate(self.processes, 1):
-                _await_ready(rank, process)
-                threading.Thread(target=self._watch, args=(rank, process, group), name="msa-rank", daemon=True).start()
-            for process in self.processes:
-                _tell(process, b"\n")
-            group.connect(meeting, model.decoder.device, settings.stall_seconds)
+        meeting = str(Path(self._folder.name, "meeting"))
+        job = {"folder": str(checkpoint.folder), "name": checkpoint.name, "settings": vars(settings)}
+        for rank in range(1, settings.tp):
+            self.processes.append(process := _spawn())
+            _tell(process, json.dumps(job | {"rank": rank, "meeting": meeting}).encode() + b"\n")
+        group = Group(Partition(0, settings.tp), [partial(_tell, process) for process in self.processes])
+        group.on_failure = self._on_failure
+        model = load_model(checkpoint, settings, group)
+        for rank, process in enumerate(self.processes, 1):
+            _await_ready(rank, process)
+            threading.Thread(target=self._watch, args=(rank, process, group), name="msa-rank", daemon=True).start()
+        for process in self.processes:
+            _tell(process, b"\n")
+        group.connect(meeting, model.decoder.device, settings.stall_seconds)
         return model
 
     def close(self) -> None:
         for process in self.processes:
             process.kill()  # A rank has nothing to save.
             process.wait()
+        self._folder.cleanup()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes], group: Group) -> None:
         group.fail(f"its rank {rank} exited with status {process.wait()}")

@@ -1,22 +1,28 @@
 """Builds each kind of node. Importing this imports torch."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
+from typing import NoReturn
 
+from decode_node.handoff.pull import RemotePrefiller
 from decode_node.service import DecodeNode
+from decode_node.speculation.speculator import speculator_for
 from memory_node.service import MemoryNode
 from msa_core.checkpoint import Checkpoint
+from msa_core.engine.builder import start_engine
+from msa_core.engine.engine import Engine
+from msa_core.errors import Unavailable
 from msa_core.models.loader import Model, load_model
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.device import pick_device
 from msa_core.runtime.tasks import running
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 from msa_server.launcher.ranks import Ranks
+from prefill_node.routing.registry import Routers
 from prefill_node.service import PrefillNode
-
-# Of the memory that a decode node would take for its pool. Prompts need more room to work in.
-_PREFILL_CACHE_SHARE = 0.5
 
 
 class Host:
@@ -31,23 +37,55 @@ class Host:
     async def load(self, checkpoint: Checkpoint) -> Model:
         load: Callable[[Checkpoint, NodeSettings], Model] = load_model
         if self._settings.tp > 1:
-            load = self._stack.enter_context(contextlib.closing(Ranks())).load
-        return await self._worker.run(load, checkpoint, self._settings)
+            load = self._stack.enter_context(contextlib.closing(Ranks(self._worker.fail))).load
+        model = await self._worker.run(load, checkpoint, self._settings)
+        self._worker.watch(model.decoder.device)
+        return model
 
     def memory(self, data: Path, shard: int, settings: NodeSettings) -> MemoryNode:
         memory = MemoryNode(data, shard, settings, self._peers, self._worker)
         self._stack.push_async_callback(memory.close)
+        self._worker.watch(pick_device(settings.device))
         return memory
 
-    async def prefill(self, model: Model, cache_share: float = _PREFILL_CACHE_SHARE) -> PrefillNode:
-        prefill = await self._worker.run(PrefillNode, model, self._settings, self._peers, self._worker, cache_share)
-        await self._stack.enter_async_context(running(self._worker.tending(prefill.run())))
-        return prefill
+    async def prefill(self, model: Model) -> PrefillNode:
+        routers = await self._worker.run(Routers, model)
+        engine = await start_engine(model, self._settings, self._worker, prefills=True, decodes=False)
+        return await self._prefill_node(engine, routers)
 
     async def decode(self, model: Model) -> DecodeNode:
-        decode = await self._worker.run(DecodeNode, model, self._settings, self._peers, self._worker)
-        await self._stack.enter_async_context(running(self._worker.tending(decode.engine.run())))
-        return decode
+        engine = await self._decoding_engine(model, prefills=False)
+        return DecodeNode(engine, RemotePrefiller(engine, self._peers))
+
+    async def prefill_and_decode(self, model: Model) -> tuple[PrefillNode, DecodeNode]:
+        """Both on one engine, so a prompt's KV is computed in the blocks that its answer goes on in."""
+        routers = await self._worker.run(Routers, model)
+        engine = await self._decoding_engine(model, prefills=True)
+        prefill = await self._prefill_node(engine, routers)
+        return prefill, DecodeNode(engine, prefill.prefiller)
+
+    async def failure(self) -> NoReturn:
+        """Raises once its device, one of its ranks or an engine's loop has failed. The process should then exit."""
+        loop = asyncio.get_running_loop()
+        failed = asyncio.Event()
+        self._worker.on_failure = lambda: loop.call_soon_threadsafe(failed.set)
+        try:
+            if not self._worker.failure:
+                await failed.wait()
+        finally:
+            self._worker.on_failure = lambda: None
+        raise Unavailable(f"the node has failed: {self._worker.failure}")
+
+    async def _decoding_engine(self, model: Model, prefills: bool) -> Engine:
+        speculator = await self._worker.run(speculator_for, model, self._settings)
+        return await start_engine(
+            model, self._settings, self._worker, prefills=prefills, decodes=True, speculator=speculator
+        )
+
+    async def _prefill_node(self, engine: Engine, routers: Routers) -> PrefillNode:
+        prefill = PrefillNode(engine, routers, self._settings, self._peers)
+        await self._stack.enter_async_context(running(prefill.run()))
+        return prefill
 
 
 @contextlib.asynccontextmanager

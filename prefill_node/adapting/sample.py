@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from msa_core.models.loader import Model
-from prefill_node.encoding.encoder import chunk_lengths, pooling, projections
+from prefill_node.encoding.encoder import chunk_lengths, layer_inputs, pooling
 
 
 class Sample:
@@ -31,9 +31,10 @@ class Sample:
         rows = sorted(set(range(total)).difference(firsts)) if counted else []
         lengths = chunk_lengths(passages, self._model.checkpoint.ADAPTED_CHUNK_TOKENS)
         pool = pooling(self._model, [*chain(*lengths)])
-        for layer, projection in projections(self._model, passages, self._layers, self._pause):
-            self._chunks[layer].append(pool(projection.unit.float()))
-            states = projection.unit[rows].float()
+        for tokens in layer_inputs(self._model, passages, self._layers, self._pause):
+            layer = tokens.layer
+            self._chunks[layer].append(pool(tokens.unit.float()))
+            states = tokens.unit[rows].float()
             self.sums[layer] += states.sum(0).cpu()
             self.products[layer] += (states.T @ states).cpu()
         self.tokens += len(rows)
@@ -42,8 +43,8 @@ class Sample:
     def read_questions(self, prompts: Sequence[Sequence[int]], prefix: int) -> None:
         """Each prompt begins with `prefix` tokens that don't route."""
         pool = pooling(self._model, [length for prompt in prompts for length in (prefix, len(prompt) - prefix)])
-        for layer, projection in projections(self._model, prompts, self._layers, self._pause):
-            self._questions[layer].append(pool(projection.unit.float())[1::2])
+        for tokens in layer_inputs(self._model, prompts, self._layers, self._pause):
+            self._questions[tokens.layer].append(pool(tokens.unit.float())[1::2])
 
     def chunks(self, layer: int, passages: int | None = None) -> Tensor:
         """Of the first so many passages."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from msa_core.errors import InvalidArgument
-from msa_core.models.layer import Projection
+from msa_core.models import packed
 from msa_core.models.loader import Model
+from prefill_node.routing.layer_input import LayerInput
 from prefill_node.routing.router import Router
 
 
@@ -42,25 +43,23 @@ def packs(sequences: Sequence[Sequence[int]], budget: int) -> Iterator[slice]:
         yield slice(start, len(sequences))
 
 
-def projections(
+def layer_inputs(
     model: Model, sequences: Sequence[Sequence[int]], layers: Sequence[int], pause: Callable[[], None] = go_on
-) -> Iterator[tuple[int, Projection]]:
-    """Runs packed sequences, each alone from position 0, no further than the last of `layers`.
+) -> Iterator[LayerInput]:
+    """Runs packed sequences, each alone from position 0, and yields them at each of `layers`. The last isn't run.
 
-    `pause` is called twice in each layer, to let more urgent work in.
+    `pause` is called after each layer, to let more urgent work in.
     """
     lengths = [len(sequence) for sequence in sequences]
-    hidden, rotation = model.decoder.embed([*chain(*sequences)], [*chain(*map(range, lengths))])
-    for index, layer in enumerate(model.decoder.layers):
-        projection = layer.project(hidden, rotation)
-        if index in layers:
-            yield index, projection
-        if index == max(layers):
-            return
-        attended = model.attention.packed(projection.q, projection.kv, lengths, lengths)
+    positions = packed.positions_of(lengths)
+    hidden = packed.embed(model, [*chain(*sequences)])
+    for layer in range(max(layers)):
+        before = hidden.clone() if layer in layers else None
+        hidden, *kv = packed.run_layer(model, layer, lengths, before is not None, hidden)
+        if before is not None:
+            yield LayerInput(model, layer, before, positions, kv=kv[0])
         pause()
-        hidden = layer.finish(hidden, attended)
-        pause()
+    yield LayerInput(model, max(layers), hidden, positions)
 
 
 def chunk_lengths(passages: Sequence[Sequence[int]], size: int) -> list[list[int]]:
@@ -86,10 +85,10 @@ def encode(
     lengths = chunk_lengths(passages, router.chunk_tokens)
     pool = pooling(model, [*chain(*lengths)])
     keys, kv = [], []
-    for layer, projection in projections(model, passages, router.layers, pause):
-        layer_keys = router.keys(layer, pool(router.source(projection))).float()
+    for tokens in layer_inputs(model, passages, router.layers, pause):
+        layer_keys = router.keys(tokens.layer, pool(router.source(tokens))).float()
         keys.append((functional.normalize(layer_keys, dim=-1) if cosine else layer_keys).to(model.decoder.dtype))
-        kv.append(pool(projection.kv))
+        kv.append(pool(tokens.kv))
     stacks = [torch.stack(keys), torch.stack(kv)]
     if not all(stack.isfinite().all() for stack in stacks):
         raise InvalidArgument("its states overflow this precision")

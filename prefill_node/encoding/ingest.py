@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from msa_core.errors import InvalidArgument, describe
+from msa_core.errors import InvalidArgument, Unavailable, describe
 from msa_core.models.loader import Model
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
@@ -44,15 +44,22 @@ async def ingest(
 def _try_encode(
     model: Model, run: Callable[[list[list[int]]], list[Encoded]], passages: Passages
 ) -> dict[int, Encoded | str]:
-    """If the pack fails, tries its passages one by one, so that only the culprit is lost."""
+    """If the pack fails, tries its passages one by one, so that only the culprit is lost.
+
+    A lack of memory is no fault of a passage. The call fails, and the gateway sends the stretch again later.
+    """
     try:
         for _, token_ids in passages:
             model.checkpoint.require_tokens(token_ids)
         encoded = run([token_ids for _, token_ids in passages])
         return {number: result for (number, _), result in zip(passages, encoded, strict=True)}
-    except (InvalidArgument, MemoryError, torch.OutOfMemoryError) as error:
+    except InvalidArgument as error:
         if len(passages) == 1:
             return {passages[0][0]: describe(error)}
+    except (MemoryError, torch.OutOfMemoryError):
+        if len(passages) == 1:
+            tokens = len(passages[0][1])
+            raise Unavailable(f"a prefill node has too little free memory to encode {tokens} tokens") from None
     return {n: result for passage in passages for n, result in _try_encode(model, run, [passage]).items()}
 
 

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from msa_core.errors import InvalidArgument
-from msa_core.models.layer import normalise
 from msa_core.models.loader import Model
 from msa_core.proto import node
 from prefill_node.adapting.whitening import whitening
@@ -75,12 +74,12 @@ class Reranker:
     def _table(self) -> tuple[Tensor, Tensor]:
         """Every token's whitened embedding under a random projection, and random signs for each place in a word."""
         embeddings, chance = self._model.decoder.embeddings, torch.Generator().manual_seed(0)
-        some = normalise(embeddings[:: max(1, len(embeddings) // _VOCABULARY_SAMPLE)].float(), 1e-12)
+        some = _unit(embeddings[:: max(1, len(embeddings) // _VOCABULARY_SAMPLE)])
         matrix = whitening(some.T.cov().cpu().double())
         # Turned back to the model's own axes, since the signs of eigenvectors differ between machines.
         matrix = matrix @ functional.normalize(matrix, dim=0).T
         matrix = (matrix.float() @ torch.randn(len(matrix), _WIDTH, generator=chance)).to(some.device)
-        blocks = ((normalise(block.float(), 1e-12) - some.mean(0)) @ matrix for block in embeddings.split(8192))
+        blocks = ((_unit(block) - some.mean(0)) @ matrix for block in embeddings.split(8192))
         signs = torch.randint(2, (_PLACES, _WIDTH), generator=chance) * 2.0 - 1
         return torch.cat([block.bfloat16() for block in blocks]), signs.to(some.device)
 
@@ -93,6 +92,10 @@ class Reranker:
             raise InvalidArgument("a text names a word that wasn't given")
         if not 0 <= request.read < len(request.passages):
             raise InvalidArgument("reranking needs passages, with the one that was read among them")
+
+
+def _unit(embeddings: Tensor) -> Tensor:
+    return functional.rms_norm(embeddings.float(), embeddings.shape[1:], eps=1e-12)
 
 
 def _matches(words: Tensor, others: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from msa_core.errors import Exhausted, Unavailable
-from msa_core.proto import api
 from msa_core.runtime.tasks import cancel
 
 Result = TypeVar("Result")
@@ -17,8 +16,11 @@ TIMEOUT_SECONDS = 30.0
 
 
 class Hedger:
-    def __init__(self, stats: api.EngineStats) -> None:
-        self._stats = stats
+    def __init__(
+        self,
+    ) -> None:
+        # Reads that went to a second replica while the first was still trying.
+        self.hedged = 0
         # A moving average of the calls that won.
         self._usual = 0.0
 
@@ -30,7 +32,7 @@ class Hedger:
             async with asyncio.timeout(TIMEOUT_SECONDS):
                 while untried or began:
                     if untried:
-                        self._stats.hedged_reads += bool(began)
+                        self.hedged += bool(began)
                         began[asyncio.create_task(call(untried.pop(0)))] = time.monotonic()
                     patience = max(_LEAST_SECONDS, _TIMES_USUAL * self._usual) if untried else None
                     for task in (await asyncio.wait(began, timeout=patience, return_when=asyncio.FIRST_COMPLETED))[0]:

@@ -13,9 +13,9 @@ from msa_core.checkpoint.router_file import FORMAT_KEY, FORMAT_VERSION, RouterHe
 from msa_core.distributed.partition import Cut
 from msa_core.errors import Corrupt, Mismatch
 from msa_core.layers.weights import Weights
-from msa_core.models.decoder import Decoder
-from msa_core.models.layer import Projection
+from msa_core.models.interface import Decoder
 from msa_core.routing import Reductions
+from prefill_node.routing.layer_input import LayerInput
 
 
 class Router(Protocol):
@@ -23,7 +23,7 @@ class Router(Protocol):
     # The tokens that are pooled into one key.
     chunk_tokens: int
 
-    def source(self, projection: Projection) -> Tensor:
+    def source(self, tokens: LayerInput) -> Tensor:
         """What keys are made of, per token. Keys are linear in it, so it is pooled first."""
         ...
 
@@ -31,8 +31,8 @@ class Router(Protocol):
         """[chunks, heads, head size], from the pooled `source`."""
         ...
 
-    def query(self, layer: int, projection: Projection, rows: list[int], how: Reductions, cosine: bool) -> Tensor:
-        """The folded query of the routing tokens `rows`: float32 [tokens, group, heads, head size]."""
+    def query(self, tokens: LayerInput, how: Reductions, cosine: bool) -> Tensor:
+        """The folded query of the routing tokens: float32 [tokens, group, heads, head size]."""
         ...
 
 
@@ -53,17 +53,17 @@ class NativeRouter:
             for kind, heads in (("q", config.heads), ("k", config.kv_heads))
         }
 
-    def source(self, projection: Projection) -> Tensor:
-        return projection.normed if self._decoupled else projection.kv[:, 0]
+    def source(self, tokens: LayerInput) -> Tensor:
+        return tokens.normed if self._decoupled else tokens.kv[:, 0]
 
     def keys(self, layer: int, pooled: Tensor) -> Tensor:
         keys = self._projections[layer, "k"](pooled) if self._decoupled else pooled
         return keys.view(len(keys), self._config.kv_heads, -1)
 
-    def query(self, layer: int, projection: Projection, rows: list[int], how: Reductions, cosine: bool) -> Tensor:
-        q = self._projections[layer, "q"](projection.normed[rows]) if self._decoupled else projection.q[rows]
+    def query(self, tokens: LayerInput, how: Reductions, cosine: bool) -> Tensor:
+        q = self._projections[tokens.layer, "q"](tokens.normed) if self._decoupled else tokens.q
         # Query head h pairs with key head h // group.
-        q = q.float().view(len(rows), self._config.kv_heads, -1, self._config.head_dim).transpose(1, 2)
+        q = q.float().reshape(len(q), self._config.kv_heads, -1, self._config.head_dim).transpose(1, 2)
         if cosine:
             q = functional.normalize(q, dim=-1)
         return fold(q if cosine and self._decoupled else q * self._config.head_dim**-0.5, how)
@@ -94,18 +94,18 @@ class AdaptedRouter:
         tensors = {f"layer.{layer}": matrix.cpu().contiguous() for layer, matrix in self.matrices.items()}
         return safetensors.torch.save(tensors, {FORMAT_KEY: str(FORMAT_VERSION)})
 
-    def source(self, projection: Projection) -> Tensor:
-        return projection.unit
+    def source(self, tokens: LayerInput) -> Tensor:
+        return tokens.unit
 
     def keys(self, layer: int, pooled: Tensor) -> Tensor:
         return torch.einsum("ch,hnd->cnd", pooled.float(), self.matrices[layer])
 
-    def query(self, layer: int, projection: Projection, rows: list[int], how: Reductions, cosine: bool) -> Tensor:
-        tokens = projection.unit[rows].float()
+    def query(self, tokens: LayerInput, how: Reductions, cosine: bool) -> Tensor:
+        states = tokens.unit.float()
         if how.query == "mean":
             # Whitening makes rare tokens long. Averaging before normalising keeps that weighting.
-            tokens = tokens.mean(0, keepdim=True)
-        return fold(functional.normalize(self.keys(layer, tokens), dim=-1)[:, None], how)
+            states = states.mean(0, keepdim=True)
+        return fold(functional.normalize(self.keys(tokens.layer, states), dim=-1)[:, None], how)
 
 
 def fold(q: Tensor, how: Reductions) -> Tensor:

@@ -1,101 +1,117 @@
 """A bank's shards as one memory: scatters a batch's queries and gathers the answers."""
 
-from collections.abc import Callable, Collection, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import aclosing
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from msa_core.errors import Unavailable
-from msa_core.proto import api, node
+from msa_core.proto import node
 from msa_core.routing import Hit, best, hits_of
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService
 from msa_core.runtime.tasks import all_of, stream_of
 from msa_core.transport.tensors import pack, unpack
-from prefill_node.lru import TensorCache
+from prefill_node.routing.coalescer import Coalescer
 from prefill_node.routing.hedging import Hedger
+from prefill_node.routing.memory import Memory
+from prefill_node.routing.pooled_cache import PooledCache
 
 Result = TypeVar("Result")
 
 
-class PooledCache:
-    """Pooled K/V that were fetched lately. A bank's UUID and a number name content that never changes."""
-
-    def __init__(self, capacity: int, stats: api.EngineStats) -> None:
-        self.entries: TensorCache[tuple[str, int, int]] = TensorCache(capacity)
-        self._stats = stats
-
-    def find(self, bank: node.Bank, layer: int, numbers: Collection[int]) -> dict[int, Tensor]:
-        found = {number: entry[0] for number in numbers if (entry := self.entries.get((bank.uuid, layer, number)))}
-        self._stats.pooled_cache_queries += len(numbers)
-        self._stats.pooled_cache_hits += len(found)
-        return found
-
-    def store(self, bank: node.Bank, layer: int, fetched: dict[int, Tensor]) -> None:
-        for number, kv in fetched.items():
-            self.entries.put((bank.uuid, layer, number), [kv])
+class Ranking(NamedTuple):
+    hits: list[Hit]
+    # By number, the shard that has the passage.
+    homes: dict[int, int]
 
 
-class Reader(NamedTuple):
-    """What a node reads any bank's shards with."""
+class _Query(NamedTuple):
+    memory: Memory
+    layer: int
+    vectors: Tensor
+    top_k: int
 
-    peers: Peers
-    cache: PooledCache
-    hedger: Hedger
+
+class _Wanted(NamedTuple):
+    memory: Memory
+    layer: int
+    numbers: list[int]
+    homes: dict[int, int]
 
 
 class Shards:
-    """Lives for one batch."""
+    def __init__(self, peers: Peers, cache: PooledCache) -> None:
+        self.cache = cache
+        self.hedger = Hedger()
+        self._peers = peers
+        self._scores = Coalescer("score batch", self._score)
+        self._fetches = Coalescer("fetch batch", self._fetch)
 
-    def __init__(self, reader: Reader, bank: node.Bank, shards: Sequence[node.Shard]) -> None:
-        self._peers, self._cache, self._hedger = reader
-        self._bank = bank
-        self._shards = shards
-        # Where scoring found each (number, version). Others, the given ones, are asked of every shard.
-        self._homes: dict[tuple[int, int], int] = {}
+    async def score(self, memory: Memory, layer: int, vectors: Tensor, top_k: int) -> Ranking:
+        """The top-k of the whole bank."""
+        return await self._scores.submit(_call_key(memory, layer), _Query(memory, layer, vectors, top_k))
 
-    async def score(self, layer: int, queries: Sequence[node.Query], vectors: Sequence[Tensor]) -> list[list[Hit]]:
-        """Each query's global top-k, from one call to each shard."""
-        messages = pack(node.ScoreRequest(bank=self._bank, layer=layer, queries=queries), vectors)
+    async def fetch(self, memory: Memory, layer: int, numbers: list[int], homes: dict[int, int]) -> dict[int, Tensor]:
+        """The pooled K/V of those that exist, and perhaps of others. One with no home is asked of every shard."""
+        return await self._fetches.submit(_call_key(memory, layer), _Wanted(memory, layer, numbers, homes))
+
+    async def _score(self, batch: list[_Query]) -> list[Ranking]:
+        memory, layer = batch[0].memory, batch[0].layer
+        head = node.ScoreRequest(bank=memory.bank, layer=layer, queries=map(_query_message, batch))
+        messages = pack(head, [query.vectors for query in batch])
 
         async def ask(shard: node.Shard) -> list[list[Hit]]:
-            response = await self._any_replica(shard, lambda memory: memory.score(stream_of(messages)))
-            rankings = [hits_of(selection) for selection in response.selections]
-            for query, hits in zip(queries, rankings, strict=True):
-                self._homes.update(((hit.number, query.version), shard.index) for hit in hits)
-            return rankings
+            response = await self._any_replica(shard, lambda replica: replica.score(stream_of(messages)))
+            return [hits_of(selection) for selection in response.selections]
 
-        by_shard = await all_of(map(ask, self._shards))
-        return [best((rankings[i] for rankings in by_shard), query.top_k) for i, query in enumerate(queries)]
+        by_shard = await all_of(map(ask, memory.shards))
+        rankings = []
+        for index, query in enumerate(batch):
+            own = [by_query[index] for by_query in by_shard]
+            homes = {hit.number: shard.index for shard, hits in zip(memory.shards, own, strict=True) for hit in hits}
+            rankings.append(Ranking(best(own, query.top_k), homes))
+        return rankings
 
-    async def fetch(self, layer: int, wanted: Collection[tuple[int, int]]) -> dict[int, Tensor]:
-        """The pooled K/V of each (number, version) that exists."""
-        cached = self._cache.find(self._bank, layer, {number for number, _ in wanted})
+    async def _fetch(self, batch: list[_Wanted]) -> list[dict[int, Tensor]]:
+        memory, layer = batch[0].memory, batch[0].layer
+        homes = {(number, w.memory.version): w.homes.get(number) for w in batch for number in w.numbers}
+        cached = self.cache.find(memory.bank.uuid, layer, {number for number, _ in homes})
 
         async def ask(shard: node.Shard) -> dict[int, Tensor]:
             passages = [
                 node.Wanted(number=number, version=version)
-                for number, version in wanted
-                if number not in cached and self._homes.get((number, version), shard.index) == shard.index
+                for (number, version), home in homes.items()
+                if number not in cached and home in (None, shard.index)
             ]
-            request = node.FetchRequest(bank=self._bank, layer=layer, passages=passages)
-            return await self._any_replica(shard, lambda memory: _fetch(memory, request)) if passages else {}
+            request = node.FetchRequest(bank=memory.bank, layer=layer, passages=passages)
+            return await self._any_replica(shard, lambda replica: _fetch(replica, request)) if passages else {}
 
-        fetched = {number: kv for found in await all_of(map(ask, self._shards)) for number, kv in found.items()}
-        self._cache.store(self._bank, layer, fetched)
-        return cached | fetched
+        fetched = {number: kv for found in await all_of(map(ask, memory.shards)) for number, kv in found.items()}
+        self.cache.store(memory.bank.uuid, layer, fetched)
+        return [cached | fetched] * len(batch)
 
     async def _any_replica(
         self, shard: node.Shard, call: Callable[[MemoryService], Coroutine[Any, Any, Result]]
     ) -> Result:
         try:
-            return await self._hedger.first(shard.addresses, lambda address: call(self._peers.memory(address)))
+            return await self.hedger.first(shard.addresses, lambda address: call(self._peers.memory(address)))
         except Unavailable as error:
             raise Unavailable(f"shard {shard.index} is unavailable: {error}") from None
 
 
-async def _fetch(memory: MemoryService, request: node.FetchRequest) -> dict[int, Tensor]:
-    async with aclosing(memory.fetch(request)) as messages:
+def _call_key(memory: Memory, layer: int) -> Hashable:
+    return (memory.bank.uuid, layer, *(shard.index for shard in memory.shards))
+
+
+def _query_message(query: _Query) -> node.Query:
+    memory = query.memory
+    reductions = memory.reductions.to_proto()
+    return node.Query(version=memory.version, top_k=query.top_k, reductions=reductions, allowed=memory.allowed)
+
+
+async def _fetch(replica: MemoryService, request: node.FetchRequest) -> dict[int, Tensor]:
+    async with aclosing(replica.fetch(request)) as messages:
         head, tensors = await unpack(messages)
     return dict(zip(head.numbers, tensors, strict=True))

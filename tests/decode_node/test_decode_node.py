@@ -5,14 +5,16 @@ import grpc
 import pytest
 import torch
 
-from decode_node import engine as engine_module
-from decode_node.request import read_request
+from decode_node.wire import read_start
+from msa_core.engine.model_runner import ModelRunner
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
 from msa_core.proto import api, api_pb2_grpc, node
+from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.params import Sampling, Stopping
-from prefill_node.batch import Batch
+from prefill_node.routing.router import NativeRouter
 from tests.support import tiny
-from tests.support.cluster import ask, eventually, generate, start_cluster
+from tests.support.cluster import ask, eventually, generate, record_batches, stall_prompts, start_cluster
+from tests.support.reference import assert_logits_of
 from tests.support.steps import greedy, start_of, take
 
 ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
@@ -21,27 +23,27 @@ CASE = tiny.CASES[12]
 
 async def test_more_requests_than_the_pool_holds_all_finish_unchanged(tmp_path):
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, kv_tokens=400, block_size=4) as cluster:
-        scheduler, stopping = cluster.decode[0].engine.scheduler, api.Stopping(max_tokens=70)
+        scheduler, stopping = cluster.decode[0].engine.core.scheduler, api.Stopping(max_tokens=70)
         asking = asyncio.gather(*(ask(cluster.api, case["question"], stopping=stopping) for case in tiny.CASES))
         await eventually(lambda: scheduler.waiting)
         assert [answer.transcript for answer in await asking] == [case["transcript"] for case in tiny.CASES]
-        assert cluster.blocks_in_use == 0
+        await eventually(lambda: cluster.blocks_in_use == 0)
+        await assert_logits_of(cluster.gateway, tiny.CASES[8:16])
 
 
 async def test_a_request_that_can_never_fit_is_refused_and_never_reaches_prefill(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, kv_tokens=32) as cluster:
-        monkeypatch.setattr(cluster.prefill[0].engine, "submit", lambda job: pytest.fail("prefill was called"))
+        monkeypatch.setattr(cluster.prefill[0], "prefill", lambda job: pytest.fail("prefill was called"))
         with pytest.raises(InvalidArgument, match=r"41 tokens.*holds 32"):
             await generate(cluster.api, token_ids={"ids": [5] * 40})
 
 
 async def test_a_request_joins_a_running_batch(loaded, monkeypatch):
-    sizes, forward = [], engine_module.forward
-    monkeypatch.setattr(engine_module, "forward", lambda *a: sizes.append(len(a[2])) or forward(*a))
+    batches = record_batches(monkeypatch)
     async with contextlib.aclosing(loaded.api.generate(ENDLESS)) as running:
         await anext(running)
-        assert (await ask(loaded.api, CASE["question"])).transcript == CASE["transcript"]
-    assert max(sizes) == 2
+        await assert_logits_of(loaded.gateway, [CASE], at_once=False)
+    assert max(len(runs) for role, _, runs in batches if role == "decode") >= 2
     await eventually(lambda: loaded.blocks_in_use == 0)
 
 
@@ -49,36 +51,40 @@ async def test_a_request_joins_a_running_batch(loaded, monkeypatch):
 @pytest.mark.parametrize("stage", ["decoding", "silent prefill"])
 async def test_cancellation_and_deadlines_free_everything(loaded, stage, ending, monkeypatch):
     if stage == "silent prefill":
-        monkeypatch.setattr(Batch, "run", lambda _: asyncio.Event().wait())
+        stall_prompts(monkeypatch)
     await eventually(lambda: loaded.blocks_in_use == 0)
-    prefill = loaded.prefill[0].engine
+    prefill = loaded.prefill[0]
     async with grpc.aio.insecure_channel(loaded.address) as channel:
         call = api_pb2_grpc.InferenceServiceStub(channel).Generate(
             ENDLESS, timeout=1.5 if ending == "deadline" else None
         )
-        await eventually(lambda: loaded.blocks_in_use and (stage == "decoding" or prefill.running))
+        await eventually(lambda: loaded.blocks_in_use and (stage == "decoding" or prefill.requests))
         if ending == "cancel":
             call.cancel()
         assert await call.code() == (
             grpc.StatusCode.CANCELLED if ending == "cancel" else grpc.StatusCode.DEADLINE_EXCEEDED
         )
-        await eventually(lambda: not loaded.blocks_in_use and not prefill.running, seconds=5)
+        await eventually(lambda: not loaded.blocks_in_use and not prefill.requests, seconds=5)
     assert all(member.calls == 0 for member in loaded.gateway.cluster.members)
 
 
 async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_next_owner(tmp_path):
+    def receive(request, epoch, value):
+        engine.send(engine.core.take_kv, request, epoch, 0, torch.full((8, 2, 2, 32), value))
+
     async with start_cluster(tmp_path, grpc=False) as cluster:
-        decode, engine = cluster.decode[0], cluster.decode[0].engine
-        starts = [start_of(node.Prompt(token_ids=[token] * 8), 1) for token in (5, 6)]
-        gone, heir = [await read_request(start, decode._model, engine.policy, None) for start in starts]
+        engine = cluster.decode[0].engine
+        gone, heir = [await read_start(start_of(node.Prompt(token_ids=[t] * 8), 1), engine, None) for t in (5, 6)]
+        gone.remote = heir.remote = True
         with engine.holding(gone):
-            [block] = gone.sequence.tables[0]
-            engine.receive(gone, 0, torch.full((8, 2, 2, 32), 7.0))
+            first = await gone.needs.get()
+            [block] = gone.blocks.token_blocks
+            receive(gone, first.epoch, 7.0)
         with engine.holding(heir):
-            engine.receive(heir, heir.sequence.tables.index([block]), torch.full((8, 2, 2, 32), 1.0))
-            await eventually(lambda: (engine.pool.store.blocks[block, :8] == 1).all())
+            receive(heir, (await heir.needs.get()).epoch, 1.0)
+            receive(gone, first.epoch, 7.0)
             await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
-            assert (engine.pool.store.blocks[block, :8] == 1).all()
+            assert heir.blocks.token_blocks == [block] and (engine.core.runner.cache.kv[0, block, :8] == 1).all()
 
 
 async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
@@ -95,12 +101,12 @@ async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
 async def test_a_transfer_that_fails_in_the_pool_leaves_nothing_wrong_in_the_cache(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS) as cluster:
         with torch.inference_mode():
-            cluster.decode[0].engine.pool.store.blocks[:200] = torch.nan
+            cluster.decode[0].engine.core.runner.cache.kv[:, :50] = torch.nan
         with monkeypatch.context() as patch:
-            patch.setattr(cluster.decode[0].engine.pool, "carry_out", lambda _: 1 / 0)
+            patch.setattr(cluster.decode[0].engine.core.runner, "transfer", lambda _: 1 / 0)
             with pytest.raises(ZeroDivisionError):
                 await ask(cluster.api, CASE["question"])
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        await assert_logits_of(cluster.gateway, [CASE])
 
 
 @pytest.mark.parametrize("kept", [0, 2, 4])
@@ -116,20 +122,19 @@ async def test_a_transfer_that_breaks_off_is_an_error(tmp_path, kept, monkeypatc
             patch.setattr(cluster.prefill[0], "prefill", broken)
             with pytest.raises(Unavailable, match=f"after {kept} layers"):
                 await generate(cluster.api, text="Once")
-        assert cluster.blocks_in_use == 0
+        await eventually(lambda: cluster.blocks_in_use == 0)
         assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 2, "ignore_eos": True})).token_ids
 
 
-@pytest.mark.parametrize(
-    ("owner", "name"), [(engine_module, "forward"), (Batch, "_queries_at")], ids=["decode", "prefill"]
-)
+@pytest.mark.parametrize(("owner", "name"), [(ModelRunner, "forward"), (NativeRouter, "query"), (DrawBatch, "apply")])
 async def test_an_exception_in_a_worker_fails_that_request_and_the_next_succeeds(loaded, owner, name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lambda *_: 1 / 0)
         with pytest.raises(MsaError, match="ZeroDivisionError"):
             await ask(loaded.api, CASE["question"])
     assert (await ask(loaded.api, CASE["question"])).transcript == CASE["transcript"]
-    assert loaded.blocks_in_use == 0
+    await eventually(lambda: loaded.blocks_in_use == 0)
+    await assert_logits_of(loaded.gateway, [CASE])
 
 
 async def test_one_token_and_none(loaded):

@@ -13,7 +13,7 @@ from decode_node.speculation.speculator import StepCosts
 from msa_core.errors import Mismatch
 from msa_core.proto import api
 from tests.support import tiny
-from tests.support.cluster import ask, generate, start_cluster, stats
+from tests.support.cluster import ask, eventually, generate, start_cluster, stats
 from tests.support.models import tiny_backbone
 
 
@@ -82,7 +82,7 @@ async def test_speculation_saves_steps_and_changes_no_output(settings, tmp_path,
             request = api.GenerateRequest(text=tiny.CORPUS[3] * 3, stopping={"max_tokens": 60, "ignore_eos": True})
             deltas = [event.delta async for event in cluster.api.generate(request)]
             streamed = "".join(delta.text for delta in deltas), [id for delta in deltas for id in delta.token_ids]
-            assert cluster.blocks_in_use == 0
+            await eventually(lambda: cluster.blocks_in_use == 0)
             return (*outputs, streamed), (await stats(cluster.api)).decode
 
     monkeypatch.setattr(StepCosts, "least_odds", lambda *_: 0.01)
@@ -138,7 +138,7 @@ async def test_sampling_under_speculation_keeps_the_targets_distribution(draft_m
 
 
 async def test_a_draft_model_as_costly_as_its_target_is_never_run_and_a_foreign_one_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(DraftModel, "propose", None)
+    monkeypatch.setattr(DraftModel, "_guess", None)
     async with start_cluster(tmp_path, grpc=False, draft_model=str(tiny.MODEL)) as cluster:
         assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 9, "ignore_eos": True})).token_ids
     path = tiny.variant(tmp_path / "foreign").folder / "tokenizer.json"

@@ -2,10 +2,16 @@ import pytest
 import torch
 
 from msa_core.errors import InvalidArgument
+from msa_core.sampling.decoding import Decoding, Row
 from msa_core.sampling.params import Sampling
-from msa_core.sampling.sampler import sample
+from msa_core.sampling.sampler import Sampled
 
 PROBABILITIES = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15])
+
+
+def sample(logits, settings, positions):
+    rows = [Row(Decoding(sampling), position, []) for sampling, position in zip(settings, positions, strict=True)]
+    return Sampled(logits, logits, rows, torch.arange(logits.shape[1])).wait().token_ids
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from msa_core.transport.staging import Download, download, upload, upload_arrays
+from msa_core.transport.staging import Download, SideUpload, upload_arrays
 from tests import stand_in
 
 CUDA = torch.device("cuda")
@@ -17,9 +17,9 @@ ARRAYS = [
 @pytest.mark.gpu
 def test_staged_tensors_arrive_whole_and_in_order():
     parts = [torch.randn(rows, 2, 3) for rows in (4, 1, 900)]
-    moved = upload(parts, CUDA)
+    moved = SideUpload(parts, CUDA).join()
     assert all(part.is_cuda for part in moved)
-    doubled = download([moved[0] * 2, parts[1] * 2, moved[2] * 2])
+    doubled = Download([moved[0] * 2, parts[1] * 2, moved[2] * 2]).wait()
     assert_close(doubled, [part * 2 for part in parts], atol=0, rtol=0)
 
 
@@ -33,10 +33,10 @@ def test_arrays_of_any_shape_arrive_aligned_and_come_back():
 @pytest.mark.stand_in
 def test_many_tensors_go_up_in_one_copy_and_come_down_with_one_wait():
     with stand_in.counting() as going_up:
-        parts = upload([torch.ones(2, 3)] * 5, CUDA)
+        parts = SideUpload([torch.ones(2, 3)], CUDA).join()
         arrays = upload_arrays(ARRAYS, CUDA)
     assert (going_up.uploads, going_up.waits) == (2, 0), str(going_up)
     with stand_in.counting() as coming_down:
-        download(parts)
+        Download(parts * 5).wait()
         Download(arrays).wait()
     assert coming_down.waits == 2, str(coming_down)

@@ -6,7 +6,8 @@ import pytest
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from prefill_node import batch, service
+from prefill_node import service
+from prefill_node.routing.shards import Shards
 from tests.support import tiny
 from tests.support.cluster import ask, generate, put, search, start_cluster
 
@@ -40,11 +41,11 @@ async def adapted(tmp_path_factory):
 
 
 async def test_the_best_passages_are_cited_injected_and_attended_to(adapted, monkeypatch):
-    fetched, fetch = [], batch.Shards.fetch
+    fetched, fetch = [], Shards.fetch
     monkeypatch.setattr(
-        batch.Shards,
+        Shards,
         "fetch",
-        lambda s, layer, wanted: fetched.append((layer, {n for n, _ in wanted})) or fetch(s, layer, wanted),
+        lambda *a: fetched.append((a[2], set(a[3]))) or fetch(*a),
     )
     best = [hit.number for hit in await search(adapted.api, tiny.CORPUS[27], limit=2)]
     fetched.clear()
@@ -102,8 +103,8 @@ async def test_far_weaker_passages_are_left_out_unless_the_caller_sets_top_k(ada
 
 
 async def test_an_adapted_model_never_sees_a_gap_in_its_positions(adapted, monkeypatch):
-    prompts, read = [], service.read_prompt
-    monkeypatch.setattr(service, "read_prompt", lambda prompt, model: prompts.append(prompt) or read(prompt, model))
+    prompts, read = [], service.read_request
+    monkeypatch.setattr(service, "read_request", lambda prompt, *rest: prompts.append(prompt) or read(prompt, *rest))
     await ask(adapted.api, "comet", stopping=SHORT)
     await generate(adapted.api, text="comet", memory={}, stopping=SHORT)
     assert len(prompts) >= 3 and all(prompt.first_position == len(prompt.prefix_ids) for prompt in prompts)

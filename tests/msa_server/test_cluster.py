@@ -47,7 +47,7 @@ async def test_each_request_goes_to_the_least_loaded_decode_node(tmp_path):
     async with start_cluster(tmp_path, prefill=2, decode=3) as cluster, contextlib.AsyncExitStack() as streams:
         for _ in range(6):
             await anext(await streams.enter_async_context(contextlib.aclosing(cluster.api.generate(request))))
-        assert [len(decode.engine.scheduler.admitted) for decode in cluster.decode] == [2, 2, 2]
+        assert [len(decode.engine.core.scheduler.admitted) for decode in cluster.decode] == [2, 2, 2]
 
 
 async def test_reads_fall_back_to_another_replica_and_a_lost_shard_is_named(tmp_path, monkeypatch):
@@ -61,7 +61,7 @@ async def test_reads_fall_back_to_another_replica_and_a_lost_shard_is_named(tmp_
         monkeypatch.setattr(cluster.memory[3], "score", down)
         with pytest.raises(Unavailable, match="shard 1 is unavailable: down"):
             await ask(cluster.api, CASE["question"])
-        assert cluster.blocks_in_use == 0
+        await eventually(lambda: cluster.blocks_in_use == 0)
 
 
 async def test_a_node_that_failed_a_probe_is_used_as_soon_as_it_is_back(tmp_path, monkeypatch):

@@ -221,7 +221,9 @@ def test_conversations_sessions_and_caches_are_reached_from_the_command_line(tmp
         [answer] = msa_json("ask", *target, *said, "--session=s", "--priority=-1", "--max-tokens=2", "Who?")
         assert "User: Hi\nAssistant: Yes\nUser: Who?" in answer["transcript"] and answer["usage"]["cached_tokens"] > 40
         [seen] = msa_json("cache", "stats", *target)
-        assert seen["prefill"]["chunked_steps"] and seen["decode"]["cache_capacity_bytes"] == 1024 * 4 * 2 * 2 * 36
+        kv_bytes, state_bytes = 4 * 2 * 2 * 36, 2 * 64 * 4
+        assert seen["prefill"]["chunked_steps"]
+        assert seen["decode"]["cache_capacity_bytes"] == 1024 * (kv_bytes + state_bytes)
         assert msa_json("cache", "evict", "s", *target) == [{"found": True}]
         assert "empty" in msa("cache", "reset", *target).stdout and "hit rate" in msa("cache", "stats", *target).stdout
 

@@ -17,7 +17,8 @@ from msa_server.gateway.answering.view import View
 from msa_server.gateway.catalog import schema
 from msa_server.gateway.upkeep import compactor, keeper
 from tests.support import tiny
-from tests.support.cluster import ask, compact, delete, eventually, put, scores, start_cluster
+from tests.support.cluster import compact, delete, eventually, put, scores, start_cluster
+from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import segments
 
 CASE = tiny.CASES[0]
@@ -68,7 +69,7 @@ async def test_the_background_merges_and_purges_by_itself(tmp_path, monkeypatch)
                 return stored_numbers(tmp_path) == set(range(40))
 
         await eventually(purged)
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        await assert_stored_kv_is_right(cluster, CASE)
 
 
 @pytest.mark.parametrize("reader", ["the same gateway", "another gateway"])

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
@@ -127,7 +128,7 @@ async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(
 
     def failing(model, router, passages, *rest):
         if max(map(len, passages)) > 100:
-            raise MemoryError
+            raise InvalidArgument("its states overflow this precision")
         return encode(model, router, passages, *rest)
 
     with monkeypatch.context() as patch:
@@ -137,6 +138,22 @@ async def test_a_passage_that_cannot_be_encoded_is_skipped_and_can_be_put_again(
     assert await found(stocked.api, "failing") == {0: "0", 2: "2"}
     await put(stocked.api, texts, "failing")
     assert await found(stocked.api, "failing") == {0: "0", 2: "2", 3: "1"}
+
+
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+async def test_a_lack_of_memory_loses_no_passage(error, tmp_path, monkeypatch):
+    encode, failures = ingest.encode, []
+
+    def failing(model, router, passages, *rest):
+        if len(failures) < 5 and max(map(len, passages)) > 100:
+            failures.append(len(passages))
+            raise error
+        return encode(model, router, passages, *rest)
+
+    monkeypatch.setattr(ingest, "encode", failing)
+    async with start_cluster(tmp_path, grpc=False, corpus=["fine", "long " * 60, "fine too"]) as cluster:
+        assert 1 in failures and not (await bank_status(cluster.api)).failed_passages
+        assert await found(cluster.api, "") == {0: "0", 1: "1", 2: "2"}
 
 
 async def test_a_saved_bank_refuses_another_model(tmp_path, catalog):

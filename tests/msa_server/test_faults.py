@@ -17,7 +17,6 @@ from msa_core.sampling.params import Stopping
 from msa_server.client.connection import connect
 from msa_server.gateway import cluster as cluster_module
 from msa_server.gateway.discovery import Discovery
-from prefill_node.batch import Batch
 from tests.support import tiny
 from tests.support.cluster import (
     ask,
@@ -29,6 +28,7 @@ from tests.support.cluster import (
     put,
     search,
     serving,
+    stall_prompts,
     start_cluster,
     stats,
 )
@@ -67,7 +67,7 @@ async def test_an_answer_goes_on_with_no_gap_or_repeat_wherever_its_node_dies(do
             break_streams(patch, doubled, after)
             *found, moved = await events()
         assert found == expected and (moved.moves, moved.completion_tokens) == (1, usage.completion_tokens)
-    assert doubled.blocks_in_use == 0
+    await eventually(lambda: doubled.blocks_in_use == 0)
 
 
 @pytest.mark.parametrize("after", [1, 2, 5, 9, 12, 20])
@@ -96,7 +96,8 @@ async def test_a_request_that_kills_its_nodes_is_tried_only_so_often_and_the_cli
         async with serving(cluster.gateway) as address, connect(address) as client:
             with pytest.raises(Unavailable, match="it died; that was attempt 3"):
                 await generate(client, text="Once", stopping={"ignore_eos": True})
-        assert len(called) == len(set(called)) == 3 and cluster.blocks_in_use == 0
+        assert len(called) == len(set(called)) == 3
+        await eventually(lambda: cluster.blocks_in_use == 0)
 
 
 async def test_a_slow_replica_is_hedged(doubled, monkeypatch):
@@ -142,7 +143,7 @@ async def test_a_node_whose_engine_hangs_is_unhealthy_though_it_answers_and_its_
         events, release = first.api.generate(request), threading.Event()
         await anext(events)
         first.gateway.cluster.meet([m.address for m in second.gateway.cluster.members if m.status.role != "memory"])
-        hanging = asyncio.create_task(first.decode[0]._worker.run(release.wait, 60))
+        hanging = asyncio.create_task(first.decode[0].engine.worker.run(release.wait, 60))
         try:
             completion = [event async for event in events][-1].completion
             problems = [node.problem for node in (await first.api.status(api.StatusRequest())).nodes]
@@ -171,18 +172,18 @@ async def test_a_replica_that_hangs_holds_up_no_write(call, tmp_path, monkeypatc
 
 async def test_a_node_whose_loop_has_ended_is_unhealthy(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, grpc=False) as cluster:
-        monkeypatch.setattr(cluster.decode[0].engine.scheduler, "schedule", lambda: 1 / 0)
+        monkeypatch.setattr(cluster.decode[0].engine.core.scheduler, "schedule", lambda _: 1 / 0)
         with pytest.raises(Unavailable, match="loop has failed with ZeroDivisionError"):
             await generate(cluster.api, text="Once")
 
 
 async def test_a_stage_that_takes_too_long_says_which(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, grpc=False, gateway={"stage_seconds": 0.2}) as cluster:
-        monkeypatch.setattr(Batch, "run", lambda _: asyncio.Event().wait())
+        stall_prompts(monkeypatch)
         for call, stage in ((ask, "first token"), (search, "routing")):
             with pytest.raises(DeadlineExceeded, match=f"{stage} took more than 0.2 s"):
                 await call(cluster.api, "q")
-        assert cluster.blocks_in_use == 0
+        await eventually(lambda: cluster.blocks_in_use == 0)
 
 
 async def test_a_names_nodes_are_followed_as_they_come_and_go(loaded, monkeypatch):
@@ -231,7 +232,7 @@ async def test_overload_is_refused_with_a_hint_and_the_client_waits_it_out(tmp_p
 async def test_a_nodes_queue_is_bounded(role, tmp_path, monkeypatch):
     pool = 48 if role == "decode" else 4096
     async with start_cluster(tmp_path, grpc=False, max_waiting=2, kv_tokens=pool, step_tokens=40) as cluster:
-        monkeypatch.setattr(Batch, "run", lambda _: asyncio.Event().wait())
+        stall_prompts(monkeypatch)
         calls = []
         for _ in range(3):
             calls.append(asyncio.create_task(generate(cluster.api, token_ids={"ids": [5] * 40})))

@@ -6,15 +6,17 @@ import json
 import re
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from decode_node.constraints.grammar import Grammar
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
+from msa_core.sampling.sampler import Sampled
 from msa_server import AsyncClient, Reasoning, Text
 from tests.support import tiny
-from tests.support.cluster import ask, break_streams, eventually, generate, start_cluster, stats
+from tests.support.cluster import ask, break_streams, eventually, generate, record_batches, start_cluster, stats
 from tests.support.command import msa, msa_json
 
 CASE = tiny.CASES[0]
@@ -47,20 +49,19 @@ def texts(result):
 
 
 async def test_samples_share_one_prefill_and_its_blocks_and_each_is_that_of_its_seed(loaded, monkeypatch):
-    prefills, submit = [], loaded.prefill[0].engine.submit
     request = {"token_ids": {"ids": list(range(100, 260))}, "stopping": {"max_tokens": 12, "ignore_eos": True}}
     alone = [await generate(loaded.api, sampling={"temperature": 4, "seed": 11 + i}, **request) for i in range(5)]
-    monkeypatch.setattr(loaded.prefill[0].engine, "submit", lambda job: prefills.append(job) or submit(job))
+    batches = record_batches(monkeypatch)
     await loaded.api.reset_cache(api.ResetCacheRequest())
     streamed, most = [""] * 5, 0
     async for event in loaded.api.generate(api.GenerateRequest(sampling=HOT, decoding={"choices": 5}, **request)):
         streamed[event.delta.choice] += event.delta.text
         most = max(most, loaded.blocks_in_use)
-    completion = event.completion
+    completion, prefills = event.completion, [runs for role, _, runs in batches if role == "prefill"]
     assert [choice.token_ids for choice in completion.choices] == [each.token_ids for each in alone]
     assert streamed == [each.text for each in alone] and len(set(streamed)) == 5 and completion.text == streamed[0]
     assert (len(prefills), completion.usage.prompt_tokens, completion.usage.completion_tokens) == (1, 160, 60)
-    assert 0 < most <= 4 * (10 + 1 + 5) and loaded.blocks_in_use == 0
+    assert 0 < most <= 10 + 1 + 5 * 2 and loaded.blocks_in_use == 0
 
 
 @pytest.mark.parametrize("case", [CASE, tiny.CASES[12]], ids=["one hop", "two hops"])
@@ -108,7 +109,7 @@ async def test_a_caller_that_leaves_frees_every_fork(loaded, decoding):
                 pass
 
     reading = asyncio.create_task(read())
-    await eventually(lambda: len(loaded.decode[0].engine.scheduler.admitted) >= 5)
+    await eventually(lambda: len(loaded.decode[0].engine.core.scheduler.admitted) >= 5)
     reading.cancel()
     await eventually(lambda: not loaded.blocks_in_use and not any(m.calls for m in loaded.gateway.cluster.members))
 
@@ -180,17 +181,16 @@ async def test_thinking_is_closed_at_its_budget_and_comes_apart_from_the_answer(
 
 @pytest.mark.parametrize("prompt", ["Once", "Once <think>\n"])
 async def test_a_model_that_closes_its_thinking_answers_at_once(loaded, tokenizer, prompt, monkeypatch):
-    def scripted(logits, settings, positions):
-        return [
-            script[min(position - opening, len(script) - 1)] if position >= opening else 5 for position in positions
-        ]
+    def scripted(logits, states, rows, token_table):
+        ids = [script[min(row.position - opening, len(script) - 1)] if row.position >= opening else 5 for row in rows]
+        return Sampled(torch.eye(logits.shape[1])[ids], states, rows, token_table)
 
     opening, script = (
         len(tokenizer.ids("Once" + " " * (prompt != "Once") + "<think>\n")),
         tokenizer.ids("Hm, so.</think>"),
     )
     script += [*tokenizer.ids("\n\n"), *tokenizer.ids("Yes"), 597]
-    monkeypatch.setattr("decode_node.choosing.sample", scripted)
+    monkeypatch.setattr("msa_core.engine.executor.Sampled", scripted)
     completion = await generate(loaded.api, text=prompt, decoding={"thinking_budget": 500})
     assert (completion.reasoning, completion.text) == ("Hm, so.", "Yes")
     assert completion.usage.reasoning_tokens == len(tokenizer.ids("Hm, so.</think>"))

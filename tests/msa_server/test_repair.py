@@ -9,7 +9,8 @@ from memory_node.storage import stored
 from memory_node.storage.segment import read_outline
 from msa_core.errors import Unavailable
 from tests.support import tiny
-from tests.support.cluster import ask, bank_status, compact, delete, eventually, put, scores, start_cluster
+from tests.support.cluster import bank_status, compact, delete, eventually, put, scores, start_cluster
+from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import DAMAGES, assert_agree, segments
 
 CASE = tiny.CASES[12]
@@ -29,7 +30,7 @@ async def test_a_restart_encodes_nothing_and_a_lost_shard_is_encoded_again(tmp_p
     async def run(expected_encodings):
         encoded.clear()
         async with start_cluster(tmp_path, catalog=catalog, shards=2, corpus=tiny.CORPUS) as cluster:
-            assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+            await assert_stored_kv_is_right(cluster, CASE)
             assert len(encoded) in expected_encodings
 
     await run([40])
@@ -61,7 +62,7 @@ async def test_only_a_damaged_segment_is_copied_or_encoded_again(damage, replica
     encoded.clear()
     async with start_cluster(tmp_path, replicas=replicas, grpc=False, corpus=tiny.CORPUS) as cluster:
         await eventually(lambda: level(cluster))
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        await assert_stored_kv_is_right(cluster, CASE)
         assert_agree(tmp_path.glob("memory/*"), set(range(40)))
     assert len(encoded) == encodings
 
@@ -99,7 +100,7 @@ async def test_a_replica_that_cannot_write_holds_up_nobody_and_catches_up_later(
             patch.setattr(stored, "write_segment", write)
             await load_in_parts(cluster.api)
             for _ in range(4):
-                assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+                await assert_stored_kv_is_right(cluster, CASE)
             await eventually(reported)
         await eventually(lambda: level(cluster))
         assert_agree(tmp_path.glob("memory/*"), set(range(40)))
@@ -138,5 +139,5 @@ async def test_damage_that_a_question_meets_is_repaired_and_changes_no_answer(re
             with contextlib.suppress(*([Unavailable] if replicas == 1 else [])):
                 assert await scores(cluster.api) == pytest.approx(before, abs=1e-5)
         await eventually(lambda: level(cluster))
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        await assert_stored_kv_is_right(cluster, CASE)
         assert_agree(tmp_path.glob("memory/*"), set(range(40)))

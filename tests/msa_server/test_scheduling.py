@@ -8,11 +8,11 @@ import pytest
 
 from msa_core.engine import sizing
 from msa_core.errors import InvalidArgument
-from msa_core.models.layer import Layer
+from msa_core.models.llama import LlamaLayer
 from msa_core.proto import api, node
-from prefill_node import batch
 from tests.support import tiny
-from tests.support.cluster import ask, eventually, generate, put, start_cluster, stats
+from tests.support.cluster import ask, eventually, generate, put, record_batches, start_cluster, stats
+from tests.support.reference import assert_logits_of
 
 THREE_HOPS = tiny.CASES[13]
 ONE = {"max_tokens": 1, "ignore_eos": True}
@@ -26,22 +26,18 @@ async def cached(client, first, length=100, **fields):
 
 async def test_a_later_round_computes_only_its_new_tokens_in_the_lower_layers(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False) as cluster:
-        rows, load = [], batch.Slice.hand_over
-
-        def noting(slice, layer):
-            rows.extend(piece[1:] for piece in slice.pieces if layer == 2)
-            load(slice, layer)
-
-        monkeypatch.setattr(batch.Slice, "hand_over", noting)
+        batches = record_batches(monkeypatch)
         answer, seen = await ask(cluster.api, THREE_HOPS["question"]), await stats(cluster.api)
         lengths = [3 + len(golden["input_ids"]) for golden in THREE_HOPS["rounds"]]
         starts = [0, *(length // 16 * 16 for length in lengths[:-1])]
+        rows = [(run.start, run.start + run.count) for _, layers, runs in batches for run in runs if layers == range(2)]
         assert rows == list(zip(starts, lengths, strict=True)) and answer.usage.cached_tokens == sum(starts) // 2
         assert seen.prefill.prefix_cache_hit_rate == sum(starts) / sum(lengths)
         assert seen.decode.prefix_cache_hits >= 2 * sum(starts) and seen.prefill.pooled_cache_hits
 
         monkeypatch.setattr(cluster.memory[0], "fetch", None)
         assert (await ask(cluster.api, THREE_HOPS["question"])).transcript == THREE_HOPS["transcript"]
+        await assert_logits_of(cluster.gateway, [THREE_HOPS], at_once=False)
         await cluster.api.reset_cache(api.ResetCacheRequest())
         seen = await stats(cluster.api)
         assert seen.prefill.cache_bytes == seen.decode.cache_bytes == 0
@@ -68,7 +64,7 @@ async def test_the_policy_orders_prompts_and_may_pause_a_long_one(policy, order,
             done.append(name)
 
         long = asyncio.create_task(run("long", [5] * 800))
-        await eventually(lambda: prefill._stats.steps)
+        await eventually(lambda: prefill.engine.core.counters.steps)
         await asyncio.gather(
             long, run("begun", [6] * 8, begun=True), run("short", [7] * 8, priority=-(policy == "priority"))
         )
@@ -76,31 +72,31 @@ async def test_the_policy_orders_prompts_and_may_pause_a_long_one(policy, order,
 
 
 @pytest.mark.parametrize(("policy", "pauses"), [("fcfs", False), ("prefill-first", True)])
-async def test_in_one_process_answers_go_on_between_a_prompts_steps_unless_prefill_is_first(policy, pauses, tmp_path):
+async def test_in_one_engine_answers_go_on_during_a_prompts_steps_unless_prefill_is_first(
+    policy, pauses, tmp_path, monkeypatch
+):
     endless = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
     async with (
-        start_cluster(tmp_path, grpc=False, step_tokens=8, scheduling=policy) as cluster,
+        start_cluster(tmp_path, grpc=False, one_engine=True, step_tokens=8, scheduling=policy) as cluster,
         contextlib.aclosing(cluster.api.generate(endless)) as running,
     ):
         await anext(running)
-        steps = cluster.decode[0].engine.stats
-        prompting = asyncio.create_task(cached(cluster.api, 5, 400))
-        await eventually(lambda: cluster.prefill[0].engine.running)
-        before = steps.steps
-        await prompting
-        assert (steps.steps - before < 20) == pauses
+        batches = record_batches(monkeypatch)
+        await cached(cluster.api, 5, 400)
+        prompt_steps = [runs for _, _, runs in batches if any(run.count > 1 for run in runs)]
+        assert len(prompt_steps) >= 50 and (sum(len(runs) == 2 for runs in prompt_steps) < 20) == pauses
 
 
 async def test_a_question_is_prefilled_in_the_middle_of_a_pack_of_passages(tmp_path, monkeypatch):
     async with start_cluster(tmp_path, grpc=False) as cluster:
-        sizes, finish = [], Layer.finish
+        sizes, finish = [], LlamaLayer.finish
 
         def slow(layer, hidden, *rest):
             sizes.append(len(hidden))
             time.sleep(0.3 if len(hidden) > 20 else 0)
             return finish(layer, hidden, *rest)
 
-        monkeypatch.setattr(Layer, "finish", slow)
+        monkeypatch.setattr(LlamaLayer, "finish", slow)
         loading = asyncio.create_task(put(cluster.api, [tiny.CORPUS[22]]))
         await eventually(lambda: sizes)
         await cached(cluster.api, 5, 7)
@@ -154,7 +150,7 @@ async def test_the_gateway_prefers_the_nodes_that_hold_a_prefix_until_they_are_b
         counts = []
         for _ in range(3):
             await anext(await stack.enter_async_context(contextlib.aclosing(cluster.api.generate(request))))
-            counts.append(sorted(len(decode.engine.scheduler.admitted) for decode in cluster.decode))
+            counts.append(sorted(len(decode.engine.core.scheduler.admitted) for decode in cluster.decode))
         assert counts == [[0, 0, 1], [0, 0, 2], [0, 1, 2]]
 
 
@@ -162,7 +158,8 @@ async def test_a_pool_takes_its_share_of_the_free_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(sizing, "free_host_memory", lambda: 64 << 20)
     async with start_cluster(tmp_path, grpc=False, kv_utilization=0.25) as cluster:
         seen = await stats(cluster.api)
-        assert (seen.decode.cache_capacity_bytes, seen.prefill.cache_capacity_bytes) == (16 << 20, 8 << 20)
+        assert seen.decode.cache_capacity_bytes == 16 << 20
+        assert seen.prefill.cache_capacity_bytes == pytest.approx(16 << 20, rel=0.01)
 
 
 @pytest.mark.parametrize(

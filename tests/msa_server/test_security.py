@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
+from msa_core.engine.executor import Executor
 from msa_core.errors import Exhausted, InvalidArgument, MsaError, PermissionDenied, Unauthenticated, Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc import remote
@@ -24,7 +25,6 @@ from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.catalog import keys
 from msa_server.gateway.monitoring import Monitor
-from prefill_node.batch import Batch
 from tests.support import tiny
 from tests.support.certificates import issue
 from tests.support.cluster import ask, eventually, generate, put, search, start_cluster
@@ -185,10 +185,10 @@ def test_a_cluster_under_tls_and_keys_answers_and_logs_no_secret_or_text(tmp_pat
 async def test_an_unexpected_error_is_logged_without_its_message(loaded, monkeypatch, caplog):
     question = "a private question"
 
-    async def fail(_):
+    def fail(*_):
         raise KeyError(question)
 
-    monkeypatch.setattr(Batch, "run", fail)
+    monkeypatch.setattr(Executor, "launch", fail)
     with pytest.raises(MsaError, match="KeyError"):
         await ask(loaded.api, question)
     assert "KeyError at" in caplog.text and "private" not in caplog.text

@@ -16,6 +16,7 @@ from msa_server.launcher.roles import hosting
 from tests.support import tiny
 from tests.support.cluster import ask, behind_port, eventually, hold, listed, put, scores, start_cluster
 from tests.support.command import msa
+from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import assert_agree, segments
 
 CASE = tiny.CASES[12]
@@ -98,7 +99,7 @@ async def test_a_restart_follows_both_the_flags_and_what_was_done_while_serving(
         async with start_cluster(tmp_path, catalog=catalog, shards=shards, corpus=tiny.CORPUS, grpc=False) as cluster:
             assert [memory._index for memory in cluster.memory] == expected
             yield cluster.api
-            assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+            await assert_stored_kv_is_right(cluster, CASE)
 
     async def even():
         return max(chunks := await loads(client)) - min(chunks) <= 6

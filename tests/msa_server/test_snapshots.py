@@ -27,6 +27,7 @@ from tests.support.cluster import (
     snapshot,
     start_cluster,
 )
+from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import assert_agree
 
 CASE = tiny.CASES[12]
@@ -100,7 +101,7 @@ async def test_what_was_stored_but_not_yet_encoded_is_encoded_by_the_restore(tmp
         data = await snapshot(cluster.api)
     async with start_cluster(tmp_path / "b", shards=2, grpc=False) as cluster:
         assert (await restore(cluster.api, data)).pending_passages == 0 and len(encoded) == 40
-        assert (await ask(cluster.api, CASE["question"])).transcript == CASE["transcript"]
+        await assert_stored_kv_is_right(cluster, CASE)
 
 
 async def test_a_bank_is_replaced_only_when_told_and_only_by_a_whole_snapshot(tmp_path, catalog):

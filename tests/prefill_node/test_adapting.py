@@ -17,7 +17,7 @@ from prefill_node.adapting import whitening
 from prefill_node.adapting.exam import Exam
 from prefill_node.adapting.sample import Sample
 from prefill_node.adapting.training import train
-from prefill_node.encoding.encoder import encode, go_on, projections
+from prefill_node.encoding.encoder import encode, go_on, layer_inputs
 from prefill_node.routing.router import AdaptedRouter
 from tests.support import tiny
 
@@ -52,7 +52,7 @@ def test_a_fitted_router_centres_and_whitens_and_survives_saving(model, sample, 
     data = AdaptedRouter({1: whitening.fit(sample, 1, len(PASSAGES), [], 2, 8)}).to_bytes()
     router = AdaptedRouter.from_bytes(stamped(data, "abc", 7), model.decoder)
 
-    states = torch.cat([p.unit[1:] for passage in PASSAGES for _, p in projections(model, [passage], [1])])
+    states = torch.cat([p.unit[1:] for passage in PASSAGES for p in layer_inputs(model, [passage], [1])])
     keys = router.keys(1, states)
     assert keys.shape[1:] == (2, 8)
     assert keys.mean(0).abs().max() < 1e-3

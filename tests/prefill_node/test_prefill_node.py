@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from msa_core.errors import InvalidArgument, Mismatch
-from msa_core.models.layer import Layer
+from msa_core.models.llama import LlamaLayer
 from msa_core.proto import node
 from msa_core.transport.tensors import TensorReader
 from tests.support import tiny
@@ -34,13 +34,13 @@ async def test_a_batch_makes_one_call_per_shard_and_layer(tmp_path, monkeypatch)
 
 
 async def test_a_layers_kv_is_sent_before_the_next_layer_is_done(loaded, monkeypatch):
-    received, finish = threading.Semaphore(0), Layer.finish
+    received, finish = threading.Semaphore(0), LlamaLayer.finish
 
     def finish_once_received(*arguments):
         assert received.acquire(timeout=20), "this layer's KV never reached the reader"
         return finish(*arguments)
 
-    monkeypatch.setattr(Layer, "finish", finish_once_received)
+    monkeypatch.setattr(LlamaLayer, "finish", finish_once_received)
     reader, layers = TensorReader(), 0
     async for message in loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5, 6, 7]))):
         for _ in reader.feed(message.frames):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from msa_core.proto import api, node
-from prefill_node import shared_cache
+from prefill_node.shared_cache import store as shared_cache
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, start_cluster, stats
 from tests.support.redis_server import PROGRAM, RedisServer
@@ -34,7 +34,8 @@ def starting(folder, server, checkpoint=None, **settings):
 
 
 async def written(cluster):
-    await eventually(lambda: not cluster.prefill[0]._prefixes.shared._queued_bytes)
+    await cluster.prefill[0].shared.offers.join()
+    await eventually(lambda: not cluster.prefill[0].shared.store._queued_bytes)
 
 
 async def test_another_node_gets_a_prefix_from_it_and_another_model_does_not(server, tmp_path):
@@ -75,15 +76,15 @@ async def test_losing_it_costs_only_time_and_it_is_used_again_when_back(loss, se
                 elif loss != "flushed":
                     server.client.set(key, other if loss == "swapped" else value[:-1] + bytes([value[-1] ^ 0x40]))
 
-        pages = cluster.prefill[0]._prefixes.pages
-        pages.reset()
+        engine = cluster.prefill[0].engine
+        await engine.reset_cache()
         torch.testing.assert_close(await greedy(cluster.gateway, PROMPT, 5), expected, **tiny.TOLERANCE)
         seen = (await stats(cluster.api)).prefill
         assert not seen.shared_cache_hits and bool(seen.shared_cache_errors) == (loss not in ("flushed", "wrong type"))
 
         server.start() if loss == "killed" else server.process.send_signal(signal.SIGCONT)
         for _ in range(2):
-            pages.reset()
+            await engine.reset_cache()
             await greedy(cluster.gateway, PROMPT, 1)
             await written(cluster)
         assert (await stats(cluster.api)).prefill.shared_cache_hits

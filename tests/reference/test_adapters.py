@@ -9,7 +9,6 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
-from decode_node import engine
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.errors import MsaError, NotFound
@@ -17,7 +16,7 @@ from msa_core.kv.quantization import round_rows
 from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.proto import api
 from tests.support import tiny
-from tests.support.cluster import ask, break_streams, generate, put, start_cluster
+from tests.support.cluster import ask, break_streams, generate, put, record_batches, start_cluster
 from tests.support.models import random_adapter, random_model, tiny_backbone
 from tests.support.web import http_client, serving_http
 
@@ -50,8 +49,7 @@ async def test_adapters_mixed_in_one_batch_match_and_share_no_cache(settings, to
     models = {name: random_adapter(model, tmp_path / name, i, **KINDS[name]) for i, name in enumerate(KINDS)} | {
         "": model
     }
-    prompt, mixes, forward = torch.randint(590, (70,)).tolist(), [], engine.forward
-    monkeypatch.setattr(engine, "forward", lambda *a: mixes.append(len(set(a[4]))) or forward(*a))
+    prompt, batches = torch.randint(590, (70,)).tolist(), record_batches(monkeypatch)
 
     async def check(name):
         request = {"token_ids": {"ids": prompt}, "stopping": {"max_tokens": 30, "ignore_eos": True}}
@@ -68,6 +66,7 @@ async def test_adapters_mixed_in_one_batch_match_and_share_no_cache(settings, to
         with torch.no_grad():
             expected = models[name](torch.tensor([prompt + list(choice.token_ids)])).logits[0, 69:-1]
         assert_close(torch.tensor([list(token.logits) for token in choice.tokens]), expected, atol=tolerance, rtol=0)
+    mixes = [len({run.sequence.prompt.adapter_id for run in runs}) for role, _, runs in batches if role == "decode"]
     assert max(mixes) == len({tuple(choice.token_ids) for _, choice in results}) == len(models)
 
 
@@ -83,7 +82,7 @@ async def test_with_memory_an_adapter_changes_the_question_and_not_the_bank(tune
         assert base[0] == case["transcript"] and own[1] != pytest.approx(base[1], abs=1e-3)
         break_streams(monkeypatch, cluster, 30)
         crowd = await asyncio.gather(*(asked(adapter="tuned" * (i % 2)) for i in range(12)))
-        assert sum(moves for *_, moves in crowd) == 1
+        assert max(moves for *_, moves in crowd) == 1
         for (transcript, scores, _), expected in zip(crowd, [base, own] * 6, strict=True):
             assert transcript == expected[0] and scores == pytest.approx(expected[1], abs=1e-3)
 

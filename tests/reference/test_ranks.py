@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from msa_core.distributed.partition import Part
+from msa_core.distributed.partition import Partition
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_core.runtime.device import pick_devices
@@ -25,7 +25,7 @@ SMALL = {"kv_tokens": 448, "block_size": 4, "kv_watermark": 0}
 
 @given(count=st.integers(1, 50), degree=st.integers(1, 8))
 def test_the_ranks_parts_make_the_whole_and_the_first_is_the_largest(count, degree):
-    parts = [list(range(count)[Part(rank, degree).of(count)]) for rank in range(degree)]
+    parts = [list(range(count)[Partition(rank, degree).of(count)]) for rank in range(degree)]
     assert [index for part in parts for index in part] == list(range(count))
     assert len(parts[0]) == max(map(len, parts)) <= min(map(len, parts)) + 1
 
@@ -47,7 +47,7 @@ async def test_the_references_transcripts_and_every_steps_logits_are_unchanged(d
         answers = await asyncio.gather(*(ask(cluster.api, case["question"]) for case in tiny.CASES))
         assert [answer.transcript for answer in answers] == [case["transcript"] for case in tiny.CASES]
         await asyncio.gather(*(assert_every_steps_logits(cluster.gateway, *entry) for entry in ROUNDS))
-        assert cluster.decode[0].engine.pool.store.blocks.shape[3] == 2 // degrees[1]
+        assert cluster.decode[0].engine.core.runner.cache.kv.shape[4] == 2 // degrees[1]
 
 
 @pytest.mark.long

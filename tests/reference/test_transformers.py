@@ -11,13 +11,12 @@ from torch.testing import assert_close
 from msa_core.checkpoint import Architecture, Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.kv.quantization import round_rows
+from msa_core.models import packed
 from msa_core.models.loader import load_model
 from msa_core.proto import api, node
 from msa_core.settings import NodeSettings
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose
-from prefill_node.forward import Lane, Piece, Slice
-from prefill_node.prompt import read_prompt
 from tests.support import tiny
 from tests.support.cluster import generate, start_cluster
 from tests.support.models import random_model
@@ -78,10 +77,11 @@ async def test_int8_weights_give_the_logits_of_the_rounded_model(name, build, tm
 def test_int8_weights_keep_a_pretrained_models_perplexity(smol):
     def perplexity(weights):
         model = load_model(smol, NodeSettings(device="cpu", dtype="float32", weights=weights))
-        lane = Lane(model, read_prompt(node.Prompt(token_ids=ids), model), lambda *_: None)
-        hidden = Slice(model, [Piece(lane, 0, len(ids))], 0).run_to(smol.depth)
+        hidden = packed.embed(model, ids)
+        for layer in range(smol.depth):
+            [hidden] = packed.run_layer(model, layer, [len(ids)], False, hidden)
         return torch.nn.functional.cross_entropy(
-            model.decoder.logits(model.decoder.states(hidden[:-1])), torch.tensor(ids[1:])
+            model.decoder.logits(model.decoder.final_norm(hidden[:-1])), torch.tensor(ids[1:])
         ).exp()
 
     ids = Tokenizer(smol).ids(prose())[:384]

@@ -9,7 +9,7 @@ from msa_core.proto import api, node
 from msa_core.sampling.params import Stopping
 from tests.support import oracle, tiny
 from tests.support.cluster import ask, delete, put, start_cluster, stats
-from tests.support.reference import ROUNDS, assert_every_steps_logits, each
+from tests.support.reference import ROUNDS, assert_every_steps_logits, assert_logits_of, each
 from tests.support.steps import greedy, memory_prompt, start_of, take
 
 SMALL = {"kv_tokens": 448, "block_size": 4, "kv_watermark": 0}
@@ -18,14 +18,14 @@ SMALL = {"kv_tokens": 448, "block_size": 4, "kv_watermark": 0}
 async def assert_unchanged(cluster, at_once=True, cases=tiny.CASES):
     answers = await each([ask(cluster.api, case["question"]) for case in cases], at_once)
     assert [answer.transcript for answer in answers] == [case["transcript"] for case in cases]
-    rounds = [entry for entry in ROUNDS if tiny.CASES[entry[0]] in cases]
-    await each([assert_every_steps_logits(cluster.gateway, *entry) for entry in rounds], at_once)
+    await assert_logits_of(cluster.gateway, cases, at_once)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("settings", "forced"),
     [
+        (SMALL | {"swap_tokens": 120, "one_engine": True}, "recomputes"),
         (SMALL | {"swap_tokens": 10_000}, "swaps"),
         (SMALL | {"swap_tokens": 0}, "recomputes"),
         pytest.param(
@@ -40,7 +40,7 @@ async def assert_unchanged(cluster, at_once=True, cases=tiny.CASES):
             marks=pytest.mark.long,
         ),
     ],
-    ids=["swap", "recompute", "recompute-uncached", "budget-of-8", "all-at-once"],
+    ids=["one-engine", "swap", "recompute", "recompute-uncached", "budget-of-8", "all-at-once"],
 )
 async def test_preemption_and_chunking_change_nothing(settings, forced, device, tmp_path):
     async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, device=device, grpc=False, **settings) as cluster:
@@ -84,40 +84,37 @@ async def test_a_wholly_cached_prompt_gives_the_same_logits(loaded, memory, leng
     torch.testing.assert_close(warm, cold, **tiny.TOLERANCE)
     assert after.prefill.prefix_cache_hits - before.prefill.prefix_cache_hits == (length - 1) // 16 * 16 * 4
     slot_bytes = 2 * 2 * 32 * 4
-    assert 0 < after.decode.handoff_bytes - before.decode.handoff_bytes <= 16 * 4 * slot_bytes
+    assert (
+        0
+        < after.decode.handoff_bytes - before.decode.handoff_bytes
+        <= (16 * 4 + prompt.memory.max_chunks * 2) * slot_bytes
+    )
     if memory == "given":
         expected = oracle.logits(token_ids[3:] + warm[0], prompt.first_position, chosen)
         torch.testing.assert_close(warm[1], expected[length - 4 : -1], **tiny.TOLERANCE)
 
 
+@pytest.mark.parametrize("one_engine", [False, True])
 @pytest.mark.parametrize(
-    ("other", "shared_layers"),
-    [
-        ({2: [3, 22], 3: [8]}, [0, 1, 2, 3]),
-        ({2: [22, 3], 3: [9]}, [0, 1, 2]),
-        ({2: [22, 4], 3: [8]}, [0, 1]),
-        (None, [0, 1]),
-        ("another bank", []),
-    ],
+    ("other", "reused_layers"),
+    [({2: [3, 22], 3: [8]}, 4), ({2: [22, 3], 3: [9]}, 2), ({2: [22, 4], 3: [8]}, 2), (None, 2), ("another bank", 0)],
 )
-async def test_requests_share_no_block_from_the_first_layer_where_their_selections_differ(
-    other, shared_layers, tmp_path
-):
+async def test_requests_whose_selections_differ_reuse_only_the_lower_layers(other, reused_layers, one_engine, tmp_path):
     golden, chosen = tiny.CASES[0]["rounds"][0], {2: [22, 3], 3: [8]}
 
     async def begin(selections, bank=""):
         routing = {"selections": {"layers": {n: {"numbers": s} for n, s in selections.items()}}} if selections else {}
         return start_of(await memory_prompt(cluster.gateway, golden, bank, **routing), 4)
 
-    async with start_cluster(tmp_path, corpus=tiny.CORPUS, block_size=4, grpc=False) as cluster:
+    async with start_cluster(tmp_path, corpus=tiny.CORPUS, block_size=4, grpc=False, one_engine=one_engine) as cluster:
         await put(cluster.api, tiny.CORPUS, "twin")
         nodes = cluster.gateway.context.nodes
         second_start = await (begin(chosen, "twin") if other == "another bank" else begin(other))
         async with nodes.generate(await begin(chosen)), nodes.generate(second_start) as second:
             ids, logits = await take(second, 4)
-            tables = [sequence.tables for sequence in cluster.decode[0].engine.scheduler.admitted]
-            assert [layer for layer, (a, b) in enumerate(zip(*tables, strict=True)) if set(a) & set(b)] == shared_layers
-        assert bool(second.prefilled.cached_slots) == bool(shared_layers)
+            tables = [set(each.blocks.token_blocks) for each in cluster.decode[0].engine.core.scheduler.admitted]
+            assert bool(set.intersection(*tables)) == (reused_layers == 4)
+        assert second.prefilled.cached_slots == (len(golden["input_ids"]) + 2) // 4 * 4 * reused_layers
     selections = {
         selection.layer: [hit.number for hit in selection.hits] for selection in second.prefilled.round.selections
     }
@@ -136,8 +133,8 @@ async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_h
                     cluster.api, *{str(h.number) for s in generation.prefilled.round.selections for h in s.hits}
                 )
                 monkeypatch.setattr(cluster.memory[0], "score", None)
-                scheduler = cluster.decode[0].engine.scheduler
-                scheduler._preempt(scheduler.admitted[0])
+                scheduler = cluster.decode[0].engine.core.scheduler
+                await cluster.decode[0].engine.call(lambda: scheduler._preempt(scheduler.admitted[0]))
             await generation.rewind(9, [5, 6], Stopping(8))
             return before, *await take(generation, 8)
 

@@ -7,6 +7,9 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from msa_core.engine.executor import Executor
+from msa_core.engine.scheduler import Scheduler
+from msa_core.engine.sequence import Status
 from msa_core.errors import Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
@@ -36,7 +39,7 @@ class Cluster:
 
     @property
     def blocks_in_use(self):
-        return sum(decode.engine.scheduler.blocks.in_use for decode in self.decode)
+        return sum(decode.engine.core.scheduler.pool.in_use for decode in self.decode)
 
 
 @contextlib.asynccontextmanager
@@ -64,6 +67,7 @@ async def start_cluster(
     prefill=1,
     decode=1,
     grpc=True,
+    one_engine=False,
     corpus=None,
     catalog=None,
     other_models=False,
@@ -103,9 +107,12 @@ async def start_cluster(
 
         for replica, shard in itertools.product(range(replicas), await shards_to_start(gateway_settings)):
             await start_replica(replica, shard)
-        for _ in range(prefill):
+        if one_engine:
+            for role, service in zip(("Prefill", "Decode"), await host.prefill_and_decode(models[0]), strict=True):
+                await start(role, service)
+        for _ in range(0 if one_engine else prefill):
             await start("Prefill", await hosts[0].prefill(models[0]))
-        for _ in range(decode):
+        for _ in range(0 if one_engine else decode):
             await start("Decode", await hosts[-1].decode(models[-1]))
         client = gateway = await stack.enter_async_context(another_gateway())
         gateway.start_shard, address = start_shard, ""
@@ -171,6 +178,25 @@ def hold(monkeypatch, service, name):
 
     monkeypatch.setattr(service, name, held)
     return began, gate
+
+
+def stall_prompts(monkeypatch):
+    """Engines admit prompts, and never compute them."""
+    runnable = Scheduler._runnable
+    monkeypatch.setattr(Scheduler, "_runnable", lambda *a: [s for s in runnable(*a) if s.status is Status.DECODING])
+
+
+def record_batches(monkeypatch):
+    """The (role, layers, runs) of every forward pass for requests from now on."""
+    batches, launch = [], Executor.launch
+
+    def recording(executor, batch):
+        role = "prefill" if executor._runner.layout.state_size else "decode"
+        batches.append((role, batch.layers, list(batch.runs)))
+        return launch(executor, batch)
+
+    monkeypatch.setattr(Executor, "launch", recording)
+    return batches
 
 
 def one_by_one(message):

@@ -25,18 +25,21 @@ def _pages(cache, table, length):
 
 
 def attend(q, k, v, causal=True):
-    """One sequence, in float32, with the mask aligned bottom-right."""
+    """One sequence, with the mask aligned bottom-right: the result, and its log-sum-exp [heads, queries]."""
+    if not len(k):
+        return torch.zeros_like(q), torch.full((q.shape[1], len(q)), torch.inf)  # flash-attn's own sign
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q.float(), k) / q.shape[-1] ** 0.5
     if causal:
         later = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
         scores = scores.masked_fill(later, -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(q.dtype)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).to(q.dtype), scores.logsumexp(-1)
 
 
 def flash_attn_varlen_func(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, causal=False, block_table=None
-):
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    *, causal=False, block_table=None, return_attn_probs=False,
+):  # fmt: skip
     _check(q, k, v, cu_seqlens_q, cu_seqlens_k, *([] if block_table is None else [block_table]))
     assert q.dim() == 3 and cu_seqlens_q.shape == cu_seqlens_k.shape
     assert cu_seqlens_q[0] == cu_seqlens_k[0] == 0 and cu_seqlens_q[-1] == len(q)
@@ -51,11 +54,14 @@ def flash_attn_varlen_func(
     for i, ((q0, q1), (k0, k1)) in enumerate(spans):
         own = [x[k0:k1] if block_table is None else _pages(x, block_table[i], k1 - k0) for x in (k, v)]
         outputs.append(attend(q[q0:q1], *own, causal))
-    return torch.cat(outputs)
+    outs, lses = zip(*outputs, strict=True)
+    return (torch.cat(outs), torch.cat(lses, 1), None) if return_attn_probs else torch.cat(outs)
 
 
-def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False):
+def flash_attn_with_kvcache(q, k_cache, v_cache, *, cache_seqlens, block_table, causal=False, return_softmax_lse=False):
     _check(q, k_cache, v_cache, cache_seqlens, block_table)
     assert q.dim() == 4 and cache_seqlens.shape == (len(q),) and len(block_table) == len(q)
     rows = zip(q, block_table, cache_seqlens.tolist(), strict=True)
-    return torch.stack([attend(row, _pages(k_cache, t, n), _pages(v_cache, t, n), causal) for row, t, n in rows])
+    outputs = [attend(row, _pages(k_cache, t, n), _pages(v_cache, t, n), causal) for row, t, n in rows]
+    out, lse = map(torch.stack, zip(*outputs, strict=True))
+    return (out, lse) if return_softmax_lse else out

@@ -24,7 +24,8 @@ def start_of(prompt, max_tokens):
 async def take(generation, count):
     """The next tokens' ids, and the logits that each came from."""
     ids, rows = [], []
-    async for token in generation.tokens():
+    async for batch in generation.batches(most=1):
+        [token] = batch.details
         ids.append(token.id)
         rows.append(torch.tensor(list(token.scores.logits)))
         if len(ids) == count:

@@ -17,12 +17,8 @@ class Choice:
         self._run = run
         self._scored = bool(run.modes.report.ListFields())
         self._detokenizer = Detokenizer(run.context.tokenizer.decode)
-        self._stripped = stripped
-        self._text = self.new_text()
+        self._text = (AnswerText if stripped else StopStrings)(run.modes.stops)
         self._texts: list[str] = []
-
-    def new_text(self) -> AnswerText | StopStrings:
-        return (AnswerText if self._stripped else StopStrings)(self._run.modes.stops)
 
     async def write(self, batches: Stream[TokenBatch]) -> Stream[api.Delta]:
         """A delta for each batch."""

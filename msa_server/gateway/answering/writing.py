@@ -1,6 +1,6 @@
 """Writes a request's choices, once its prompt is prefilled and any retrieval is done.
 
-A plain request goes on as it began. Any other forks that generation: for each sample, for each beam,
+A plain request goes on as it began. Any other forks that generation: for each sample or for a beam search,
 and again between thinking and answering.
 """
 
@@ -10,7 +10,6 @@ from functools import partial
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_core.runtime.tasks import merged, stream_of
-from msa_server.gateway.answering.beams import Beam, BeamSearch, run_search
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.thinking import Thinking
@@ -23,6 +22,7 @@ class Writing:
         """`stripped` answers have no white space at their ends."""
         self.choices = [Choice(run, index, stripped) for index in range(run.modes.choices)]
         self._run = run
+        self._stripped = stripped
 
     @property
     def first(self) -> Choice:
@@ -64,22 +64,21 @@ class Writing:
 
     async def _search(self, source: Generation, settings: node.Start, most_tokens: int) -> Stream[api.Delta]:
         run, first, asked = self._run, self.first, self._run.modes.asked
-        # Enough that some go on, however many of them end.
-        settings.report.candidates = 2 * asked.beams + len(run.modes.stop_token_ids)
         length_penalty = asked.length_penalty if asked.HasField("length_penalty") else 1.0
-        search = BeamSearch(asked.beams, length_penalty, most_tokens, self._ends)
-        await run_search(search, source, first.opening, run.for_fork(settings, 1))
-        del self.choices[max(1, len(search.finished)) :]  # A constraint may allow fewer texts than were asked for.
-        for choice, (score, beam) in zip(self.choices, search.finished, strict=False):
-            choice.result.score, choice.result.reasoning = score, first.result.reasoning
-            async for delta in choice.write(stream_of([TokenBatch.of(beam.tokens)] if beam.tokens else [])):
+        settings.beams.CopyFrom(
+            node.BeamSearch(
+                width=asked.beams, length_penalty=length_penalty, stop_strings=run.modes.stops, stripped=self._stripped
+            )
+        )
+        async with aclosing(await source.fork(first.opening, run.for_fork(settings, most_tokens))) as search:
+            finished = await search.beams()
+            await search.drain()
+        del self.choices[max(1, len(finished)) :]  # A constraint may allow fewer texts than were asked for.
+        for choice, beam in zip(self.choices, finished, strict=False):
+            choice.result.score = beam.score
+            choice.result.reasoning = first.result.reasoning
+            async for delta in choice.write(stream_of([TokenBatch.of(list(beam.tokens))])):
                 yield delta
-
-    def _ends(self, beam: Beam) -> bool:
-        modes, text = self._run.modes, self.first.new_text()
-        if modes.stops:
-            text.feed(self._run.context.tokenizer.decode(beam.token_ids))
-        return text.stopped or bool(beam.candidate and beam.candidate.id in modes.stop_token_ids)
 
 
 def ask_events(delta: api.Delta) -> list[api.AskResponse]:

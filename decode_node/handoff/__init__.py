@@ -1,0 +1,1 @@
+"""How a decode node gets a prompt's KV from a prefill node."""

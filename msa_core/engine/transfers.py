@@ -1,0 +1,34 @@
+"""What must happen to blocks' contents before the next step. The KV cache manager lists them, and the runner acts."""
+
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Fill(NamedTuple):
+    """One layer's KV from elsewhere: `memory_slots` for the memory blocks, and the rest for the token blocks."""
+
+    layer: int
+    kv: Any
+    memory_slots: int
+    memory_blocks: list[int]
+    token_blocks: list[int]
+
+
+class Copy(NamedTuple):
+    sources: list[int]
+    targets: list[int]
+
+
+class SwapOut(NamedTuple):
+    owner: int
+    blocks: list[int]
+
+
+class SwapIn(NamedTuple):
+    """Brings back some of what was swapped out, by its place in `SwapOut.blocks`, and discards the rest."""
+
+    owner: int
+    places: list[int]
+    blocks: list[int]
+
+
+Transfer: TypeAlias = Fill | Copy | SwapOut | SwapIn

@@ -1,0 +1,1 @@
+"""The second tier of the prefix cache, which prefill nodes share through Valkey or Redis."""
