@@ -1,6 +1,7 @@
 """A running `msa serve`."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -32,7 +33,8 @@ def serving(model: str, *flags: str, data: Path | None = None, checkout: Path | 
             *flags,
         ]
         command = [sys.executable, "-m", "msa_server", "serve", *options]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=checkout) as process:
+        variables = os.environ | ({"PYTHONPATH": str(checkout.resolve())} if checkout else {})  # For its nodes.
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=checkout, env=variables) as process:
             try:
                 assert process.stderr
                 address = next(line.split()[-1] for line in process.stderr if line.startswith("Serving gRPC"))
