@@ -12,7 +12,8 @@ from collections.abc import Iterator
 
 from msa_core.errors import AlreadyExists, Unavailable
 from msa_core.proto import node
-from msa_core.rpc.services import FRAME_BYTES, Stream
+from msa_core.rpc.services import Stream
+from msa_core.transport.frames import FRAME_BYTES
 
 # Upper bounds on the wire: a request's number with a token id, and what surrounds an event's content.
 _PLAIN_TOKEN_BYTES = 16

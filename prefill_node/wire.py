@@ -4,7 +4,7 @@ import torch
 
 from msa_core.engine.request import LayerKV
 from msa_core.errors import InvalidArgument
-from msa_core.kv.quantization import dequantize, quantize
+from msa_core.kernels.quantization import dequantize, quantize
 from msa_core.proto import node
 from msa_core.routing import Reductions, hits_of
 from msa_core.transport.tensors import pack

@@ -13,7 +13,7 @@ from msa_core.attention.triton import TritonAttention
 from msa_core.errors import InvalidArgument, Unsupported, quoted
 from msa_core.kernels import ops
 from msa_core.kernels.library import kernels
-from msa_core.kv.quantization import SCALE_BYTES
+from msa_core.kernels.quantization import SCALE_BYTES
 
 log = logging.getLogger(__name__)
 

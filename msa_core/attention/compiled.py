@@ -7,7 +7,7 @@ from msa_core.attention.metadata import PagedMetadata
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.kernels import structures
 from msa_core.kernels.library import Kernels, address
-from msa_core.kv.quantization import SCALE_BYTES
+from msa_core.kernels.quantization import SCALE_BYTES
 
 HEAD_DIMS = (32, 64, 128)
 # The kernel takes one query at a time. With more than this in a run, a copy and a matrix product are faster.

@@ -13,7 +13,7 @@ from torch.nn import functional
 from msa_core.attention.metadata import PackedMetadata, PagedMetadata
 from msa_core.errors import InvalidArgument
 from msa_core.kernels import operators, ops, oracles
-from msa_core.kv.quantization import dequantize
+from msa_core.kernels.quantization import dequantize
 
 PAGE_MULTIPLE = 256
 

@@ -12,8 +12,8 @@ from msa_core.attention.metadata import PagedMetadata
 from msa_core.engine.cuda_graphs import CudaGraphs
 from msa_core.engine.inputs import EdgeInputs, LayerInputs, ModelInputs
 from msa_core.engine.transfers import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.kernels.quantization import quantize
 from msa_core.kv.cache import KVCache, KVLayout, slots_of
-from msa_core.kv.quantization import quantize
 from msa_core.layers.attention import PagedAttention
 from msa_core.models.interface import Tokens
 from msa_core.models.loader import Model

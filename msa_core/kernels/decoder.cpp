@@ -109,7 +109,7 @@ static void second_half(const Layer& layer, float* hidden, const float* attended
   }
 }
 
-// A token's K and V into a pool of float32, or of int8 as msa_core/kv/quantization.py rounds them.
+// A token's K and V into a pool of float32, or of int8 as msa_core/kernels/quantization.py rounds them.
 static void store(const float* kv, const Pool& pool, char* slot) {
   Int d = pool.head_dim;
   if (pool.format == FLOAT32) return (void)memcpy(slot, kv, 2 * pool.kv_heads * d * 4);

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from msa_core.kv.quantization import dequantize, quantize
+from msa_core.kernels.quantization import dequantize, quantize
 
 # Queries per call when a mask is needed, which bounds the mask's size.
 _QUERY_STRIP = 512

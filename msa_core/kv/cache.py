@@ -7,7 +7,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from msa_core.kv.quantization import SCALE_BYTES
+from msa_core.kernels.quantization import SCALE_BYTES
 from msa_core.runtime import pages
 from msa_core.transport.staging import SideUpload, upload, upload_arrays
 

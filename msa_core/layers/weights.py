@@ -10,7 +10,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.distributed.partition import Cut
 from msa_core.errors import Corrupt
 from msa_core.kernels.library import kernels
-from msa_core.kv.quantization import round_rows
+from msa_core.kernels.quantization import round_rows
 from msa_core.layers.linear import FloatLinear, Int8Linear, Linear
 from msa_core.runtime.pages import Arena
 

@@ -7,6 +7,7 @@ from typing import Protocol, TypeAlias, TypeVar
 from google.protobuf.descriptor import MethodDescriptor
 
 from msa_core.proto import node
+from msa_core.transport.frames import FRAME_BYTES
 
 Item = TypeVar("Item")
 Stream: TypeAlias = AsyncGenerator[Item, None]
@@ -15,9 +16,7 @@ Stream: TypeAlias = AsyncGenerator[Item, None]
 ERROR_KEY = "msa-error"
 # And how long to wait before trying again, which gRPC's own retries heed too.
 RETRY_KEY = "grpc-retry-pushback-ms"
-# Tensors and routers travel in pieces of this size, well below gRPC's default limit of 4 MiB.
-FRAME_BYTES = 1 << 20
-# Our own ends accept more, so that one message can hold a long document.
+# Our own ends accept more than gRPC's default of 4 MiB, so that one message can hold a long document.
 MESSAGE_BYTES = 64 << 20
 
 

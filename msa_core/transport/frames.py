@@ -6,7 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import node
-from msa_core.rpc.services import FRAME_BYTES
+
+# Tensors and routers travel in pieces of this size, well below gRPC's default limit of 4 MiB.
+FRAME_BYTES = 1 << 20
 
 Parcel = TypeVar(
     "Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse, node.PrefillResponse

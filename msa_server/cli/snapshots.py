@@ -12,7 +12,7 @@ import typer
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
-from msa_core.rpc.services import FRAME_BYTES
+from msa_core.transport.frames import FRAME_BYTES
 from msa_server.cli.binary import reading, writing
 from msa_server.cli.commands import flag
 from msa_server.cli.options import Json, Target

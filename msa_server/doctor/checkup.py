@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from msa_core.attention.examples import Heads
 from msa_core.attention.interface import DEFAULT_BLOCK_SIZE
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
-from msa_core.kernels.examples import MSA_4B, ModelShape
 from msa_core.runtime.device import pick_dtype
+from msa_core.selftest.attention import Heads
+from msa_core.selftest.operators import MSA_4B, ModelShape
 from msa_server.doctor import collective, driver, graph, memory, question, routing
 from msa_server.doctor.check import Check, failed, run_check
 from msa_server.doctor.cpu_kernels import check_cpu_kernels

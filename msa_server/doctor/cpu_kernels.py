@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from msa_core.attention.compiled import CompiledAttention, describe_batch, describe_pool
-from msa_core.attention.examples import MEMORY_LAYER, Heads, PagedExample, RunShape, paged_example
 from msa_core.attention.metadata import PagedMetadata
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.errors import MsaError
 from msa_core.kernels import oracles, structures
 from msa_core.kernels.library import Kernels, address, kernels
-from msa_core.kv.quantization import round_rows
+from msa_core.kernels.quantization import round_rows
+from msa_core.selftest.attention import MEMORY_LAYER, Heads, PagedExample, RunShape, paged_example
 from msa_server.doctor.check import Check, failed, run_check
 
 _REMEDY = "Install msa-server again to rebuild the kernels, or set MSA_KERNELS=none to do without them"

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from msa_core.kernels import operators, ops
-from msa_core.kernels.examples import Call, ModelShape, Workload, paired_calls, require_agreement
 from msa_core.runtime.device import dtype_name
+from msa_core.selftest.operators import Call, ModelShape, Workload, paired_calls, require_agreement
 from msa_server.doctor.check import Check, failed, run_check
 
 _REMEDY = "Install the Triton that this torch requires (`pip check` tells), and report the fault if it stays"

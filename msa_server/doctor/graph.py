@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.testing import assert_close
 
-from msa_core.attention.examples import MEMORY_LAYER, PagedExample, RunShape, fused_example, paged_example
 from msa_core.attention.interface import AttentionBackend
 from msa_core.attention.pytorch import TorchAttention
 from msa_core.attention.triton import TritonAttention
 from msa_core.kernels import ops
-from msa_core.kernels.examples import ModelShape, rounding_tolerance
+from msa_core.selftest.attention import MEMORY_LAYER, PagedExample, RunShape, fused_example, paged_example
+from msa_core.selftest.operators import ModelShape, rounding_tolerance
 from msa_server.doctor.check import Failure
 
 REMEDY = "Update the driver, or serve with --attention torch, which uses no graphs"

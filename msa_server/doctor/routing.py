@@ -3,7 +3,7 @@
 import torch
 from torch.testing import assert_close
 
-from msa_core.kernels.examples import ModelShape
+from msa_core.selftest.operators import ModelShape
 from msa_server.launcher.routing_trial import route
 
 REMEDY = "Mend any kernel's failure above first. A memory node can also run with --device cpu and MSA_KERNELS=none"

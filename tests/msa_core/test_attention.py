@@ -9,7 +9,6 @@ from torch.testing import assert_close
 
 from msa_core.attention import choose
 from msa_core.attention.compiled import HEAD_DIMS, CompiledAttention
-from msa_core.attention.examples import MEMORY_LAYER, Heads, RunShape, fused_example, paged_example
 from msa_core.attention.flash import FlashAttention
 from msa_core.attention.interface import AttentionBackend
 from msa_core.attention.metadata import PackedMetadata
@@ -18,7 +17,8 @@ from msa_core.attention.triton import TritonAttention
 from msa_core.errors import InvalidArgument, Unsupported
 from msa_core.kernels import ops
 from msa_core.kernels.library import Kernels, usable_builds
-from msa_core.kv.quantization import dequantize
+from msa_core.kernels.quantization import dequantize
+from msa_core.selftest.attention import MEMORY_LAYER, Heads, RunShape, fused_example, paged_example
 from tests.support import flash_stand_in, tiny
 from tests.support.cluster import ask, start_cluster
 from tests.support.reference import assert_logits_of

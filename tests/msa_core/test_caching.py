@@ -10,9 +10,9 @@ import torch
 
 from msa_core.engine.policy import PRIORITY_SECONDS, Policy
 from msa_core.engine.sizing import free_host_memory
+from msa_core.kernels.quantization import dequantize, quantize
 from msa_core.kv import retention
 from msa_core.kv.keys import Chain
-from msa_core.kv.quantization import dequantize, quantize
 from msa_core.kv.retention import Retention, Session
 from msa_core.proto import node
 from msa_core.runtime import worker as worker_module

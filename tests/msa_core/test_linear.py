@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from msa_core.kv.quantization import round_rows
+from msa_core.kernels.quantization import round_rows
 from msa_core.layers import linear
 from msa_core.runtime.pages import Arena
 

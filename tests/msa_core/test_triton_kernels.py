@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from msa_core.kernels import operators
-from msa_core.kernels.examples import MSA_4B, Workload, paired_calls, require_agreement
+from msa_core.selftest.operators import MSA_4B, Workload, paired_calls, require_agreement
 from tests.support.shapes import ODD
 
 needs_triton = pytest.mark.skipif(not find_spec("triton") and not os.environ.get("CI"), reason="needs triton")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.errors import MsaError, NotFound
-from msa_core.kv.quantization import round_rows
+from msa_core.kernels.quantization import round_rows
 from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.proto import api
 from tests.support import tiny

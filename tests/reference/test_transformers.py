@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from msa_core.checkpoint import Architecture, Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
-from msa_core.kv.quantization import round_rows
+from msa_core.kernels.quantization import round_rows
 from msa_core.models import packed
 from msa_core.models.loader import load_model
 from msa_core.proto import api, node

@@ -10,9 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from msa_core.attention.examples import RunShape
-from msa_core.kernels.examples import MSA_4B, Workload, example_calls, paired_calls, require_agreement
 from msa_core.kernels.triton import activation, norm, packed, paged, rope, store
+from msa_core.selftest.attention import RunShape
+from msa_core.selftest.operators import MSA_4B, Workload, example_calls, paired_calls, require_agreement
 from tests.support.shapes import ODD
 
 CPU = torch.device("cpu")

@@ -1,4 +1,4 @@
-"""Writes tokens' K and V to their slots, rounded as msa_core/kv/quantization.py does if the cache is int8."""
+"""Writes tokens' K and V to their slots, rounded as msa_core/kernels/quantization.py does if the cache is int8."""
 
 import triton
 import triton.language as tl

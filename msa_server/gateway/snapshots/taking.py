@@ -5,7 +5,8 @@ import tempfile
 from collections.abc import Iterator
 
 from msa_core.proto import snapshot
-from msa_core.rpc.services import FRAME_BYTES, Stream
+from msa_core.rpc.services import Stream
+from msa_core.transport.frames import FRAME_BYTES
 from msa_server.gateway.catalog import dumps
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from msa_core.attention.examples import MEMORY_LAYER, Heads, RunShape, fused_example, paged_example
 from msa_core.kernels import oracles
+from msa_core.selftest.attention import MEMORY_LAYER, Heads, RunShape, fused_example, paged_example
 
 _CPU = torch.device("cpu")
 _EPS = 1e-6

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from msa_core.attention.metadata import PagedMetadata
-from msa_core.kv.quantization import dequantize, quantize
+from msa_core.kernels.quantization import dequantize, quantize
 
 # The layer that has memory. The one before it has none.
 MEMORY_LAYER = 1
