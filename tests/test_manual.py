@@ -20,7 +20,7 @@ from tests.support.web import serving_http
 
 ROOT = Path(__file__).parent.parent
 # These set up, test, or need what a test machine lacks: a GPU, containers or a cluster.
-NOT_RUN = ("make ", "pip install ", "docker ", "kubectl ", "helm install ", "helm upgrade ")
+NOT_RUN = ("make ", "pip install ", "MAX_JOBS=", "docker ", "kubectl ", "helm install ", "helm upgrade ")
 SERVERS = ("msa serve", "msa gateway", "msa node")
 
 
