@@ -7,10 +7,12 @@ import torch
 
 from decode_node.wire import read_start
 from msa_core.engine.model_runner import ModelRunner
+from msa_core.engine.sequence import Status
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
 from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.params import Sampling, Stopping
+from msa_core.sampling.sampler import Sampled
 from prefill_node.routing.router import NativeRouter
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, record_batches, stall_prompts, start_cluster
@@ -87,6 +89,27 @@ async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_nex
             assert heir.blocks.token_blocks == [block] and (engine.core.runner.cache.kv[0, block, :8] == 1).all()
 
 
+async def test_what_arrives_for_a_request_that_has_since_begun_again_is_dropped(tmp_path):
+    def layer_of(value):
+        return torch.full((8, 2, 2, 32), value)
+
+    async with start_cluster(tmp_path, grpc=False) as cluster:
+        engine = cluster.decode[0].engine
+        request = await read_start(start_of(node.Prompt(token_ids=[5] * 8), 4), engine, None)
+        request.remote = True
+        with engine.holding(request):
+            old = await request.needs.get()
+            engine.send(engine.core.rewind, request, 0, [6], Stopping(4))
+            new = await request.needs.get()
+            engine.send(engine.core.take_kv, request, new.epoch, 0, layer_of(1.0))
+            engine.send(engine.core.take_kv, request, old.epoch, 0, layer_of(7.0))
+            engine.send(engine.core.take_memory, request, old.epoch, {}, {})
+            engine.send(engine.core.kv_arrived, request, old.epoch, {}, 9)
+            await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
+            assert request.status is Status.RECEIVING
+            assert (engine.core.runner.cache.kv[0, request.blocks.token_blocks[0], :8] == 1).all()
+
+
 async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
     def request(token):
         return {"token_ids": {"ids": [token] * 40}, "stopping": {"max_tokens": 8, "ignore_eos": True}}
@@ -107,6 +130,37 @@ async def test_a_transfer_that_fails_in_the_pool_leaves_nothing_wrong_in_the_cac
             with pytest.raises(ZeroDivisionError):
                 await ask(cluster.api, CASE["question"])
         await assert_logits_of(cluster.gateway, [CASE])
+
+
+async def test_a_step_that_fails_after_its_launch_leaves_nothing_in_the_cache(tmp_path, monkeypatch):
+    request = {"token_ids": {"ids": [5] * 40}, "stopping": {"max_tokens": 2}}
+    async with start_cluster(tmp_path, grpc=False, one_engine=True) as cluster:
+        with monkeypatch.context() as patch:
+            patch.setattr(Sampled, "wait", lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                await generate(cluster.api, **request)
+        assert [(await generate(cluster.api, **request)).usage.cached_tokens for _ in range(2)] == [0, 32]
+
+
+async def test_a_step_that_runs_out_of_memory_before_its_upload_loses_no_block_table_entry(tmp_path, monkeypatch):
+    upload, failures = ModelRunner._upload, [MemoryError()]
+
+    def failing_once(runner, inputs):
+        if failures and len(inputs.edges.token_ids) == len(inputs.edges.table_places) == 2:
+            raise failures.pop()
+        return upload(runner, inputs)
+
+    async def both():
+        prompts = [node.Prompt(token_ids=[token] * 8) for token in (5, 6)]
+        return await asyncio.gather(*(greedy(cluster.gateway, prompt, 30) for prompt in prompts))
+
+    async with start_cluster(tmp_path, grpc=False, one_engine=True, block_size=1, speculation=False) as cluster:
+        with monkeypatch.context() as patch:
+            patch.setattr(ModelRunner, "_upload", failing_once)
+            disturbed = await both()
+        await cluster.api.reset_cache(api.ResetCacheRequest())
+        torch.testing.assert_close(disturbed, await both(), **tiny.TOLERANCE)
+    assert not failures
 
 
 @pytest.mark.parametrize("kept", [0, 2, 4])

@@ -11,7 +11,7 @@ from msa_core.engine.sequence import Finish, Status
 from msa_core.errors import InvalidArgument
 from msa_core.kv.retention import Session
 from msa_core.sampling.params import Stopping
-from tests.support.simulation import BLOCKS, MAX_CHUNKS, Simulation
+from tests.support.simulation import BLOCKS, MAX_CHUNKS, SIZE, Simulation
 
 tokens = st.lists(st.integers(1, 2), min_size=1, max_size=5)
 SEEN = Counter()
@@ -168,6 +168,44 @@ def test_a_waiting_request_preempts_one_of_lower_priority_and_no_other():
     high = run.add([2] * 8, 4, rank=0, remote=True)
     run.step()
     assert (high.status, low.status) == (Status.RECEIVING, Status.WAITING)
+
+
+def test_a_prompt_keeps_its_blocks_until_its_first_token_has_been_read():
+    run = Simulation()
+    low = run.add([1] * 12, 4, given=True, rank=5, priority=1)
+    while not low.pending:
+        for sequence in run.among(Status.ROUTING):
+            run.supply(sequence)
+        run.launch()
+    run.add([2] * 12, 4, rank=0)
+    run.launch()
+    assert low.has_output
+
+
+@pytest.mark.parametrize("shared", [1, 2, 3])
+def test_a_parent_that_goes_on_copies_the_block_that_it_shares_with_a_fork(shared):
+    run = Simulation()
+    parent = endless(run, [1, 2], given=True)
+    while len(parent.tokens) < parent.prompt.length + shared:
+        run.step()
+    child, about = run.new([1, 2], 4, given=True, appended=parent.tokens[parent.prompt.length :], rank=1)
+    assert run.scheduler.fork(parent, child)
+    run.live[child] = about
+    run.step()
+    assert run.counters.copied_blocks == (len(parent.tokens) - 2) % SIZE
+
+
+def test_blocks_after_a_rewind_are_cached_under_their_new_tokens():
+    run = Simulation()
+    sequence = endless(run, [1], given=True)
+    for _ in range(5):
+        run.step()
+    run.scheduler.rewind(sequence, 0, [5, 6, 5, 6, 5], Stopping(1))
+    run.step()
+    run.remove(sequence)
+    again = run.add([1], 20, given=True, appended=[5, 6, 5, 6, 5])
+    run.step()
+    assert again.cached == 8
 
 
 def test_others_compute_while_a_prompt_waits_for_the_shards():

@@ -63,10 +63,10 @@ async def test_the_policy_orders_prompts_and_may_pause_a_long_one(policy, order,
             assert [message async for message in prefill.prefill(request)][-1].HasField("token")
             done.append(name)
 
-        long = asyncio.create_task(run("long", [5] * 800))
+        long = asyncio.create_task(run("long", [5] * 1600))
         await eventually(lambda: prefill.engine.core.counters.steps)
         await asyncio.gather(
-            long, run("begun", [6] * 8, begun=True), run("short", [7] * 8, priority=-(policy == "priority"))
+            long, run("begun", [6] * 80, begun=True), run("short", [7] * 80, priority=-(policy == "priority"))
         )
         assert done == order and (await stats(cluster.api)).prefill.overtakes == (policy == "priority")
 
