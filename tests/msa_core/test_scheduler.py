@@ -184,7 +184,7 @@ def test_a_prompt_keeps_its_blocks_until_its_first_token_has_been_read():
 
 @pytest.mark.parametrize("shared", [1, 2, 3])
 def test_a_parent_that_goes_on_copies_the_block_that_it_shares_with_a_fork(shared):
-    run = Simulation()
+    run = Simulation(step_tokens=1)
     parent = endless(run, [1, 2], given=True)
     while len(parent.tokens) < parent.prompt.length + shared:
         run.step()
