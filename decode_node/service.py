@@ -38,7 +38,7 @@ class DecodeNode:
             return node.EvictResponse()
         if request.HasField("session"):
             return node.EvictResponse(found=await self.engine.end_session(request.session) is not None)
-        await self.engine.reset_cache()
+        await (self.engine.forget_banks(request.banks) if request.banks else self.engine.reset_cache())
         return node.EvictResponse()
 
     def feed(self, request: node.FeedRequest) -> Stream[node.FeedResponse]:

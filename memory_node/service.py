@@ -10,9 +10,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from memory_node.readiness import Readiness
 from memory_node.scans import Scans
 from memory_node.storage.placement import Placement
 from memory_node.storage.replica import Replica
+from memory_node.storage.segment import Stamp
 from memory_node.storage.shard import Shard
 from memory_node.wire import queries_of, segment_of
 from msa_core.checkpoint.fingerprint import Fingerprint
@@ -23,6 +25,7 @@ from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
 from msa_core.runtime.device import memory_budget, pick_device
+from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, make_private_folder
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 from msa_core.transport.tensors import pack, tensor_of, unpack
@@ -34,6 +37,7 @@ class MemoryNode:
     def __init__(self, data: Path, index: int, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
         device = pick_device(settings.device)
         self.replicas: dict[str, Replica] = {}
+        self.readiness = Readiness()
         self._placement = Placement(settings, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
@@ -41,8 +45,9 @@ class MemoryNode:
         self._scans = Scans(self._stats)
         self._peers = peers
         self._worker = worker
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._lock = FileLock(self._folder / "lock", thread_local=False)
+        make_private_folder(self._folder)
+        close_to_others(self._folder, *self._folder.rglob("*"))
+        self._lock = FileLock(self._folder / "lock", mode=PRIVATE_FILE, thread_local=False)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
@@ -61,6 +66,8 @@ class MemoryNode:
         self._lock.release()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
+        if request.HasField("caught_up_epoch"):
+            self.readiness.hear(request.caught_up_epoch)
         self._stats.segment_bytes = sum(part.stored.size for r in self.replicas.values() for part in r.shard.parts)
         return node.InfoResponse(
             status=api.NodeStatus(
@@ -71,7 +78,8 @@ class MemoryNode:
                 shard=self._index,
                 chunks=sum(replica.shard.chunks for replica in self.replicas.values()),
                 memory_stats=self._stats,
-            )
+            ),
+            epoch=self.readiness.epoch,
         )
 
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
@@ -79,7 +87,8 @@ class MemoryNode:
 
     async def position(self, request: node.PositionRequest) -> node.PositionResponse:
         replica = await self._open(request.bank)
-        return node.PositionResponse(position=replica.shard.position, gap_end=replica.gap_end)
+        position = replica.shard.position
+        return node.PositionResponse(position=position, gap_end=replica.gap_end, mark=replica.shard.mark_at(position))
 
     async def append(self, requests: AsyncIterator[node.AppendRequest]) -> node.AppendResponse:
         head, tensors = await unpack(requests)
@@ -113,7 +122,7 @@ class MemoryNode:
     async def score(self, requests: AsyncIterator[node.ScoreRequest]) -> node.ScoreResponse:
         head, tensors = await unpack(requests)
         queries = queries_of(head, tensors)
-        replica = await self._open(head.bank)
+        replica = await self._open_to_read(head.bank)
         with self._scans.waiting(replica.shard, head.layer, queries) as scan:
             rankings = await replica.read(scan)
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
@@ -123,7 +132,7 @@ class MemoryNode:
             found = shard.fetch(request.layer, [(p.number, p.version) for p in request.passages])
             return pack(node.FetchResponse(numbers=found), found.values())
 
-        for message in await (await self._open(request.bank)).read(read):
+        for message in await (await self._open_to_read(request.bank)).read(read):
             self._stats.fetch_bytes += message.ByteSize()
             yield message
 
@@ -145,6 +154,11 @@ class MemoryNode:
         if not replica.loaded:
             await asyncio.shield(replica.load())
         replica.shard.require_fingerprint(Fingerprint.from_proto(bank.fingerprint))
+        return replica
+
+    async def _open_to_read(self, bank: node.Bank) -> Replica:
+        replica = await self._open(bank)
+        replica.shard.require_history(Stamp(bank.visible.position, bank.visible.mark))
         return replica
 
     def _replica(self, uuid: str) -> Replica:

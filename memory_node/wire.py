@@ -6,7 +6,7 @@ from torch import Tensor
 
 from memory_node.search.changes import Addition, Removal
 from memory_node.search.query import Query
-from memory_node.storage.segment import Segment, join_chunks
+from memory_node.storage.segment import Segment, Stamp, join_chunks
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
@@ -40,4 +40,5 @@ def segment_of(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], te
         join_chunks(kv),
         # That part of the log no longer names the passages that were removed by then.
         bank.horizon if stretch.after < bank.horizon else 0,
+        [Stamp(stamp.position, stamp.mark) for stamp in stretch.stamps],
     )

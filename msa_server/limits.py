@@ -25,6 +25,7 @@ GRANTS = 1024
 STOP_TOKENS = 1024
 SOURCE_CHARACTERS = 8192
 # Of a bank or a key.
+LISTED_FILES = 1000
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # A compressed file may hold this much, or this many times its own size.
 UNPACKED_BYTES = 256 << 20
@@ -67,6 +68,7 @@ def require_document(document: api.Document) -> None:
     if document.metadata.fields:
         _require_metadata(document.metadata, name)
     require_short(f"the source of {name}", document.source, SOURCE_CHARACTERS)
+    require_short(f"the file of {name}", document.origin.file, SOURCE_CHARACTERS)
     require_short(f"the title of {name}", document.title, NAME_CHARACTERS)
     if (size := document.ByteSize()) > DOCUMENT_BYTES:
         raise InvalidArgument(f"the document {name} has {size} bytes; the limit is {DOCUMENT_BYTES}")

@@ -64,7 +64,7 @@ class PrefillNode:
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
         response = await info_message(self.engine, "prefill", self.requests)
-        response.cache_epoch = self._cache_epoch
+        response.epoch = self._cache_epoch
         own = api.EngineStats(
             pooled_cache_queries=self._shards.cache.queries,
             pooled_cache_hits=self._shards.cache.hits,
@@ -83,6 +83,12 @@ class PrefillNode:
                 await self.shared.forget(keys)
             return node.EvictResponse(found=keys is not None)
         self._cache_epoch = secrets.randbits(64)
+        if banks := set(request.banks):
+            self._shards.cache.forget_banks(banks)
+            await self.engine.forget_banks(banks)
+            if self.shared:
+                await self.shared.store.forget_banks(banks)
+            return node.EvictResponse()
         self._shards.cache.reset()
         await self.engine.reset_cache()
         if self.shared:

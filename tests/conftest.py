@@ -83,6 +83,7 @@ def private_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("MSA_")]:
             patch.delenv(name)
         patch.setenv("MSA_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("MSA_DEVICE", "cpu")
         # Both only so that processes start sooner.
         patch.setenv("MSA_HTTP", "false")

@@ -19,7 +19,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
 RUN groupadd --gid 10001 msa && useradd --uid 10001 --gid msa --create-home msa \
     && install --directory --owner msa --group msa /data /models
 COPY --from=build /opt/msa /opt/msa
-ENV PATH=/opt/msa/bin:$PATH HF_HOME=/models/hub MSA_CACHE_DIR=/models/msa PYTHONUNBUFFERED=1
+ENV PATH=/opt/msa/bin:$PATH HF_HOME=/models/hub MSA_CACHE_DIR=/models/msa XDG_DATA_HOME=/models PYTHONUNBUFFERED=1
 USER 10001:10001
 EXPOSE 50051 8000 9090
 ENTRYPOINT ["msa"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from memory_node.storage.segment import Segment, join_chunks
+from memory_node.storage.segment import Segment, Stamp, join_chunks
 from memory_node.storage.shard import Part, Shard
 
 # A merger is built in memory, and appends wait for it.
@@ -63,4 +63,5 @@ def merge(shard: Shard, span: slice, horizon: int) -> Segment:
         join_chunks(keys),
         join_chunks(kv),
         max(purged + [segment.oldest for segment in segments]),
+        [stamp for segment in segments for stamp in segment.stamps or [Stamp(segment.through, 0)]],
     )

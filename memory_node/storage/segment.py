@@ -4,6 +4,7 @@ import json
 import os
 import re
 import zlib
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +19,18 @@ from torch import Tensor
 from memory_node.search.changes import Addition, Removal
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
+from msa_core.runtime.folders import make_private_folder, private_opener
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
 _HEADER_BYTES = 1 << 20
+
+
+class Stamp(NamedTuple):
+    """The catalog's random mark on the log's positions up to this one, from the stamp before it."""
+
+    position: int
+    mark: int
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,12 @@ class Segment:
     kv: Tensor | None = None  # [layers, chunks, 2, KV heads, head size]
     # Passages that earlier versions of the bank see may have been purged from it.
     oldest: int = 0
+    # In order. Positions after the last have the mark 0, as in the formats that had no stamps.
+    stamps: Sequence[Stamp] = ()
+
+    def mark_at(self, position: int) -> int:
+        index = bisect_left(self.stamps, position, key=lambda stamp: stamp.position)
+        return self.stamps[index].mark if index < len(self.stamps) else 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.after < self.through:
@@ -66,6 +81,7 @@ def write_segment(folder: Path, segment: Segment) -> Path:
     tensors = {
         "additions": torch.tensor(segment.additions, dtype=torch.int64).view(-1, 3),
         "removals": torch.tensor(segment.removals, dtype=torch.int64).view(-1, 2),
+        "stamps": torch.tensor(segment.stamps, dtype=torch.int64).view(-1, 2),
         "keys": segment.keys,
         "kv": segment.kv,
     }
@@ -83,10 +99,10 @@ def write_segment(folder: Path, segment: Segment) -> Path:
     path = folder / f"{segment.after:016}-{segment.through:016}-{zlib.crc32(data):08x}.segment"
     draft = path.with_suffix(".draft")
     if not folder.exists():
-        folder.mkdir(parents=True)
+        make_private_folder(folder)
         _sync(folder.parent)
     try:
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=private_opener) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -117,7 +133,8 @@ def map_segment(path: Path) -> Segment:
         counts = [header["after"], header["through"], header.get("oldest", 0), *header["layers"]]
         if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
             raise ValueError("a position or a layer isn't a whole number")
-        if any(tensors[name].dtype != torch.int64 for name in ("additions", "removals")):
+        tensors.setdefault("stamps", torch.empty(0, 2, dtype=torch.int64))
+        if any(tensors[name].dtype != torch.int64 for name in ("additions", "removals", "stamps")):
             raise ValueError("its changes aren't whole numbers")
         return Segment(
             header["after"],
@@ -129,6 +146,7 @@ def map_segment(path: Path) -> Segment:
             tensors.get("keys"),
             tensors.get("kv"),
             header.get("oldest", 0),
+            [Stamp(*row) for row in tensors["stamps"].tolist()],
         )
     except (SafetensorError, InvalidArgument, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Corrupt(f"{path} isn't a segment: {error}") from None
@@ -148,7 +166,7 @@ def read_outline(path: Path) -> Outline:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES))
             spans = {name: entry["data_offsets"] for name, entry in json.loads(header).items() if name[0] != "_"}
             checksum = zlib.crc32(f"{path.name} {size} ".encode() + header)
-            for start, end in (spans["additions"], spans["removals"]):
+            for start, end in (spans["additions"], spans["removals"], spans.get("stamps", (0, 0))):
                 checksum = zlib.crc32(
                     os.pread(file.fileno(), min(end - start, size), 8 + len(header) + start), checksum
                 )

@@ -1,5 +1,6 @@
 """One bank's shard in memory: every version that is still readable, from the segments applied so far."""
 
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from memory_node.search.keys import Keys
 from memory_node.search.passages import NEVER
 from memory_node.search.query import Query
 from memory_node.storage.placement import Placement, PooledKV
-from memory_node.storage.segment import Segment
+from memory_node.storage.segment import Segment, Stamp
 from memory_node.storage.stored import Rows, Stored
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable
@@ -70,6 +71,16 @@ class Shard:
     def require_fingerprint(self, fingerprint: Fingerprint) -> None:
         if self._fingerprint:
             self._fingerprint.require(fingerprint, self._name, "the request")
+
+    def mark_at(self, position: int) -> int:
+        """For a position that it has reached."""
+        parts = self.parts
+        index = bisect_left(parts, position, key=lambda part: part.stored.segment.through)
+        return parts[index].stored.segment.mark_at(position) if position and index < len(parts) else 0
+
+    def require_history(self, stamp: Stamp) -> None:
+        if 0 < stamp.position <= self.position and self.mark_at(stamp.position) != stamp.mark:
+            raise Unavailable(f"{self._name} holds another history of the bank than the catalog, and will be rebuilt")
 
     def check(self, segment: Segment) -> None:
         """Refuses a segment that `apply` couldn't take, before it is written."""

@@ -16,6 +16,7 @@ import torch
 
 from memory_node.search.keys import Keys, padded
 from memory_node.storage.segment import Segment
+from msa_core.runtime.folders import private_opener
 
 FORMAT_VERSION = 1
 # A mark, the version, the checksum of the segment's outline, and that of the rest of this file.
@@ -59,7 +60,7 @@ class Sidecar(NamedTuple):
         """Without it a start is only slower, so a full disk is no error, and a torn file is caught when it is read."""
         arrays = (self.checksums, self.keys.scales.numpy(), self.keys.errors.numpy(), self.keys.values.numpy())
         body = b"".join(array.tobytes() for array in arrays)
-        with contextlib.suppress(OSError), path.open("wb") as file:
+        with contextlib.suppress(OSError), open(path, "wb", opener=private_opener) as file:
             file.writelines([_HEADER.pack(_MARK, FORMAT_VERSION, outline, zlib.crc32(body)), body])
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Mismatch
 from msa_core.proto import node
-from msa_core.runtime.folders import cache_folder
+from msa_core.runtime.folders import cache_folder, make_private_folder, write_private
 
 # Keys of config.json that a save rewrites without changing what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
@@ -79,6 +79,6 @@ def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with contextlib.suppress(OSError):  # A read-only home only costs time.
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_text(digest)
+        make_private_folder(memo.parent)
+        write_private(memo, digest)
     return digest

@@ -7,10 +7,13 @@ through torch.distributed. A failure on any rank leaves the others out of step, 
 
 import base64
 import contextlib
+import hmac
 import json
 import os
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from itertools import permutations
 from typing import Any
 
 import numpy
@@ -54,9 +57,31 @@ class Group:
         options._timeout = timedelta(seconds=patience)
         self._backend = kind(store, self.partition.rank, self.size, options)
         self._device = device
+        if device.type == "cpu":  # NCCL's own handshake has a random number from the file.
+            self._require_own_ranks(store)
         # Each kind of exchange sets up its connections at first use, which shouldn't be in a request.
         probe = self.sum(torch.zeros(1, 1, device=device))
         self.scatter_heads(self.gather_heads(probe, self.size), probe, self.size)
+
+    def _require_own_ranks(self, store: Any) -> None:
+        """Gloo takes whoever connects first. So each rank proves to each other that it can read the meeting's file."""
+        own = self.partition.rank
+        if self.leads:
+            store.set("secret", secrets.token_hex())
+        secret = store.get("secret")
+
+        def proof(sender: int, receiver: int) -> Tensor:
+            digest = hmac.digest(secret, f"{sender} to {receiver}".encode(), "sha256")
+            return torch.frombuffer(bytearray(digest), dtype=torch.uint8)
+
+        for sender, receiver in permutations(range(self.size), 2):
+            expected = proof(sender, receiver)
+            if own == sender:
+                self._backend.send([expected], receiver, 0).wait()
+            elif own == receiver:
+                self._backend.recv([received := torch.zeros_like(expected)], sender, 0).wait()
+                if not torch.equal(received, expected):
+                    raise Unavailable(f"another process has connected in the place of rank {sender}")
 
     def fail(self, problem: str) -> None:
         if not self.problem:

@@ -4,7 +4,8 @@ A block has as many references as tables that name it. One that has been publish
 findable after its last reference, until its room is needed.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from msa_core.kv.retention import Retention, Session
 
@@ -109,6 +110,10 @@ class BlockPool:
         """Empties the cache. Running sequences keep their blocks."""
         self.retention.end_all()
         self._forget(list(self._by_key))
+
+    def forget_where(self, unwanted: Callable[[Any], bool]) -> None:
+        """Drops the cached blocks whose keys are `unwanted`."""
+        self._forget(list(filter(unwanted, self._by_key)))
 
     def _forget(self, keys: Iterable[Hashable]) -> list[Hashable]:
         forgotten = []

@@ -7,7 +7,7 @@ request's listener. Neither side ever waits for the other.
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar, TypeVarTuple
@@ -95,6 +95,10 @@ class Engine:
 
     async def reset_cache(self) -> None:
         await self.call(self.core.scheduler.pool.reset)
+
+    async def forget_banks(self, uuids: Iterable[str]) -> None:
+        banks = set(uuids)
+        await self.call(partial(self.core.scheduler.pool.forget_where, lambda key: key.bank in banks))
 
     def _queue(self, command: Callable[[], None]) -> None:
         """Those of one turn of the event loop go together, so that what arrives together is batched together."""

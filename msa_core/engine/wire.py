@@ -109,6 +109,7 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         requests_running=len(statuses) - waiting,
         requests_waiting=waiting,
         stats=stats,
+        arithmetic=_arithmetic(engine),
     )
     return node.InfoResponse(
         status=status,
@@ -116,3 +117,12 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         block_size=pool.block_size,
         adapters=engine.model.adapters,
     )
+
+
+def _arithmetic(engine: Engine) -> str:
+    """What may change the engine's tokens, though its fingerprint is the same."""
+    model = engine.model
+    dtype = model.fingerprint.dtype
+    weights = "int8" if model.int8_weights else dtype
+    kv = "int8" if engine.layout.int8 else dtype
+    return f"{weights} weights, {kv} KV, {model.attention.name} attention kernels on {model.decoder.device.type}"

@@ -11,6 +11,8 @@ from msa_core.kv.keys import Chain, Selections, selections_digest
 
 
 class BlockKey(NamedTuple):
+    # The UUID of the bank whose text it may have been computed from, so that it can go when that does.
+    bank: str
     # The name of all tokens up to the block's end.
     tokens: bytes
     selections: bytes = b""
@@ -44,14 +46,15 @@ class BlockKeys:
             selected = b"" if end <= self._prefix_tokens else self.selected
             if selected is None:
                 break
-            keys.append(BlockKey(self._chain.name(end), selected))
+            keys.append(BlockKey(self._chain.bank, self._chain.name(end), selected))
         return keys
 
     def lower(self, block_size: int, blocks: range) -> list[BlockKey]:
         """For blocks of the prompt."""
         if not self.lower_layers:
             return []
-        return [BlockKey(self._chain.name(end), b"", self.lower_layers) for end in _ends(blocks, block_size)]
+        names = map(self._chain.name, _ends(blocks, block_size))
+        return [BlockKey(self._chain.bank, name, b"", self.lower_layers) for name in names]
 
 
 def _ends(blocks: range, block_size: int) -> range:

@@ -38,14 +38,16 @@ def selections_digest(selections: Selections, prefix_tokens: int) -> bytes:
 class Chain:
     """A name for each opening of a run of tokens."""
 
-    def __init__(self, scope: str) -> None:
+    def __init__(self, bank: str, adapter: str = "", salt: str = "") -> None:
+        """`bank` is a UUID, or empty. Chains that differ in any of the three have no name in common."""
+        self.bank = bank
         self._data = bytearray()
-        self._links = [digest(scope.encode())]
+        self._links = [digest(repr((bank, adapter, salt)).encode())]
 
     @classmethod
     def of(cls, prompt: node.Prompt) -> Self:
         """Its prefix, and then its tokens."""
-        chain = cls((prompt.memory.bank.uuid or prompt.scope) + (prompt.adapter and f"\0{prompt.adapter}"))
+        chain = cls(prompt.memory.bank.uuid or prompt.scope, prompt.adapter, prompt.salt)
         chain.extend(prompt.prefix_ids, 0)
         chain.extend(prompt.token_ids, prompt.first_position)
         return chain

@@ -136,7 +136,7 @@ class Turn(_message.Message):
     def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
+    __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "greedy")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +153,7 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    GREEDY_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_p: float
     top_k: int
@@ -162,7 +163,8 @@ class Sampling(_message.Message):
     presence_penalty: float
     frequency_penalty: float
     logit_bias: _containers.ScalarMap[int, float]
-    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ...) -> None: ...
+    greedy: bool
+    def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., greedy: _Optional[bool] = ...) -> None: ...
 
 class Decoding(_message.Message):
     __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states")
@@ -394,7 +396,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -409,6 +411,7 @@ class AskRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -423,10 +426,11 @@ class AskRequest(_message.Message):
     priority: int
     explain: bool
     decoding: Decoding
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -440,6 +444,7 @@ class Answer(_message.Message):
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -453,7 +458,8 @@ class Answer(_message.Message):
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     prompt: PromptScores
     reasoning: str
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ...) -> None: ...
+    refusal: str
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ...) -> None: ...
 
 class AskResponse(_message.Message):
     __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "usage", "choice", "tokens")
@@ -504,7 +510,7 @@ class BatchAskResponse(_message.Message):
     def __init__(self, index: _Optional[int] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class SearchRequest(_message.Message):
-    __slots__ = ("question", "bank", "limit", "routing", "filter", "explain", "max_rounds")
+    __slots__ = ("question", "bank", "limit", "routing", "filter", "explain", "max_rounds", "cache_salt")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +518,7 @@ class SearchRequest(_message.Message):
     FILTER_FIELD_NUMBER: _ClassVar[int]
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     limit: int
@@ -519,7 +526,8 @@ class SearchRequest(_message.Message):
     filter: _struct_pb2.Struct
     explain: bool
     max_rounds: int
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SearchHit(_message.Message):
     __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata")
@@ -592,7 +600,7 @@ class Chat(_message.Message):
     def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding")
+    __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding", "cache_salt")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -603,6 +611,7 @@ class GenerateRequest(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
     chat: Chat
@@ -613,7 +622,8 @@ class GenerateRequest(_message.Message):
     session: Session
     priority: int
     decoding: Decoding
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ...) -> None: ...
+    cache_salt: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("token_ids", "text", "choice", "reasoning", "tokens")
@@ -666,7 +676,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata")
+    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata", "origin")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
@@ -674,6 +684,7 @@ class Document(_message.Message):
     DERIVED_ID_FIELD_NUMBER: _ClassVar[int]
     PAGE_STARTS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     title: str
@@ -681,7 +692,18 @@ class Document(_message.Message):
     derived_id: bool
     page_starts: _containers.RepeatedScalarFieldContainer[int]
     metadata: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    origin: Origin
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("file", "metadata_keys", "digest")
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    METADATA_KEYS_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    file: str
+    metadata_keys: _containers.RepeatedScalarFieldContainer[str]
+    digest: str
+    def __init__(self, file: _Optional[str] = ..., metadata_keys: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class BankSettings(_message.Message):
     __slots__ = ("passage_tokens", "cosine", "pooled_kv", "router_layers", "router_heads", "router_head_dim")
@@ -752,20 +774,26 @@ class GetDocumentResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[Document, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "source", "ids_only", "after", "limit", "passages")
+    __slots__ = ("bank", "source", "ids_only", "after", "limit", "passages", "filter", "origins", "files")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
+    ORIGINS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
     bank: str
     source: str
     ids_only: bool
     after: int
     limit: int
     passages: bool
-    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: _Optional[bool] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., passages: _Optional[bool] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    origins: bool
+    files: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: _Optional[bool] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., passages: _Optional[bool] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origins: _Optional[bool] = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListDocumentsResponse(_message.Message):
     __slots__ = ("documents", "cursor", "last", "passages")
@@ -780,12 +808,14 @@ class ListDocumentsResponse(_message.Message):
     def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., cursor: _Optional[int] = ..., last: _Optional[bool] = ..., passages: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ...) -> None: ...
 
 class DeleteDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "ids")
+    __slots__ = ("bank", "ids", "background")
     BANK_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     bank: str
     ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, bank: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    background: bool
+    def __init__(self, bank: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., background: _Optional[bool] = ...) -> None: ...
 
 class DeleteDocumentsResponse(_message.Message):
     __slots__ = ("deleted",)
@@ -1109,7 +1139,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats")
+    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats", "arithmetic")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -1124,6 +1154,7 @@ class NodeStatus(_message.Message):
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_STATS_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -1138,7 +1169,8 @@ class NodeStatus(_message.Message):
     chunks: int
     stats: EngineStats
     memory_stats: MemoryStats
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ...) -> None: ...
+    arithmetic: str
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ..., arithmetic: _Optional[str] = ...) -> None: ...
 
 class MemoryStats(_message.Message):
     __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes", "scans")
@@ -1201,17 +1233,19 @@ class BankStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: _Optional[bool] = ..., lagging_replicas: _Optional[int] = ..., router_outgrown: _Optional[bool] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "nodes", "banks", "shards", "adapters")
+    __slots__ = ("ready", "model", "nodes", "banks", "shards", "adapters", "warnings")
     READY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
     BANKS_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     banks: _containers.RepeatedCompositeFieldContainer[BankStatus]
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., adapters: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -46,11 +46,13 @@ class Fingerprint(_message.Message):
     def __init__(self, model: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("caught_up_epoch",)
+    CAUGHT_UP_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    caught_up_epoch: int
+    def __init__(self, caught_up_epoch: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("status", "fingerprint", "block_size", "cache_epoch", "adapters")
+    __slots__ = ("status", "fingerprint", "block_size", "epoch", "adapters")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -61,20 +63,22 @@ class InfoResponse(_message.Message):
     STATUS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
-    CACHE_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     status: _api_pb2.NodeStatus
     fingerprint: Fingerprint
     block_size: int
-    cache_epoch: int
+    epoch: int
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., cache_epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
-    __slots__ = ("session",)
+    __slots__ = ("session", "banks")
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    BANKS_FIELD_NUMBER: _ClassVar[int]
     session: str
-    def __init__(self, session: _Optional[str] = ...) -> None: ...
+    banks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, session: _Optional[str] = ..., banks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class EvictResponse(_message.Message):
     __slots__ = ("found",)
@@ -83,20 +87,30 @@ class EvictResponse(_message.Message):
     def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class Bank(_message.Message):
-    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon")
+    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon", "visible")
     UUID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_FIELD_NUMBER: _ClassVar[int]
     COSINE_FIELD_NUMBER: _ClassVar[int]
     POOLED_KV_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
+    VISIBLE_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     fingerprint: Fingerprint
     router: str
     cosine: bool
     pooled_kv: bool
     horizon: int
-    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., horizon: _Optional[int] = ...) -> None: ...
+    visible: Stamp
+    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., horizon: _Optional[int] = ..., visible: _Optional[_Union[Stamp, _Mapping]] = ...) -> None: ...
+
+class Stamp(_message.Message):
+    __slots__ = ("position", "mark")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    mark: int
+    def __init__(self, position: _Optional[int] = ..., mark: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
     __slots__ = ("index", "addresses")
@@ -113,12 +127,14 @@ class PositionRequest(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ...) -> None: ...
 
 class PositionResponse(_message.Message):
-    __slots__ = ("position", "gap_end")
+    __slots__ = ("position", "gap_end", "mark")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     GAP_END_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
     position: int
     gap_end: int
-    def __init__(self, position: _Optional[int] = ..., gap_end: _Optional[int] = ...) -> None: ...
+    mark: int
+    def __init__(self, position: _Optional[int] = ..., gap_end: _Optional[int] = ..., mark: _Optional[int] = ...) -> None: ...
 
 class Change(_message.Message):
     __slots__ = ("number", "version")
@@ -129,16 +145,18 @@ class Change(_message.Message):
     def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Stretch(_message.Message):
-    __slots__ = ("after", "through", "additions", "removals")
+    __slots__ = ("after", "through", "additions", "removals", "stamps")
     AFTER_FIELD_NUMBER: _ClassVar[int]
     THROUGH_FIELD_NUMBER: _ClassVar[int]
     ADDITIONS_FIELD_NUMBER: _ClassVar[int]
     REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
     after: int
     through: int
     additions: _containers.RepeatedCompositeFieldContainer[Change]
     removals: _containers.RepeatedCompositeFieldContainer[Change]
-    def __init__(self, after: _Optional[int] = ..., through: _Optional[int] = ..., additions: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Change, _Mapping]]] = ...) -> None: ...
+    stamps: _containers.RepeatedCompositeFieldContainer[Stamp]
+    def __init__(self, after: _Optional[int] = ..., through: _Optional[int] = ..., additions: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., removals: _Optional[_Iterable[_Union[Change, _Mapping]]] = ..., stamps: _Optional[_Iterable[_Union[Stamp, _Mapping]]] = ...) -> None: ...
 
 class AppendRequest(_message.Message):
     __slots__ = ("bank", "stretch", "layers", "frames")
@@ -341,7 +359,7 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ..., routing_layers: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter")
+    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter", "salt")
     PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -349,6 +367,7 @@ class Prompt(_message.Message):
     SCOPE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
     prefix_ids: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     first_position: int
@@ -356,7 +375,8 @@ class Prompt(_message.Message):
     scope: str
     session: _api_pb2.Session
     adapter: str
-    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    salt: str
+    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ...) -> None: ...
 
 class Urgency(_message.Message):
     __slots__ = ("priority", "age_seconds", "begun")

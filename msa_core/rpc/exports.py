@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from msa_core.errors import Corrupt, Unavailable
+from msa_core.errors import Corrupt, Unauthenticated, Unavailable
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
 from msa_core.transport.frames import RawTensor, open_parcel
@@ -18,7 +18,7 @@ class Exported:
 
 
 async def gather_exports(peers: Peers, bank: node.Bank, numbers: Iterable[int], sources: Sequence[str]) -> Exported:
-    """A UUID and a number name the same content on any node. What no source gives is left out."""
+    """What no source gives is left out. All must have the catalog's history, or a number could name other content."""
     found, wanted, each = Exported(), set(numbers), 1 + bank.pooled_kv
     for address in sources:
         if not (missing := wanted - found.passages.keys()):
@@ -26,7 +26,7 @@ async def gather_exports(peers: Peers, bank: node.Bank, numbers: Iterable[int], 
         try:
             async with aclosing(peers.memory(address).export(node.ExportRequest(bank=bank, numbers=missing))) as stream:
                 head, tensors = await open_parcel(stream)
-        except (Unavailable, Corrupt):
+        except (Unavailable, Unauthenticated, Corrupt):
             continue
         found.layers = tuple(head.layers) or found.layers
         found.passages.update((number, tensors[i * each : (i + 1) * each]) for i, number in enumerate(head.numbers))

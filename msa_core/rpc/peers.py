@@ -11,8 +11,9 @@ from msa_core.rpc.tls import Tls
 class Peers:
     """Nodes in this process are called directly; any other address gets a gRPC channel."""
 
-    def __init__(self, tls: Tls | None = None) -> None:
+    def __init__(self, tls: Tls | None = None, secret: str = "") -> None:
         self._tls = tls
+        self._secret = secret
         self._known: dict[str, object] = {}
 
     def add(self, address: str, service: object) -> None:
@@ -37,5 +38,5 @@ class Peers:
 
     def _find(self, address: str) -> object:
         if address not in self._known:
-            self._known[address] = Remote(address, node.DESCRIPTOR.services_by_name.values(), self._tls)
+            self._known[address] = Remote(address, node.DESCRIPTOR.services_by_name.values(), self._tls, self._secret)
         return self._known[address]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hmac
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -19,6 +20,7 @@ from msa_core.errors import (
     Exhausted,
     InvalidArgument,
     MsaError,
+    Unauthenticated,
     Unavailable,
     reported,
 )
@@ -63,8 +65,10 @@ _STOP_SECONDS = 2
 class Server:
     """Takes its port at once, so that a busy one fails before any model loads."""
 
-    def __init__(self, host: str, port: int, tls: Tls | None = None) -> None:
+    def __init__(self, host: str, port: int, tls: Tls | None = None, secret: str = "") -> None:
+        """With a `secret`, every call to its services must bear it."""
         self.tls = tls
+        self.secret = secret
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
@@ -78,7 +82,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def serving(self, services: Mapping[ServiceDescriptor, object]) -> AsyncIterator[None]:
         for descriptor, service in services.items():
-            handlers = {m.name: _handler(m, getattr(service, python_name(m))) for m in descriptor.methods}
+            handlers = {m.name: _handler(m, getattr(service, python_name(m)), self.secret) for m in descriptor.methods}
             generic = grpc.method_handlers_generic_handler(descriptor.full_name, handlers)
             self._server.add_generic_rpc_handlers([generic])
             self._names.append(descriptor.full_name)
@@ -117,11 +121,13 @@ def bearer_of(authorization: str) -> str:
     return authorization[7:].strip() if authorization.lower().startswith("bearer ") else ""
 
 
-def _handler(method: MethodDescriptor, function: Callable[[Any], Any]) -> Any:
+def _handler(method: MethodDescriptor, function: Callable[[Any], Any], secret: str) -> Any:
     name = f"{method.containing_service.full_name}/{method.name}"
     public = method.containing_service.file.package == "msa.v1"
 
     async def serve(request: Any, context: Context) -> Any:
+        if secret and not hmac.compare_digest(BEARER.get().encode(), secret.encode()):
+            raise Unauthenticated("this node answers only its own cluster, which has the same --node-secret")
         if not method.server_streaming:
             return await function(request)
         # Closing the generator here, not whenever it is collected, frees what it holds at once.

@@ -1,10 +1,45 @@
-"""Where state lives on disk."""
+"""Where state lives on disk, and who may read it: only its owner."""
 
+import contextlib
 import os
 from pathlib import Path
 
-from platformdirs import user_cache_path
+from platformdirs import user_cache_path, user_data_path
+
+PRIVATE_FILE = 0o600
+_PRIVATE_FOLDER = 0o700
+_OTHERS = 0o077
 
 
 def cache_folder() -> Path:
+    """Only for what can be made again."""
     return Path(os.environ.get("MSA_CACHE_DIR") or user_cache_path("msa-server"))
+
+
+def data_home() -> Path:
+    return user_data_path("msa-server")
+
+
+def make_private_folder(folder: Path) -> None:
+    """With any parents that are missing. Those that exist stay as they are."""
+    for each in (*reversed(folder.parents), folder):
+        if not each.is_dir():
+            each.mkdir(_PRIVATE_FOLDER, exist_ok=True)
+
+
+def private_opener(path: str, flags: int) -> int:
+    """For `open`: a file that it creates is private from the start."""
+    return os.open(path, flags, PRIVATE_FILE)
+
+
+def write_private(path: Path, text: str) -> None:
+    with open(path, "w", encoding="utf-8", opener=private_opener) as file:
+        file.write(text)
+
+
+def close_to_others(*paths: Path) -> None:
+    """One that is missing, or that another user owns, is passed over."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            if (mode := path.stat().st_mode) & _OTHERS:
+                path.chmod(mode & ~_OTHERS)

@@ -35,7 +35,9 @@ async def ask(
         _require_text(texts[0])
     async with open_target(target) as gateway:
         if len(texts) == 1 and not as_json:
-            await stream_answer(gateway, options.request(texts[0], target.bank))
+            request = options.request(texts[0], target.bank)
+            if unmet := _unmet_constraint(request, await stream_answer(gateway, request)):
+                raise MsaError(unmet)
         else:
             await _batch(gateway, options.batch(texts, target.bank), as_json)
 
@@ -68,8 +70,16 @@ def _require_text(question: str) -> None:
         raise InvalidArgument("the question is empty")
 
 
+def _unmet_constraint(request: api.AskRequest, answer: api.Answer) -> str:
+    """Why a program that parses the answer can't, if it can't."""
+    if not request.decoding.WhichOneof("constraint") or answer.finish_reason == api.FINISH_REASON_STOP:
+        return ""
+    return f"there is no answer of the form asked for: {answer.refusal or 'it was cut short; raise --max-tokens'}"
+
+
 async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> None:
-    failures = []
+    # By the question's index.
+    failures: dict[int, str] = {}
     noticed: set[str] = set()
     async with aclosing(gateway.batch_ask(request)) as responses:
         async for response in responses:
@@ -78,7 +88,9 @@ async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> N
                 say(f"note: {notice}")
                 noticed.add(notice)
             if failed := response.HasField("failure"):
-                failures.append(response)
+                failures[response.index] = response.failure.message
+            elif unmet := _unmet_constraint(request.requests[response.index], answer):
+                failures[response.index] = unmet
             if as_json:
                 print_json({"question": question, "error": response.failure.message} if failed else answer_json(answer))
             elif failed:
@@ -88,6 +100,6 @@ async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> N
                 conclude(answer)
                 print(flush=True)
     if failures:
-        first, total = failures[0], len(request.requests)
-        which = f"{len(failures)} of {total} questions failed; question {first.index + 1}: " if total > 1 else ""
-        raise MsaError(which + first.failure.message)
+        first, total = min(failures), len(request.requests)
+        which = f"{len(failures)} of {total} questions failed; question {first + 1}: " if total > 1 else ""
+        raise MsaError(which + failures[first])

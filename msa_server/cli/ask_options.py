@@ -12,7 +12,7 @@ from google.protobuf.struct_pb2 import Struct
 
 from msa_core.proto import api
 from msa_server.cli.commands import flag
-from msa_server.cli.conditions import parse_conditions
+from msa_server.cli.conditions import Conditions, parse_conditions
 from msa_server.cli.options import count, integers
 from msa_server.client.options import ask_request
 from msa_server.files.extraction import read_plain
@@ -36,12 +36,8 @@ class RoutingOptions:
     head_reduce: Annotated[Reduce | None, flag("How scores reduce over heads: max or mean.")] = None
     query_reduce: Annotated[Reduce | None, flag("How scores reduce over routing tokens.")] = None
     chunk_reduce: Annotated[Reduce | None, flag("How scores reduce over a passage's chunks: max or mean.")] = None
-    filter: Annotated[
-        list[str] | None,
-        flag(
-            "Only documents whose metadata matches: team=ops, 'year>=2020', or JSON. May be repeated.", metavar="TEST"
-        ),
-    ] = None
+    cache_salt: Annotated[str, flag("Share cached prompts only with requests that give the same.")] = ""
+    filter: Conditions = None
     max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8, or 2 if adapted.")] = None
     rerank: Annotated[bool | None, flag("Adapted: rerank the router's candidates word by word (default).")] = None
     allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
@@ -52,7 +48,13 @@ class RoutingOptions:
     def search(self, question: str, bank: str, limit: int) -> api.SearchRequest:
         routing, filter = self.routing(), self.conditions()
         return api.SearchRequest(
-            question=question, bank=bank, limit=limit, routing=routing, filter=filter, max_rounds=self.max_rounds
+            question=question,
+            bank=bank,
+            limit=limit,
+            routing=routing,
+            filter=filter,
+            max_rounds=self.max_rounds,
+            cache_salt=self.cache_salt,
         )
 
     def conditions(self) -> Struct | None:
@@ -71,7 +73,7 @@ class RoutingOptions:
 
 @dataclass(frozen=True)
 class DecodingOptions:
-    temperature: Annotated[float, flag("0 always takes the most likely token.")] = 0.0
+    temperature: Annotated[float | None, flag("0 takes the most likely token. Default: 0, or 1 with --choices.")] = None
     top_p: Annotated[float | None, flag("Sample from the fewest tokens that hold this much probability.")] = None
     sample_top_k: Annotated[int | None, count("Sample from this many of the most likely tokens.")] = None
     min_p: Annotated[float | None, flag("Drop tokens below this share of the most likely one's probability.")] = None
@@ -150,6 +152,7 @@ class AskOptions:
         options["select"] = None if self.select is None else integers(self.select, "--select", 2**63 - 1)
         turns = zip(cycle(("user", "assistant")), self.turn or ())
         options["history"] = [{"role": role, "content": text} for role, text in turns]
+        options["cache_salt"] = self.routing.cache_salt
         request, routing = ask_request(question, bank, options), self.routing
         request.MergeFrom(
             api.AskRequest(routing=routing.routing(), filter=routing.conditions(), max_rounds=routing.max_rounds)

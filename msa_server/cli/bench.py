@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from msa_core.errors import InvalidArgument, MsaError, Unavailable
+from msa_core.runtime.folders import write_private
 from msa_server.bench.outcome import Failed
 from msa_server.bench.runner import Runner
 from msa_server.bench.summary import Summary, summarize
@@ -88,7 +89,7 @@ def bench_report(
     """Compare saved runs in one HTML report."""
     from msa_server.bench.report import read_result, render
 
-    report.write_text(render([read_result(path) for path in results]), encoding="utf-8")
+    write_private(report, render([read_result(path) for path in results]))
     say(f"The report is in {report}")
 
 
@@ -106,10 +107,10 @@ def _conclude(result: Summary, as_json: bool, saved: Path | None, report: Path |
     if "sweep" in result and not (result["max_request_rate"] and result["min_failing_rate"]):
         say(f"warning: {'every' if result['max_request_rate'] else 'no'} rate that was tried met the objectives")
     if saved:
-        saved.write_text(json.dumps(result) + "\n")
+        write_private(saved, json.dumps(result) + "\n")
         say(f"The result is in {saved}")
     if report:
-        report.write_text(render([result]), encoding="utf-8")
+        write_private(report, render([result]))
         say(f"The report is in {report}")
     if not result["completed"]:
         raise MsaError("no request succeeded")

@@ -3,13 +3,19 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Annotated, Any
 
 from google.protobuf.struct_pb2 import Struct
 
 from msa_core.errors import InvalidArgument, quoted
+from msa_server.cli.commands import flag
 from msa_server.gateway.filters import parse_filter
 from msa_server.metadata import struct_of, typed
+
+Conditions = Annotated[
+    list[str] | None,
+    flag("Only documents whose metadata matches: team=ops, 'year>=2020', or JSON. May be repeated.", metavar="TEST"),
+]
 
 _OPERATORS = {"==": "$eq", "!=": "$ne", ">=": "$gte", "<=": "$lte", "=": "$eq", ">": "$gt", "<": "$lt"}
 _CONDITION = re.compile(rf"([^=!<>]+)({'|'.join(_OPERATORS)})(.*)", re.DOTALL)

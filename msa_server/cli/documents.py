@@ -9,12 +9,13 @@ import typer
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from msa_server.cli import loading, syncing
+from msa_server.cli import loading
 from msa_server.cli.commands import flag
-from msa_server.cli.conditions import parse_assignments
+from msa_server.cli.conditions import Conditions, parse_assignments, parse_conditions
 from msa_server.cli.options import Json, Target
 from msa_server.cli.output import document_json, excerpt, plural, print_json
 from msa_server.cli.target import open_target
+from msa_server.client import sourcing
 from msa_server.files.corpus import Reading
 from msa_server.files.opening import STDIN
 from msa_server.messages import fields
@@ -23,6 +24,7 @@ from msa_server.terminal import safe
 
 @dataclass(frozen=True)
 class ReadingOptions:
+    stdin_id: Annotated[str, flag("The id of a text on standard input.", "--id")] = Reading.stdin_id
     text_column: Annotated[str, flag("The column or key that holds the text.")] = Reading.text
     id_column: Annotated[str, flag("The column or key that holds the id. Without one, rows are numbered.")] = Reading.id
     title_column: Annotated[str, flag("The column or key that holds the title.")] = Reading.title
@@ -37,7 +39,7 @@ class ReadingOptions:
     def reading(self) -> Reading:
         kind = self.format and f".{self.format.lower().removeprefix('.')}"
         labels = (tuple(self.metadata_column or ()), parse_assignments(self.metadata or ()))
-        return Reading(self.id_column, self.text_column, self.title_column, kind, *labels)
+        return Reading(self.id_column, self.text_column, self.title_column, kind, *labels, self.stdin_id)
 
 
 async def add(
@@ -46,6 +48,7 @@ async def add(
     sync: Annotated[bool, flag("Also delete documents that came from these paths and are gone.", "--sync")] = False,
     dry_run: Annotated[bool, flag("Say what would change, and change nothing.", "--dry-run")] = False,
     force: Annotated[bool, flag("Let --sync delete more than half of a path's documents.", "--force")] = False,
+    replace: Annotated[bool, flag("Replace documents whose ids another source holds.", "--replace")] = False,
     as_json: Json = False,
     reading: ReadingOptions,
     target: Target,
@@ -59,20 +62,22 @@ async def add(
     if dry_run and target.local.corpus:
         raise InvalidArgument("--corpus changes the bank, so it can't go with --dry-run")
     corpora = loading.open_corpora(paths, reading.reading())
+    head = loading.head_of(target.local.bank, dry_run)
     async with open_target(target) as gateway:
-        held = [(corpus, await syncing.ids_from(gateway, target.bank, corpus)) for corpus in corpora if sync]
-        outcome = await loading.put(gateway, corpora, target.local.bank, dry_run)
-        missing = (id for corpus, ids in held for id in syncing.gone(corpus, ids, force or dry_run))
-        # A document may have moved from one of the paths to another.
-        deleted = [id for id in dict.fromkeys(missing) if not any(id in corpus for corpus in corpora)]
-        if not dry_run:
-            await syncing.delete(gateway, target.bank, deleted)
+        if sync:
+            work = sourcing.sync(gateway, head, corpora, replace, force or dry_run)
+        else:
+            work = sourcing.add(gateway, head, corpora, replace)
+        loaded = await loading.load(gateway, corpora, target.local.bank, work)
+    if loaded.withheld:
+        raise InvalidArgument(f"{loaded.withheld}; nothing was deleted, and --force would delete them")
+    outcome, deleted = loaded.outcome, loaded.deleted
     if as_json:
         print_json(fields(outcome) | {"deleted": deleted, "dry_run": dry_run})
     else:
         for id in deleted if dry_run else ():
             print(f"would delete {excerpt(id, 1024)}")
-        deletions = f", {len(deleted):,} deleted" if sync else ""
+        deletions = f", {len(deleted):,} deleted" if sync or deleted else ""
         print(f"{'Dry run: ' if dry_run else ''}{loading.summary(outcome)}{deletions}")
     loading.require_complete(corpora, outcome)
 
@@ -92,7 +97,7 @@ async def get(
 async def remove(
     *, ids: Annotated[list[str], typer.Argument(help="As `msa ls` shows them.")], as_json: Json = False, target: Target
 ) -> None:
-    """Remove documents from a bank. Returns once no question can find them."""
+    """Remove documents from a bank. Without --server they are also erased before it returns."""
     async with open_target(target) as gateway:
         outcome = await gateway.delete_documents(api.DeleteDocumentsRequest(bank=target.bank, ids=ids))
     if as_json:
@@ -101,9 +106,9 @@ async def remove(
         print(f"{plural(outcome.deleted, 'document')} removed")
 
 
-async def list_documents(*, as_json: Json = False, target: Target) -> None:
+async def list_documents(*, filter: Conditions = None, as_json: Json = False, target: Target) -> None:
     """List a bank's documents."""
-    request = api.ListDocumentsRequest(bank=target.bank)
+    request = api.ListDocumentsRequest(bank=target.bank, filter=parse_conditions(filter or ()))
     async with open_target(target) as gateway, aclosing(gateway.list_documents(request)) as pages:
         async for page in pages:
             for document in page.documents:

@@ -11,7 +11,7 @@ from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.server import Server, listen
 from msa_core.runtime.tasks import all_of, first_of, running
-from msa_server.cli import loading, upkeep
+from msa_server.cli import loading
 from msa_server.cli.commands import flag
 from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
 from msa_server.cli.security import EdgeTls, Insecure, is_loopback
@@ -56,19 +56,20 @@ class Listening:
         for port in ports if is_loopback(self.host) else ():
             listen(self.host, port).close()
 
-    def serve(self, opening: Opening, corpus: Corpus | None, bank: BankOptions) -> None:
+    def serve(self, opening: Opening, corpus: Corpus | None, bank: BankOptions, reindexes: bool) -> None:
         shutdown = Shutdown(self.drain_seconds)
 
         async def run() -> None:
             async with contextlib.AsyncExitStack() as stack:
                 gateway = await stack.enter_async_context(opening())
+                gateway.default_bank, gateway.has_corpus = bank.bank, corpus is not None
                 server = await self._listen(gateway, stack)
                 http = [await self._listen_http(gateway, server, stack)] if self.http else []
                 await self._listen_for_probes(gateway, stack)
                 say(f"Serving gRPC on {server.address}")
                 async with (
                     running(_report_health(gateway, server)),
-                    running(_start_up(gateway, corpus, bank)) as starting,
+                    running(_start_up(gateway, corpus, bank, reindexes)) as starting,
                     running(first_of([shutdown.wait(), gateway.nodes_failure()])) as told,
                 ):
                     await asyncio.wait([starting, told], return_when=asyncio.FIRST_COMPLETED)
@@ -116,18 +117,18 @@ class Listening:
         return server
 
 
-async def _start_up(gateway: "Gateway", corpus: Corpus | None, bank: BankOptions) -> None:
+async def _start_up(gateway: "Gateway", corpus: Corpus | None, bank: BankOptions, reindexes: bool) -> None:
     while gateway.cluster.gap():
         await asyncio.sleep(_HEALTH_SECONDS)
-    for stored in (await gateway.list_banks(api.ListBanksRequest())).banks:
-        if stored.needs_reindex:
-            request = api.ReindexBankRequest(name=stored.name, settings=bank.settings())
-            say(upkeep.summary(await upkeep.rebuild(gateway, request)))
+    if reindexes:
+        await loading.reindex_outdated(gateway, bank)
+    await gateway.await_shards()
     if corpus:
         await loading.preload(gateway, corpus, bank)
     await gateway.warmer.warm()
     gateway.starting = False
-    say(f'Ready. Try: msa ask --server {gateway.address} "your question"')
+    named = f" --bank {bank.given_bank}" if bank.given_bank else ""
+    say(f'Ready. Try: msa ask --server {gateway.address}{named} "your question"')
 
 
 async def _report_health(gateway: "Gateway", server: Server) -> None:
@@ -137,6 +138,7 @@ async def _report_health(gateway: "Gateway", server: Server) -> None:
         gap = gateway.cluster.gap()
         await server.set_healthy(gap is None)
         problems = [member.status.problem for member in gateway.cluster.members if member.mismatched]
+        problems += gateway.cluster.differences()
         if (news := [str(gap)] if gap else problems) != reported:
             for problem in news:
                 say(f"warning: {problem}")

@@ -1,6 +1,6 @@
 """Loads corpora into a bank, and says what became of them."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Awaitable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,7 +8,9 @@ from msa_core.errors import InvalidArgument, MsaError, quoted
 from msa_core.proto import api
 from msa_server.cli.options import BankOptions
 from msa_server.cli.output import plural
-from msa_server.client.uploading import documents_of, streamed
+from msa_server.client import sourcing
+from msa_server.client.reindexing import outdated
+from msa_server.client.sourcing import Loaded, examples
 from msa_server.files.corpus import Corpus, Reading, require_documents
 from msa_server.progress import watching
 from msa_server.services import Api
@@ -17,7 +19,6 @@ from msa_server.terminal import say
 if TYPE_CHECKING:
     from msa_server.gateway.service import Gateway
 
-_EXAMPLES = 3
 _PROBLEMS_SHOWN = 20
 
 
@@ -33,23 +34,44 @@ def open_corpora(paths: Iterable[Path], reading: Reading | None = None) -> list[
     return corpora
 
 
-async def put(
-    gateway: Api, corpora: list[Corpus], options: BankOptions, dry_run: bool = False
-) -> api.PutDocumentsResponse:
+async def put(gateway: Api, corpora: list[Corpus], options: BankOptions) -> api.PutDocumentsResponse:
+    """For a command that doesn't report on the documents itself."""
+    loaded = await load(gateway, corpora, options, sourcing.add(gateway, head_of(options), corpora))
+    _report_deletions(loaded)
+    return loaded.outcome
+
+
+async def load(gateway: Api, corpora: list[Corpus], options: BankOptions, loading: Awaitable[Loaded]) -> Loaded:
+    """Shows the progress of `loading`, and then what it couldn't read."""
     async with watching(gateway, options.bank):
-        outcome = await gateway.put_documents(_requests(corpora, options, dry_run))
+        loaded = await loading
     await _warn(gateway, corpora, options.bank)
-    return outcome
+    return loaded
 
 
 async def preload(gateway: "Gateway", corpus: Corpus, options: BankOptions) -> None:
-    async with watching(gateway, options.bank):
-        outcome = await gateway.preload(_requests([corpus], options, False), corpus.source, corpus.has_lost)
+    loaded = await load(gateway, [corpus], options, sourcing.follow(gateway, head_of(options), corpus))
+    outcome = loaded.outcome
     if outcome.added or outcome.replaced:
         say(summary(outcome))
+    _report_deletions(loaded)
     if outcome.conflicts:
         say(f"warning: {_conflicts(outcome)}")
-    await _warn(gateway, [corpus], options.bank)
+    if loaded.withheld:
+        say(
+            f"warning: {loaded.withheld}; they stay in the bank, and `msa add --sync --force` on that path deletes them"
+        )
+
+
+async def reindex_outdated(gateway: Api, options: BankOptions) -> None:
+    for request in await outdated(gateway, options.bank, options.settings()):
+        say(f"The bank {quoted(request.name)} was encoded with another model or other settings, and is encoded again")
+        async with watching(gateway, request.name):
+            await gateway.reindex_bank(request)
+
+
+def head_of(options: BankOptions, dry_run: bool = False) -> api.PutDocumentsRequest:
+    return api.PutDocumentsRequest(bank=options.bank, settings=options.settings(), dry_run=dry_run)
 
 
 def require_complete(corpora: list[Corpus], outcome: api.PutDocumentsResponse) -> None:
@@ -64,25 +86,21 @@ def summary(outcome: api.PutDocumentsResponse) -> str:
     return f"{plural(outcome.added, 'document')} added, {outcome.replaced:,} replaced, {outcome.unchanged:,} unchanged"
 
 
-def examples(names: list[str]) -> str:
-    return ", ".join(map(quoted, names[:_EXAMPLES])) + (", …" if len(names) > _EXAMPLES else "")
-
-
 async def bank_status(gateway: Api, name: str) -> api.BankStatus:
     banks = (await gateway.list_banks(api.ListBanksRequest())).banks
     return next((bank for bank in banks if bank.name == name), api.BankStatus())
 
 
-def _requests(corpora: list[Corpus], options: BankOptions, dry_run: bool) -> AsyncIterator[api.PutDocumentsRequest]:
-    head = api.PutDocumentsRequest(bank=options.bank, settings=options.settings(), dry_run=dry_run)
-    return streamed(head, documents_of(corpora))
+def _report_deletions(loaded: Loaded) -> None:
+    if loaded.deleted:
+        say(f"{plural(len(loaded.deleted), 'document')} deleted, gone from the source: {examples(loaded.deleted)}")
 
 
 def _conflicts(outcome: api.PutDocumentsResponse) -> str:
     ids, holder = [conflict.id for conflict in outcome.conflicts], outcome.conflicts[0].held_by or "another source"
     return (
         f"{plural(len(ids), 'document')} not stored, because {holder} already holds the id: {examples(ids)}; "
-        "remove those first, or use other ids or another bank"
+        "`msa add --replace` takes their place, or use other ids or another bank"
     )
 
 

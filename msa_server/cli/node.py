@@ -13,7 +13,7 @@ from msa_core.rpc.server import Server
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
 from msa_server.cli.options import DrainSeconds, Host, ModelOptions, NodeOptions, Port, count
-from msa_server.cli.security import Insecure, NodeTls, is_loopback
+from msa_server.cli.security import Insecure, NodeSecurity, is_loopback
 from msa_server.cli.telemetry import Telemetry
 from msa_server.launcher import supervision
 from msa_server.launcher.endpoint import Endpoint
@@ -25,7 +25,7 @@ Degree = Annotated[int, count("Processes that share the layers, on --device and 
 
 @dataclass(frozen=True)
 class Process:
-    tls: NodeTls
+    security: NodeSecurity
     telemetry: Telemetry
     host: Host = "127.0.0.1"
     insecure: Insecure = False
@@ -47,16 +47,16 @@ class Process:
             raise typer.Exit(1) from None
 
     def serve(self, serving: Callable[[Endpoint], Coroutine[Any, Any, None]]) -> None:
-        shutdown, tls = Shutdown(self.drain_seconds), self.tls.open()
+        shutdown, tls = Shutdown(self.drain_seconds), self.security.open()
 
         async def run() -> None:
-            server = Server(self.host, self.grpc_port, tls)
+            server = Server(self.host, self.grpc_port, tls, self.security.node_secret.strip())
             await serving(Endpoint(server, self.telemetry.listen(self.host), shutdown, self.announce))
 
         shutdown.serve(run)
 
     def __post_init__(self) -> None:
-        if not (self.tls.open() or is_loopback(self.host) or self.insecure):
+        if not (self.security.open() or is_loopback(self.host) or self.insecure):
             raise InvalidArgument(
                 f"a node on {self.host} would let anybody in; give --node-cert, --node-key and --node-ca, or --insecure"
             )

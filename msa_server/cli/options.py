@@ -11,7 +11,8 @@ from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.commands import flag
 from msa_server.cli.security import Credentials
-from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_data, default_model
+from msa_server.launcher.data_folder import default_data
+from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_model
 from msa_server.launcher.layout import catalog_file
 from msa_server.progress import open_checkpoint
 from msa_server.services import DEFAULT_BANK
@@ -121,9 +122,14 @@ class LocalOptions:
     model: ModelOptions
     node: NodeOptions
     bank: BankOptions
-    data: Annotated[Path | None, flag("Where banks are kept. Default: the user's cache folder.")] = None
+    data: Annotated[Path | None, flag("Where banks and keys are kept. Default: in the user's data folder.")] = None
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
     catalog: Catalog = None
+
+    @property
+    def reindexes(self) -> bool:
+        """A corpus's default data folder follows the flags: another model or other settings encode it again."""
+        return bool(self.corpus and not self.data and not self.catalog)
 
     def catalog_in(self, data: Path) -> Path | str:
         return self.catalog or catalog_file(data)
@@ -131,7 +137,7 @@ class LocalOptions:
     def data_folder(self, checkpoint: Checkpoint) -> Path:
         if self.data:
             return self.data.expanduser()
-        return default_data(checkpoint, self.corpus, self.node.dtype, self.bank.settings())
+        return default_data(checkpoint, self.corpus)
 
 
 @dataclass(frozen=True)

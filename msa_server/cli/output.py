@@ -46,6 +46,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "usage": values["usage"],
         "timings": values["timings"],
         "notices": list(answer.notices),
+        **({"refusal": answer.refusal} if answer.refusal else {}),
         "missing_shards": list(answer.missing_shards),
     } | {name: values[name] for name in ("choices", "prompt", "reasoning") if values[name]}
 

@@ -13,6 +13,9 @@ from msa_server.client.connection import connect
 from msa_server.services import Api
 
 Insecure = Annotated[bool, flag("Listen beyond loopback though anybody who connects is let in.", "--insecure")]
+NodeSecret = Annotated[
+    str, flag("What a cluster's nodes want from their callers. Prefer MSA_NODE_SECRET.", show_default=False)
+]
 
 
 def is_loopback(host: str) -> bool:
@@ -47,7 +50,7 @@ class EdgeTls:
 
 
 @dataclass(frozen=True)
-class NodeTls:
+class NodeSecurity:
     node_cert: Annotated[
         Path | None, flag(f"Mutual TLS between nodes: a certificate for the name {NODE_NAME}.", metavar="FILE")
     ] = None
@@ -55,6 +58,7 @@ class NodeTls:
     node_ca: Annotated[
         Path | None, flag("The authority that signs the nodes' certificates, and no others.", metavar="FILE")
     ] = None
+    node_secret: NodeSecret = ""
 
     def open(self) -> Tls | None:
         paths = (self.node_cert, self.node_key, self.node_ca)

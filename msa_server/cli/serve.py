@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,7 @@ from msa_server.cli import loading
 from msa_server.cli.commands import flag
 from msa_server.cli.listening import Listening
 from msa_server.cli.options import BankOptions, Catalog, LocalOptions, ModelOptions, count
-from msa_server.cli.security import NodeTls
+from msa_server.cli.security import NodeSecret, NodeSecurity
 from msa_server.files.extraction import read_plain
 from msa_server.files.opening import open_file
 from msa_server.gateway.settings import GatewaySettings
@@ -62,6 +62,7 @@ def serve(
     ] = None,
     decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
     devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
+    node_secret: NodeSecret = "",
     options: GatewayOptions,
     local: LocalOptions,
 ) -> None:
@@ -73,6 +74,8 @@ def serve(
     embedded = not (memory or replicas or prefill or decode or prefill_tp or decode_tp)
     flags = listening.telemetry.for_nodes()
     layout = Layout(replicas, prefill, decode, names, embedded, flags, prefill_tp or 1, decode_tp or 1)
+    if node_secret.strip():
+        layout = replace(layout, secret=node_secret.strip())
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
@@ -81,8 +84,9 @@ def serve(
     data = local.data_folder(checkpoint)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
     settings = options.settings(local.catalog_in(data), memory)
+    settings = replace(settings, other_models=options.reindex or local.reindexes)
     opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
-    listening.serve(opening, corpus, local.bank)
+    listening.serve(opening, corpus, local.bank, settings.other_models)
 
 
 def gateway(
@@ -94,7 +98,7 @@ def gateway(
     options: GatewayOptions,
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None,
     listening: Listening,
-    node_tls: NodeTls,
+    node_security: NodeSecurity,
     model: ModelOptions,
     bank: BankOptions,
 ) -> None:
@@ -105,17 +109,17 @@ def gateway(
     settings = options.settings(_catalog_at(catalog, data), shards)
     listening.require_free()
     documents = loading.open_corpora([corpus])[0] if corpus else None
-    tls, checkpoint = node_tls.open(), model.open()
+    tls, checkpoint = node_security.open(), model.open()
 
     @contextlib.asynccontextmanager
     async def opening() -> AsyncIterator[Gateway]:
         async with (
-            contextlib.aclosing(Peers(tls)) as peers,
+            contextlib.aclosing(Peers(tls, node_security.node_secret.strip())) as peers,
             open_gateway(checkpoint, settings, peers, nodes.replace(",", " ").split()) as opened,
         ):
             yield opened
 
-    listening.serve(opening, documents, bank)
+    listening.serve(opening, documents, bank, options.reindex)
 
 
 def migrate(

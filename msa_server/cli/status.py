@@ -28,6 +28,8 @@ async def status(*, as_json: Json = False, target: Target) -> None:
 
     print(f"{safe(response.model)}: {'ready' if response.ready else 'not ready'}\n")
     print_nodes(response.nodes)
+    for warning in response.warnings:
+        print(f"\nwarning: {safe(warning)}")
     if any(shard.state != api.SHARD_STATE_ACTIVE for shard in response.shards):
         print()
         print_shards(response.shards)

@@ -11,6 +11,7 @@ from msa_server.cli import loading
 from msa_server.cli.options import Target
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
+from msa_server.progress import watching
 from msa_server.services import DEFAULT_ADDRESS, Api
 
 
@@ -31,8 +32,12 @@ async def open_target(target: Target, other_models: bool = False, attempts: int 
         corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
         checkpoint = local.model.open(local.node.device)
     data = local.data_folder(checkpoint)
-    settings = GatewaySettings(local.catalog_in(data), other_models=other_models)
+    settings = GatewaySettings(local.catalog_in(data), other_models=other_models or local.reindexes)
     async with local_cluster(checkpoint, data, settings, local.node.settings(), Layout()) as gateway:
+        if local.reindexes:
+            await loading.reindex_outdated(gateway, local.bank)
+        async with watching(gateway, target.bank):
+            await gateway.await_shards(target.bank)
         if corpus:
             await loading.preload(gateway, corpus, local.bank)
         yield gateway

@@ -12,6 +12,7 @@ from msa_core.errors import InvalidArgument, MsaError, error_for
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.rpc.tls import Tls, TlsFiles
+from msa_server.client import sourcing
 from msa_server.client.connection import connect, repeating
 from msa_server.client.link import Link
 from msa_server.client.options import (
@@ -23,9 +24,10 @@ from msa_server.client.options import (
     document_message,
     fitting,
     search_request,
+    struct_option,
 )
 from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, event_of, result_of
-from msa_server.client.uploading import put_corpora, streamed, warn_of
+from msa_server.client.uploading import streamed, warn_of
 from msa_server.files.corpus import Corpus, Reading
 from msa_server.services import DEFAULT_ADDRESS, DEFAULT_BANK, Api
 
@@ -158,7 +160,7 @@ class AsyncClient:
                 lambda: gateway.put_documents(streamed(head, map(document_message, given))),
                 self._link.attempts if isinstance(given, Collection) else 1,  # An iterator can't be read again.
             )
-        return result_of(Added, outcome, problems=[], skipped=[])
+        return result_of(Added, outcome, problems=[], skipped=[], deleted=[])
 
     async def add_files(
         self,
@@ -168,6 +170,7 @@ class AsyncClient:
         id_column: str = Reading.id,
         title_column: str = Reading.title,
         metadata_columns: Sequence[str] = (),
+        replace: bool = False,
         wait: bool = True,
         bank: str | None = None,
         timeout: float | None = None,
@@ -175,10 +178,13 @@ class AsyncClient:
         """Folders and files, read as `msa add` reads them. What can't be read is a warning, and the rest is added."""
         reading = Reading(id_column, text_column, title_column, None, tuple(metadata_columns), metadata or {})
         head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait)
+
+        async def attempt(gateway: Api) -> Added:
+            corpora = [Corpus(Path(path), reading) for path in paths]
+            return (await sourcing.add(gateway, head, corpora, replace)).added(corpora)
+
         async with self._link.calling(timeout) as gateway:
-            added = await repeating(
-                lambda: put_corpora(gateway, head, [Corpus(Path(path), reading) for path in paths]), self._link.attempts
-            )
+            added = await repeating(partial(attempt, gateway), self._link.attempts)
         warn_of(added)
         return added
 
@@ -188,9 +194,11 @@ class AsyncClient:
         async with self._link.calling(timeout) as gateway:
             return result_of(Document, (await gateway.get_document(request)).document)
 
-    async def documents(self, *, bank: str | None = None, timeout: float | None = None) -> Stream[Document]:
-        """All of them, in the order they were written."""
-        request = api.ListDocumentsRequest(bank=bank or self.bank)
+    async def documents(
+        self, *, filter: Mapping[str, Any] | None = None, bank: str | None = None, timeout: float | None = None
+    ) -> Stream[Document]:
+        """All of them, or those that match `filter`, in the order they were written."""
+        request = api.ListDocumentsRequest(bank=bank or self.bank, filter=struct_option(filter, "a filter"))
         async with aclosing(self._link.streaming(lambda gateway: gateway.list_documents(request), timeout)) as pages:
             async for page in pages:
                 for document in page.documents:

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
+import warnings
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,15 +11,20 @@ from pathlib import Path
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
-from msa_server.client.uploading import added_from, streamed, warn_of
+from msa_server.client import sourcing
+from msa_server.client.reindexing import outdated
+from msa_server.client.uploading import warn_of
 from msa_server.files.corpus import Corpus, require_documents
 from msa_server.gateway.service import Gateway
 from msa_server.gateway.settings import GatewaySettings
-from msa_server.launcher.defaults import default_data, default_model
+from msa_server.launcher.data_folder import default_data
+from msa_server.launcher.defaults import default_model
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
 from msa_server.progress import open_checkpoint, watching
 from msa_server.services import Api
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -46,28 +53,42 @@ class Embedding:
         corpora = [Corpus(self.corpus)] if self.corpus else []
         await asyncio.to_thread(require_documents, corpora)
         checkpoint, data = await asyncio.to_thread(self._find)
-        async with _shared(checkpoint, data, NodeSettings(device=self.device, dtype=self.dtype)) as gateway:
-            for corpus in corpora:
-                requests = streamed(api.PutDocumentsRequest(bank=bank), corpus)
-                async with watching(gateway, bank):
-                    outcome = await gateway.preload(requests, corpus.source, corpus.has_lost)
-                warn_of(added_from(corpora, outcome))
+        reindexes = bool(self.corpus and not self.data)
+        async with _shared(checkpoint, data, NodeSettings(device=self.device, dtype=self.dtype), reindexes) as gateway:
+            async with watching(gateway, bank):
+                for request in await outdated(gateway, bank, api.BankSettings()) if reindexes else ():
+                    await gateway.reindex_bank(request)
+                await gateway.await_shards(bank)
+                for corpus in corpora:
+                    _report(await sourcing.follow(gateway, api.PutDocumentsRequest(bank=bank), corpus), corpus)
             yield gateway
 
     def _find(self) -> tuple[Checkpoint, Path]:
         checkpoint = open_checkpoint(self.model or default_model(self.device), self.revision)
-        return checkpoint, self.data or default_data(checkpoint, self.corpus, self.dtype, api.BankSettings())
+        return checkpoint, self.data or default_data(checkpoint, self.corpus)
+
+
+def _report(loaded: sourcing.Loaded, corpus: Corpus) -> None:
+    warn_of(loaded.added([corpus]))
+    if loaded.deleted:
+        log.warning("%d deleted, gone from %s: %s", len(loaded.deleted), corpus.path, sourcing.examples(loaded.deleted))
+    if loaded.withheld:
+        warnings.warn(f"{loaded.withheld}; they stay in the bank", stacklevel=2)
 
 
 @contextlib.asynccontextmanager
-async def _shared(checkpoint: Checkpoint, data: Path, settings: NodeSettings) -> AsyncIterator[Gateway]:
+async def _shared(
+    checkpoint: Checkpoint, data: Path, settings: NodeSettings, reindexes: bool
+) -> AsyncIterator[Gateway]:
     key = (asyncio.get_running_loop(), checkpoint.folder.resolve(), data.resolve(), settings)
     running = _running.setdefault(key, _Running())
     running.clients += 1
     try:
         async with running.changing:
             running.gateway = running.gateway or await running.stack.enter_async_context(
-                local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout())
+                local_cluster(
+                    checkpoint, data, GatewaySettings(catalog_file(data), other_models=reindexes), settings, Layout()
+                )
             )
         yield running.gateway
     finally:

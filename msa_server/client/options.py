@@ -29,6 +29,7 @@ class SearchOptions(TypedDict, total=False):
     allow_partial: bool
     rerank: bool | None
     max_rounds: int | None
+    cache_salt: str | None
 
 
 class AskOptions(SearchOptions, total=False):
@@ -96,11 +97,12 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
     _require_known(options, AskOptions)
     stop, select = options.get("stop"), options.get("select")
     given: dict[str, Any] = dict(options)
+    sampling = {"top_k": options.get("sample_top_k"), "greedy": options.get("temperature") == 0}
     with fitting("the request"):
         return api.AskRequest(
             question=question,
             bank=bank,
-            sampling=api.Sampling(**_named_in(api.Sampling, given | {"top_k": options.get("sample_top_k")})),
+            sampling=api.Sampling(**_named_in(api.Sampling, given | sampling)),
             decoding=api.Decoding(**_named_in(api.Decoding, given | {"json_schema": _schema(options)})),
             stopping=api.Stopping(
                 max_tokens=options.get("max_tokens"),
@@ -119,12 +121,13 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
             ),
             max_rounds=options.get("max_rounds"),
             max_injected_tokens=options.get("max_injected_tokens"),
-            filter=_struct(options.get("filter"), "a filter"),
+            filter=struct_option(options.get("filter"), "a filter"),
             system=options.get("system"),
             history=[_turn(turn) for turn in options.get("history", ())],
             session=api.Session(id=options.get("session"), ttl_seconds=options.get("session_seconds")),
             priority=options.get("priority"),
             explain=options.get("explain", False),
+            cache_salt=options.get("cache_salt"),
         )
 
 
@@ -135,7 +138,7 @@ def search_request(question: str, bank: str, limit: int, options: SearchOptions)
             allow_partial=options.get("allow_partial", False),
             rerank=options.get("rerank"),
         )
-        filter = _struct(options.get("filter"), "a filter")
+        filter = struct_option(options.get("filter"), "a filter")
         return api.SearchRequest(
             question=question,
             bank=bank,
@@ -143,6 +146,7 @@ def search_request(question: str, bank: str, limit: int, options: SearchOptions)
             routing=routing,
             filter=filter,
             max_rounds=options.get("max_rounds"),
+            cache_salt=options.get("cache_salt"),
         )
 
 
@@ -158,7 +162,7 @@ def document_message(document: Document) -> api.Document:
     with fitting(f"the document {quoted(str(document.id))}"):
         if document.text is None:  # protobuf would take it for "".
             raise TypeError("its text is None")
-        metadata = _struct(document.metadata, "metadata")
+        metadata = struct_option(document.metadata, "metadata")
         return api.Document(id=document.id, text=document.text, title=document.title, metadata=metadata)
 
 
@@ -172,7 +176,7 @@ def _schema(options: AskOptions) -> str | None:
     return schema if schema is None or isinstance(schema, str) else json.dumps(schema, allow_nan=False)
 
 
-def _struct(values: object, what: str) -> Struct | None:
+def struct_option(values: object, what: str) -> Struct | None:
     if values is not None and not isinstance(values, Mapping):
         raise InvalidArgument(f"{what} is a dict, not a {type(values).__name__}")
     return struct_of(values) if values else None

@@ -167,6 +167,7 @@ class Answer:
     choices: list[Choice] = field(repr=False)
     prompt: PromptScores | None = field(repr=False)
     reasoning: str = field(repr=False)
+    refusal: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -218,6 +219,8 @@ class Added:
     version: int
     problems: list[str]
     skipped: list[str]
+    # The ids of rows that their tables no longer have.
+    deleted: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -262,6 +265,7 @@ class Node:
     shard: int | None
     chunks: int
     stats: dict[str, Any] = field(repr=False)
+    arithmetic: str = ""
 
 
 @dataclass(frozen=True)
@@ -282,6 +286,7 @@ class Status:
     banks: list[Bank]
     shards: list[Shard]
     adapters: list[str]
+    warnings: list[str] = field(default_factory=list)
 
 
 def result_of(kind: type[Result], message: Message, **more: object) -> Result:

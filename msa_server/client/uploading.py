@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
-from msa_server.client.results import Added, result_of
-from msa_server.files.corpus import Corpus, require_documents
-from msa_server.services import Api
+from msa_server.client.results import Added
+from msa_server.files.corpus import Corpus
 
 _BATCH_BYTES = 1 << 20
 _BATCH_DOCUMENTS = 512
@@ -51,19 +50,12 @@ def documents_of(corpora: Sequence[Corpus]) -> Iterator[api.Document]:
                 corpus.problems.append(InvalidArgument(problem))
 
 
-async def put_corpora(gateway: Api, head: api.PutDocumentsRequest, corpora: Sequence[Corpus]) -> Added:
-    await asyncio.to_thread(require_documents, corpora)
-    return added_from(corpora, await gateway.put_documents(streamed(head, documents_of(corpora))))
-
-
-def added_from(corpora: Sequence[Corpus], outcome: api.PutDocumentsResponse) -> Added:
-    problems = [str(problem) for corpus in corpora for problem in corpus.problems]
-    return result_of(Added, outcome, problems=problems, skipped=[name for corpus in corpora for name in corpus.skipped])
-
-
 def warn_of(added: Added) -> None:
     """So that what was left out isn't missed by a caller who ignores the result."""
-    left_out = [*added.problems, *(f"{c.held_by} already holds the id {quoted(c.id)}" for c in added.conflicts)]
+    left_out = [
+        *added.problems,
+        *(f"{c.held_by or 'another source'} already holds the id {quoted(c.id)}" for c in added.conflicts),
+    ]
     if left_out:
         more = f", and {len(left_out) - 1} more" if len(left_out) > 1 else ""
         warnings.warn(f"not everything was added: {left_out[0]}{more}", stacklevel=3)

@@ -17,6 +17,7 @@ from msa_server.files.record import MissingField, Record, field_name
 from msa_server.files.records import RECORD_READERS
 from msa_server.limits import require_document
 from msa_server.metadata import struct_of
+from msa_server.sources import STANDARD_INPUT
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Reading:
     metadata_columns: tuple[str, ...] = ()
     # For every document. A record's own takes precedence.
     metadata: Mapping[str, object] = field(default_factory=dict)
+    # The id of a text on standard input.
+    stdin_id: str = "stdin"
 
 
 class Corpus:
@@ -44,10 +47,12 @@ class Corpus:
 
     def __init__(self, path: Path, reading: Reading | None = None) -> None:
         self.path = path.expanduser()
-        self.source = "standard input" if path == STDIN else _printable(str(self.path.resolve()))
+        self.source = STANDARD_INPUT if path == STDIN else _printable(str(self.path.resolve()))
         self.problems: list[MsaError] = []
         # Files of other kinds, empty ones, and tables with no text column.
         self.skipped: list[str] = []
+        # The files of records that were read to their end, with no row left out.
+        self.tables: set[str] = set()
         self._reading = reading or Reading()
         self._ids: set[str] = set()
         # What may hold documents that weren't seen: files and folders by id, and any file of records.
@@ -69,6 +74,10 @@ class Corpus:
     def __contains__(self, id: object) -> bool:
         return id in self._ids
 
+    def again(self) -> "Corpus":
+        """Another reading of the same folder or file."""
+        return Corpus(self.path, self._reading)
+
     def peek(self) -> bool:
         """Reads as far as the first document. False if there is none."""
         first = list(islice(self._documents, 1))
@@ -85,10 +94,6 @@ class Corpus:
         is_path = id.startswith(f"{self._folder}/") and kind_of(Path(id.partition("#")[0])) in KINDS
         return is_path or not self._records_unread
 
-    def has_lost(self, id: str) -> bool:
-        """As `lacks`, but an empty corpus is more likely a missing mount than a wish to delete everything."""
-        return self.count > 0 and self.lacks(id)
-
     def _read(self) -> Iterator[api.Document]:
         try:
             yield from self._read_all()
@@ -102,8 +107,8 @@ class Corpus:
             return self._read_folder()
         if self.path != STDIN and not self.path.exists():
             raise NotFound(f"there is no file or folder {self.path}")
-        id = "stdin" if self.path == STDIN else _printable(self.path.name)
-        return self._read_file(open_file(self.path, self._reading.kind), id)
+        id = self._reading.stdin_id if self.path == STDIN else _printable(self.path.name)
+        return self._read_file(open_file(self.path, self._reading.kind), id, self.source)
 
     def _read_folder(self) -> Iterator[api.Document]:
         root = self.path
@@ -126,8 +131,9 @@ class Corpus:
                 if kind not in KINDS or kind == ".pkl" or (path.exists() and not path.is_file()):
                     self.skipped.append(id)
                     continue
+                origin = str(Path(self.source, _printable(str(path.relative_to(root)))))
                 try:
-                    yield from self._read_file(open_file(path), id)
+                    yield from self._read_file(open_file(path), id, origin)
                 except MsaError as error:
                     self._miss(id, records=kind in RECORD_READERS)
                     if isinstance(error, MissingField):
@@ -135,11 +141,12 @@ class Corpus:
                     else:
                         self.problems.append(error)
 
-    def _read_file(self, opening: AbstractContextManager[File], id: str) -> Iterator[api.Document]:
+    def _read_file(self, opening: AbstractContextManager[File], id: str, origin: str) -> Iterator[api.Document]:
+        """`origin` names the file for good: by its absolute path, if it has one."""
         with opening as file:
             kind = file.kind or _sniff(file)
             if kind in RECORD_READERS:
-                yield from self._read_records(RECORD_READERS[kind](file, self._reading.text), id)
+                yield from self._read_records(RECORD_READERS[kind](file, self._reading.text), id, origin)
                 return
             if kind not in DOCUMENT_READERS:
                 raise InvalidArgument(f"can't read {file.name}: name its kind with --format, one of {' '.join(KINDS)}")
@@ -148,13 +155,14 @@ class Corpus:
             if reader is read_plain and document.text.count("\0") > len(document.text) / 50:
                 raise InvalidArgument(f"{file.name} isn't text")
             if document.text.strip():
-                document.id, document.derived_id = id, True
-                yield self._admit(document, {}, file.name)
+                document.id = id
+                yield self._admit(document, {}, file.name, origin)
             else:
                 self.skipped.append(id)
 
-    def _read_records(self, records: Iterator[Record], file_id: str) -> Iterator[api.Document]:
+    def _read_records(self, records: Iterator[Record], file_id: str, origin: str) -> Iterator[api.Document]:
         names = self._reading
+        documents_before, problems_before = self.count, len(self.problems)
         for index, record in enumerate(records):
             self._unseen_columns = [name for name in self._unseen_columns if field_name(name) not in record.fields]
             try:
@@ -162,9 +170,9 @@ class Corpus:
                 if names.id != Reading.id:
                     record.required(names.id)
                 id = given or (f"{file_id}#{index}" if self._folder else str(index))
-                document = api.Document(id=id, text=text, title=title, derived_id=not given)
+                document = api.Document(id=id, text=text, title=title)
                 metadata = record.metadata(names.metadata_columns)
-                self._admit(document, metadata, record.place)
+                self._admit(document, metadata, record.place, origin)
                 self._doubt_numbers(record, metadata)
             except InvalidArgument as error:
                 if index == 0 and isinstance(error, MissingField):
@@ -173,8 +181,14 @@ class Corpus:
                 self._miss(file_id, records=True)
                 continue
             yield document
+        if self.count > documents_before and len(self.problems) == problems_before and origin != STANDARD_INPUT:
+            self.tables.add(origin)
 
-    def _admit(self, document: api.Document, metadata: Mapping[str, object], place: str) -> api.Document:
+    def _admit(self, document: api.Document, metadata: Mapping[str, object], place: str, origin: str) -> api.Document:
+        columns = self._reading.metadata_columns
+        own_keys = [str(key) for key in metadata if key not in columns]
+        # An empty cell takes away what an earlier reading of its column gave.
+        own_keys += [name for name in columns if name not in metadata and name not in self._reading.metadata]
         try:
             if metadata := {**self._reading.metadata, **metadata}:
                 document.metadata.CopyFrom(struct_of(metadata))
@@ -184,7 +198,8 @@ class Corpus:
         if document.id in self._ids:
             raise InvalidArgument(f"{place}: the id {quoted(document.id)} appears twice; the first is kept")
         self._ids.add(document.id)
-        document.source = self.source
+        document.source, document.derived_id = self.source, True
+        document.origin.CopyFrom(api.Origin(file=origin, metadata_keys=own_keys))
         return document
 
     def _doubt_numbers(self, record: Record, metadata: Mapping[str, object]) -> None:

@@ -15,6 +15,8 @@ from msa_server.gateway.settings import GatewaySettings
 
 # Brings a prompt's list of shards up to date.
 Refresh: TypeAlias = Callable[[node.Memory], Awaitable[None]]
+# By role, the arithmetic of the nodes that a request began on.
+Pins: TypeAlias = dict[str, str]
 # What another node may not answer too.
 RETRIED = (Unavailable, Exhausted)
 
@@ -28,10 +30,12 @@ class Attempts:
         affinity: Affinity,
         settings: GatewaySettings,
         refresh: Refresh | None,
+        pins: Pins,
         near: Member | None,
     ) -> None:
         """`near` is tried first, whatever its load."""
         self._near = near
+        self._pins = pins
         self._cluster = cluster
         self._affinity = affinity
         self._settings = settings
@@ -44,10 +48,21 @@ class Attempts:
         members = await self._cluster.require(role)
         if prompt and prompt.adapter and not (members := [m for m in members if prompt.adapter in m.adapters.values()]):
             raise Unavailable(f"no {role} node that is serving has the request's adapter")
+        if role in self._pins:
+            members = [member for member in members if member.status.arithmetic == self._pins[role]]
+        if not members:
+            raise Unavailable(
+                f"the request began on a {role} node with {self._pins[role]}, and none like it is serving"
+            )
         fresh = [member for member in members if member not in self._tried]
         chosen = self._near if self._near and self._near in fresh else self._affinity.choose(fresh or members, prompt)
         self._tried.add(chosen)
         return chosen
+
+    def pin(self, *members: Member) -> None:
+        """The request has begun on these. Only nodes that compute as they do may go on with it."""
+        for member in members:
+            self._pins.setdefault(member.status.role, member.status.arithmetic)
 
     async def failed(self, error: MsaError, prompt: node.Prompt | None) -> None:
         """Raises it if that was the last."""

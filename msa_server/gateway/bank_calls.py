@@ -43,18 +43,8 @@ class BankCalls:
         return api.DeleteBankResponse()
 
     async def compact_bank(self, request: api.CompactBankRequest) -> api.CompactBankResponse:
-        catalog = self.context.catalog
-        bank = await catalog.read(banks.get, request.name or DEFAULT_BANK)
-
-        async def purged() -> bool:
-            return (await catalog.read(banks.again, bank)).horizon >= bank.visible_version
-
-        await self._keeper.until(purged, "can't compact", bank.lineage)
-        await catalog.erase_deleted()
-        bank = await catalog.read(banks.again, bank)
-        replies = await self._keeper.compactor.step(bank, thorough=True)
-        while not all(reply.done for reply in replies):
-            replies = await self._keeper.compactor.step(bank, thorough=True)
+        bank = await self.context.catalog.read(banks.get, request.name or DEFAULT_BANK)
+        replies = await self._keeper.purge(bank)
         return api.CompactBankResponse(segments=sum(r.segments for r in replies), bytes=sum(r.bytes for r in replies))
 
     async def reindex_bank(self, request: api.ReindexBankRequest) -> api.ReindexBankResponse:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final
@@ -105,6 +106,20 @@ class Cluster:
             found.update(sorted(prefill & decode))
         return found
 
+    def differences(self) -> list[str]:
+        """One for each role whose healthy nodes don't all compute alike."""
+        found = []
+        for role in ("prefill", "decode"):
+            kinds: defaultdict[str, list[str]] = defaultdict(list)
+            for member in self.healthy(role):
+                kinds[member.status.arithmetic].append(member.address)
+            if len(kinds) > 1:
+                each = "; ".join(f"{kind} at {', '.join(addresses)}" for kind, addresses in kinds.items())
+                found.append(
+                    f"the {role} nodes differ, so their answers may, and no request moves between them: {each}"
+                )
+        return found
+
     async def require(self, role: str, shard: int | None = None) -> list[Member]:
         """The healthy nodes of a role. It looks again before giving up, so one failure is no ban."""
         if not self.healthy(role, shard):
@@ -143,7 +158,7 @@ class Cluster:
     async def _probe(self, member: Member) -> None:
         began, calls, reply, problem, stuck = time.monotonic(), member.calls, None, "", False
         try:
-            reply = await self._ask(member.address)
+            reply = await self._ask(member.address, member.caught_up_epoch)
             problem, stuck = reply.status.problem, bool(reply.status.problem)
             self._admit(reply, f"the {reply.status.role} node at {member.address}")
         except (MsaError, TimeoutError) as error:
@@ -153,7 +168,7 @@ class Cluster:
         was_healthy = member.status.healthy
         member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
         if reply:
-            member.status, member.cache_epoch, member.adapters = reply.status, reply.cache_epoch, dict(reply.adapters)
+            member.status, member.epoch, member.adapters = reply.status, reply.epoch, dict(reply.adapters)
             member.calls_then = max(calls, member.calls)
             if (stats := member.status.stats).prefix_cache_queries:
                 stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
@@ -165,10 +180,10 @@ class Cluster:
             if was_healthy and member.status.role == "memory":
                 self.memory_work.give_up(reason)
 
-    async def _ask(self, address: str) -> node.InfoResponse:
+    async def _ask(self, address: str, caught_up_epoch: int = 0) -> node.InfoResponse:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                return await self._peers.node(address).info(node.InfoRequest())
+                return await self._peers.node(address).info(node.InfoRequest(caught_up_epoch=caught_up_epoch))
         except TimeoutError:
             raise TimeoutError(f"{address} didn't answer in {_PROBE_SECONDS} s") from None
 

@@ -1,7 +1,7 @@
 """Sends each call to the node that suits it best, to another if that fails, and supplies a router that it lacks."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService, PrefillService, Stream, pieces
 from msa_core.runtime.tasks import all_of, stream_of
 from msa_server.gateway.affinity import Affinity
-from msa_server.gateway.attempts import RETRIED, Attempts, Refresh
+from msa_server.gateway.attempts import RETRIED, Attempts, Pins, Refresh
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.cluster import Cluster
@@ -47,14 +47,17 @@ class Dispatcher:
         replies = await all_of(self._peers.node(member.address).evict(request) for member in members)
         return any(reply.found for reply in replies)
 
+    async def forget_banks(self, member: Member, uuids: Iterable[str]) -> None:
+        async with member.waits.waiting():
+            await self._peers.node(member.address).evict(node.EvictRequest(banks=uuids))
+
     async def warm(self, member: Member, prompt: node.Prompt) -> None:
         await self._on_prefill(
             member, prompt.memory.bank, lambda prefill: prefill.warm(node.WarmRequest(prompt=prompt))
         )
 
-    async def exports(self, bank: node.Bank, numbers: list[int]) -> Exported:
+    async def exports(self, bank: node.Bank, numbers: list[int], sources: list[str]) -> Exported:
         async with self._cluster.memory_work.waiting():
-            sources = [member.address for member in self._cluster.healthy("memory")]
             return await gather_exports(self._peers, bank, numbers, sources)
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
@@ -86,9 +89,15 @@ class Dispatcher:
         return await self._retried("reranking", lambda prefill: prefill.rerank(request))
 
     @contextlib.asynccontextmanager
-    async def generate(self, start: node.Start, refresh: Refresh | None = None) -> AsyncIterator[Generation]:
-        """A generation whose prompt is prefilled. Leaving the block ends it and its forks on every node."""
-        family = Family(self._open, partial(self._attempts, refresh), self._settings.stream_tokens, self._pacer)
+    async def generate(
+        self, start: node.Start, refresh: Refresh | None = None, pins: Pins | None = None
+    ) -> AsyncIterator[Generation]:
+        """A generation whose prompt is prefilled. Leaving the block ends it and its forks on every node.
+
+        The rounds of one request are given the same `pins`.
+        """
+        attempts = partial(self._attempts, refresh, {} if pins is None else pins)
+        family = Family(self._open, attempts, self._settings.stream_tokens, self._pacer)
         try:
             generation = Generation(start, family)
             await generation.prefill()
@@ -109,10 +118,14 @@ class Dispatcher:
             stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, start))
             return stream, (await stream.next()).prefilled
 
-        return await self._on_prefill(prefill, start.prompt.memory.bank, begin)
+        begun = await self._on_prefill(prefill, start.prompt.memory.bank, begin)
+        attempts.pin(decode, prefill)
+        return begun
 
-    def _attempts(self, refresh: Refresh | None = None, near: Member | None = None) -> Attempts:
-        return Attempts(self._cluster, self.affinity, self._settings, refresh, near)
+    def _attempts(
+        self, refresh: Refresh | None = None, pins: Pins | None = None, near: Member | None = None
+    ) -> Attempts:
+        return Attempts(self._cluster, self.affinity, self._settings, refresh, {} if pins is None else pins, near)
 
     async def _retried(
         self,

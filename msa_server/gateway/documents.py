@@ -1,7 +1,8 @@
 """The public document calls."""
 
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -13,8 +14,9 @@ from msa_server import limits
 from msa_server.gateway.admission import Admission
 from msa_server.gateway.answering.view import citation_of
 from msa_server.gateway.bank_calls import BankCalls
-from msa_server.gateway.catalog import banks, reading, writing
+from msa_server.gateway.catalog import banks, listing, reading, writing
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.listing import Detail, Listing
 from msa_server.services import DEFAULT_BANK
 
 
@@ -28,16 +30,15 @@ class Documents(BankCalls):
                 await self._indexer.wait(bank, outcome.version)
         return outcome
 
-    async def preload(
-        self, requests: AsyncIterator[api.PutDocumentsRequest], source: str, gone: Callable[[str], bool]
-    ) -> api.PutDocumentsResponse:
-        """Makes the bank follow a --corpus: puts its documents, and deletes the `gone` ones that it had before."""
+    async def put_corpus(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
+        """As `put_documents`, for a --corpus."""
         bank, _, outcome = await self._store(requests, preloaded=True)
-        catalog = self.context.catalog
-        if ids := list(filter(gone, await catalog.read(reading.preloaded_ids, bank, source))):
-            bank, outcome.version = await catalog.write(writing.delete, bank, ids)
         await self._indexer.wait(bank, outcome.version)
         return outcome
+
+    async def corpus_sources(self, name: str) -> set[str]:
+        bank = await self.context.catalog.read(banks.find, name)
+        return await self.context.catalog.read(reading.corpus_sources, bank) if bank else set()
 
     async def get_document(self, request: api.GetDocumentRequest) -> api.GetDocumentResponse:
         bank = await self.context.bank(request.bank)
@@ -47,14 +48,13 @@ class Documents(BankCalls):
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
         bank, after = await self.context.bank(request.bank), request.after
         left = limits.require_between("limit", request.limit, 0, limits.BATCH) or sys.maxsize
-        source = request.source if request.HasField("source") else None
-        # Passages are as large as their documents, so their pages are cut by the documents' size.
-        bare, ids_only = request.ids_only or request.passages, request.ids_only and not request.passages
-        while left and (rows := await self.context.catalog.read(_page, bank, after, source, ids_only)):
+        wanted = await self._listing_of(bank, request)
+        only_ids = replace(wanted, detail=Detail.IDS)
+        while left and (rows := await self.context.catalog.read(_page, bank, after, wanted)):
             sent, later = rows[:left], rows[left:]
             after, left = sent[-1].version, left - len(sent)
-            more = bool(later) or await self.context.catalog.read(reading.any_after, bank, after, source)
-            documents = (api.Document(id=row.id) if bare else reading.document_of(row) for row in sent)
+            more = later or await self.context.catalog.read(listing.page, bank, after, only_ids, 1)
+            documents = map((only_ids if request.passages else wanted).message_of, sent)
             page = api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
             if request.passages:
                 passages = await self.context.catalog.read(reading.passages_of, bank, [row.id for row in sent])
@@ -65,8 +65,22 @@ class Documents(BankCalls):
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)
         with self._writes.admitting():
             bank, ids = await self.context.bank(request.bank), list(dict.fromkeys(request.ids))
-            await self._indexer.wait(*await self.context.catalog.write(writing.delete, bank, ids))
+            bank, version = await self.context.catalog.write(writing.delete, bank, ids)
+            self._indexer.rounds.wake()
+            if not request.background:
+                await self._indexer.wait(bank, version)
         return api.DeleteDocumentsResponse(deleted=len(ids))
+
+    async def _listing_of(self, bank: Bank, request: api.ListDocumentsRequest) -> Listing:
+        limits.require_between("the number of files", len(request.files), 0, limits.LISTED_FILES)
+        detail = Detail.IDS if request.ids_only else Detail.ORIGINS if request.origins else Detail.WHOLE
+        return Listing(
+            # Passages are as large as their documents, so their pages are cut by the documents' size.
+            detail=Detail.WHOLE if request.passages else detail,
+            source=request.source if request.HasField("source") else None,
+            files=list(request.files),
+            allowed=await self.context.filters.allowed(bank, request.filter),
+        )
 
     async def _store(
         self, requests: AsyncIterator[api.PutDocumentsRequest], preloaded: bool
@@ -81,7 +95,7 @@ class Documents(BankCalls):
                 limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
                 for document in request.documents:
                     limits.require_document(document)
-                part, texts = await catalog.read(writing.preview, bank, request.documents, preloaded)
+                part, texts = await catalog.read(writing.preview, bank, request.documents)
                 if not first.dry_run:
                     drafter = self.context.drafter()
                     await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self.context.questions)
@@ -100,6 +114,6 @@ class Documents(BankCalls):
         return await self.context.catalog.read(banks.find, name) or self.context.empty_bank(name)
 
 
-def _page(db: Connection, bank: Bank, after: int, source: str | None, ids_only: bool) -> list[Row[Any]]:
+def _page(db: Connection, bank: Bank, after: int, wanted: Listing) -> list[Row[Any]]:
     """A listing whose bank has gone must fail, and not just end."""
-    return reading.page(db, banks.again(db, bank), after, source, ids_only) if bank.uuid else []
+    return listing.page(db, banks.again(db, bank), after, wanted) if bank.uuid else []

@@ -21,6 +21,7 @@ from msa_server.gateway.answering.retrieval import retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, search_hit_of
 from msa_server.gateway.context import Context
+from msa_server.messages import UNANSWERED
 
 _DEFAULT_CONCURRENCY = 16
 _DEFAULT_HITS = 16
@@ -37,7 +38,7 @@ class Inference:
         with self.requests.admitting():
             question = Question.from_proto(request)
             run = Run(self.context, request, await Modes.of(self.context, request))
-            view = await View.open(self.context, request.bank, request.routing, request.filter)
+            view = await View.open(self.context, request.bank, request.routing, request.filter, request.cache_salt)
             run.refresh = view.refresh
             loop = (NativeLoop if view.native else AdaptedLoop)(view, run, question)
             with view.pinned():
@@ -74,6 +75,8 @@ class Inference:
                     case "answer":
                         answer.text = "".join(texts)
                         answer.reasoning = "".join(thoughts)
+                        if run.modes.rules.grammar:
+                            answer.refusal = UNANSWERED.get(event.answer.finish_reason, "")
                         answer.missing_shards.extend(sorted(view.missing_shards))
                         for notice in view.partial_notices():
                             answer.notices.append(notice)
@@ -108,7 +111,7 @@ class Inference:
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
         with self.requests.admitting(), self.context.questions.urgent():
-            view = await View.open(self.context, request.bank, request.routing, request.filter)
+            view = await View.open(self.context, request.bank, request.routing, request.filter, request.cache_salt)
             with view.pinned():
                 found, response = await retrieve(view, question, count), api.SearchResponse()
                 passages = await view.passages([hit.number for hit in found.hits])

@@ -13,7 +13,9 @@ class Member:
     # The last that it reported, with our own verdict in `healthy` and `problem`.
     status: api.NodeStatus = field(default_factory=api.NodeStatus)
     mismatched: bool = False
-    cache_epoch: int = 0
+    # As in an InfoResponse, and in the next InfoRequest.
+    epoch: int = 0
+    caught_up_epoch: int = 0
     # Digests, by name.
     adapters: dict[str, str] = field(default_factory=dict)
     # This gateway's calls in flight.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ from typing import Any
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.runtime.tasks import running
@@ -38,9 +40,13 @@ from msa_server.gateway.upkeep.indexer import BankState, Indexer
 from msa_server.gateway.upkeep.keeper import Keeper
 from msa_server.gateway.upkeep.presence import Presence
 from msa_server.gateway.upkeep.warmer import Warmer
+from msa_server.services import DEFAULT_BANK
 
-# They take turns at the catalog, so more would only wait.
+log = logging.getLogger(__name__)
+
+# The catalog serialises writes, so a longer queue only adds latency.
 _MAX_WRITES = 128
+_LAST_PURGE_SECONDS = 60
 
 
 class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCalls, KeyCalls):
@@ -51,6 +57,9 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
         self.address = "embedded"
         # Set while start-up work is left: a --corpus to load, or banks to reindex.
         self.starting = False
+        # The bank that a chat answers from if it names none, and whether a --corpus fills it.
+        self.default_bank = DEFAULT_BANK
+        self.has_corpus = False
         self.draining = False
         # Set where they have no ports of their own for metrics.
         self.owns_nodes = False
@@ -60,7 +69,7 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
         self.context = context
         self._indexer = Indexer(context)
         self._keeper = Keeper(context, self._indexer)
-        self.warmer = Warmer(context, settings.system_prompts)
+        self.warmer = Warmer(context, self.keyring, settings.system_prompts)
         self._adding_shard = asyncio.Lock()
 
     @property
@@ -74,6 +83,19 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
     def bank_states(self) -> list[BankState]:
         return self._indexer.active()
 
+    async def await_shards(self, name: str | None = None) -> None:
+        """Until the shards hold what requests will read of that bank, or of all. Status tells of one that is stuck."""
+        for bank in await self.context.catalog.read(banks.every):
+            if bank.stage == Stage.SERVING and self.context.serves(bank) and name in (None, bank.name):
+                with contextlib.suppress(MsaError):
+                    await self._indexer.wait(bank, bank.visible_version)
+
+    async def purge_before_stopping(self) -> None:
+        try:
+            await asyncio.wait_for(self._keeper.purge_all(), _LAST_PURGE_SECONDS)
+        except (MsaError, TimeoutError):
+            log.warning("not all that was deleted has been erased; `msa compact` or the next start does that")
+
     async def status(self, request: api.StatusRequest) -> api.StatusResponse:
         await self.cluster.probe()
         ready = self.ready  # Before the banks are read, so that `ready` never comes with a stale bank.
@@ -85,6 +107,7 @@ class Gateway(Inference, Documents, Snapshots, RouterCalls, ShardCalls, CacheCal
                 *(member.status for member in self.cluster.members),
             ],
             shards=self._shard_statuses(),
+            warnings=self.cluster.differences(),
             adapters=sorted(self.cluster.adapters()),
             banks=(await self.list_banks(api.ListBanksRequest())).banks,
         )

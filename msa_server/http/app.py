@@ -20,6 +20,7 @@ from msa_server.gateway.service import Gateway
 from msa_server.gateway.waits import Waits
 from msa_server.http.edge import Edge
 from msa_server.http.failures import Failure, invalid, refusal
+from msa_server.http.openai.memory import Memories
 from msa_server.http.openai.routes import openai_routes
 from msa_server.http.rest import bank_routes, document_routes, question_routes
 
@@ -34,14 +35,16 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
         # These pages would load scripts from other hosts.
         docs_url=None,
         redoc_url=None,
+        # Clients turn /banks/B/documents/.. into /banks/B/, which mustn't lead on to the bank itself.
+        redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
     app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests)
     guard = gateway.guarded()
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
-    rest = (question_routes(guard), document_routes(guard), bank_routes(guard))
-    for routes in (openai_routes(guard.api, gateway.context), *rest):
+    rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.context.catalog))
+    for routes in (openai_routes(guard, gateway.context, Memories(gateway)), *rest):
         app.include_router(
             routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
         )

@@ -20,7 +20,7 @@ from msa_server.http.failures import TooLarge, failure_of, refusal
 from msa_server.http.origins import require_own_name, require_same_origin
 
 _ROUTE_WORDS = frozenset(
-    ("", "v1", "chat", "completions", "models", "status", "banks", "ask", "search", "documents", "files")
+    ("", "v1", "chat", "completions", "models", "status", "banks", "ask", "search", "document", "documents", "files")
 )
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),

@@ -4,24 +4,27 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Annotated, Any, NotRequired, Required
 
-from fastapi import APIRouter, Form, Query, Response, UploadFile
+from fastapi import APIRouter, Depends, Form, Query, Response, UploadFile
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
+from msa_server.client import sourcing
 from msa_server.client.asynchronous import client_of
 from msa_server.client.options import AskOptions, BankOptions, SearchOptions, fitting
 from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, result_of
-from msa_server.client.uploading import put_corpora
 from msa_server.files.corpus import Reading
 from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
+from msa_server.gateway.catalog.database import Database
 from msa_server.http.events import STREAMED, EventStream, event
-from msa_server.metadata import json_object
+from msa_server.http.parameters import require_bank_is_meant, require_known_parameters
+from msa_server.metadata import json_object, struct_of
 
 _exact = with_config(ConfigDict(extra="forbid"))
+_STRICT = [Depends(require_known_parameters)]
 
 
 @_exact
@@ -66,7 +69,10 @@ class Deleted:
 
 
 def question_routes(guard: Guard) -> APIRouter:
-    routes, client = APIRouter(prefix="/v1/banks/{bank}", tags=["Questions"]), client_of(guard.api)
+    routes, client = (
+        APIRouter(prefix="/v1/banks/{bank}", tags=["Questions"], dependencies=_STRICT),
+        client_of(guard.api),
+    )
 
     @routes.post("/search")
     async def search(bank: str, body: SearchBody) -> SearchResult:
@@ -85,7 +91,10 @@ def question_routes(guard: Guard) -> APIRouter:
 
 
 def document_routes(guard: Guard) -> APIRouter:
-    routes, client = APIRouter(prefix="/v1/banks/{bank}", tags=["Documents"]), client_of(guard.api)
+    routes, client = (
+        APIRouter(prefix="/v1/banks/{bank}", tags=["Documents"], dependencies=_STRICT),
+        client_of(guard.api),
+    )
 
     @routes.post("/documents")
     async def add_documents(bank: str, body: DocumentsBody, wait: bool = True) -> Added:
@@ -101,6 +110,7 @@ def document_routes(guard: Guard) -> APIRouter:
         id_column: Annotated[str, Form()] = Reading.id,
         title_column: Annotated[str, Form()] = Reading.title,
         metadata_column: Annotated[list[str] | None, Form()] = None,
+        replace: Annotated[bool, Query(description="Replace documents whose ids another source holds.")] = False,
         wait: bool = True,
     ) -> Added:
         """Reads files as `msa add` does, with their names as ids. What can't be read is listed, and the rest added."""
@@ -114,24 +124,35 @@ def document_routes(guard: Guard) -> APIRouter:
             json_object(metadata, "'metadata'"),
         )
         upload = Upload([(part.filename or "", part.file) for part in file], reading)
-        return await put_corpora(guard.api, api.PutDocumentsRequest(bank=bank, background=not wait), [upload])
+        head = api.PutDocumentsRequest(bank=bank, background=not wait)
+        return (await sourcing.add(guard.api, head, [upload], replace)).added([upload])
 
     @routes.get("/documents")
     async def list_documents(
-        bank: str, limit: Annotated[int, Query(ge=1, le=1000)] = 100, after: int = 0, ids_only: bool = False
+        bank: str,
+        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        after: int = 0,
+        ids_only: bool = False,
+        filter: Annotated[str, Query(description="A JSON object, as in a search.")] = "{}",
     ) -> Page:
         """In the order they were written. A page of long documents may hold fewer than `limit`."""
+        matching = struct_of(json_object(filter, "'filter'"))
         with fitting("`after`"):
-            request = api.ListDocumentsRequest(bank=bank, limit=limit, after=after, ids_only=ids_only)
+            request = api.ListDocumentsRequest(bank=bank, limit=limit, after=after, ids_only=ids_only, filter=matching)
         async with aclosing(guard.api.list_documents(request)) as pages:
             page = await anext(pages, api.ListDocumentsResponse(last=True))
         return Page([result_of(Document, document) for document in page.documents], None if page.last else page.cursor)
 
-    @routes.get("/documents/{id:path}")
+    @routes.get("/documents/{id:text}")
     async def get_document(bank: str, id: str) -> Document:
         return await client.get(id, bank=bank)
 
-    @routes.delete("/documents/{id:path}")
+    @routes.get("/document")
+    async def find_document(bank: str, id: str) -> Document:
+        """For any id, even one such as `..` that clients won't leave in a path."""
+        return await client.get(id, bank=bank)
+
+    @routes.delete("/documents/{id:text}")
     async def delete_document(bank: str, id: str) -> Deleted:
         """Returns once no question can find it."""
         return Deleted(await client.delete(id, bank=bank))
@@ -144,8 +165,8 @@ def document_routes(guard: Guard) -> APIRouter:
     return routes
 
 
-def bank_routes(guard: Guard) -> APIRouter:
-    routes, client = APIRouter(prefix="/v1", tags=["Banks"]), client_of(guard.api)
+def bank_routes(guard: Guard, catalog: Database) -> APIRouter:
+    routes, client = APIRouter(prefix="/v1", tags=["Banks"], dependencies=_STRICT), client_of(guard.api)
 
     @routes.get("/banks")
     async def list_banks() -> Banks:
@@ -164,8 +185,11 @@ def bank_routes(guard: Guard) -> APIRouter:
         raise NotFound(f"there is no bank {quoted(bank)}")
 
     @routes.delete("/banks/{bank}", status_code=204)
-    async def delete_bank(bank: str) -> None:
-        """With all its documents."""
+    async def delete_bank(bank: str, force: bool = False) -> None:
+        """With all its documents. It takes `force` only if a document's id, such as `..`, resolves to this path."""
+        guard.require(api.SCOPE_ADMIN, bank)
+        if not force:
+            await require_bank_is_meant(catalog, bank)
         await client.delete_bank(bank)
 
     @routes.get("/status")

@@ -1,19 +1,12 @@
-"""What is used when the user names no model or no data folder."""
+"""What is used when the user names no model."""
 
-import hashlib
 import json
-import re
 import subprocess
 import sys
 from importlib import metadata
-from pathlib import Path
 
-from msa_core.checkpoint import Checkpoint
-from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Unsupported
-from msa_core.proto import api
 from msa_core.runtime.cards import warn_of_idle_card
-from msa_core.runtime.folders import cache_folder
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -21,16 +14,6 @@ CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 def default_model(device: str) -> str:
     return CUDA_MODEL if device.startswith("cuda") or (device == "auto" and _has_cuda()) else CPU_MODEL
-
-
-def default_data(checkpoint: Checkpoint, corpus: Path | None, dtype: str, settings: api.BankSettings) -> Path:
-    """One folder per corpus and model. With a corpus it is only a cache, so other settings get another one too."""
-    variant = f"{dtype} {settings.SerializeToString().hex()}" if corpus else ""
-    fingerprint = Fingerprint.of(checkpoint)
-    source = corpus.expanduser().resolve() if corpus else Path("default")
-    key = ascii((str(source), fingerprint.weights, fingerprint.config, fingerprint.tokenizer, variant))
-    label = re.sub(r"[^A-Za-z0-9._-]+", "_", source.name)[:40]
-    return cache_folder() / "banks" / f"{label}-{hashlib.sha256(key.encode()).hexdigest()[:12]}"
 
 
 def _has_cuda() -> bool:

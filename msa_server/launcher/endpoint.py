@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_server.launcher.shutdown import Shutdown
 
@@ -15,3 +16,7 @@ class Endpoint:
     probes: socket.socket | None
     shutdown: Shutdown
     on_ready: Callable[[str], None]
+
+    def peers(self) -> Peers:
+        """Other nodes want the same proof from this one that it wants from them."""
+        return Peers(self.server.tls, self.server.secret)

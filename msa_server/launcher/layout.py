@@ -1,7 +1,8 @@
 """How many nodes a local cluster has, and where each keeps its data."""
 
+import secrets
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ class Layout:
     # Ranks of each node of that role.
     prefill_tp: int = 1
     decode_tp: int = 1
+    # The nodes answer only callers that bear it.
+    secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.folders import close_to_others
 from msa_core.settings import NodeSettings
 from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
-from msa_server.launcher.layout import Layout
+from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.processes import node_processes
 
 
@@ -18,8 +19,9 @@ from msa_server.launcher.processes import node_processes
 async def local_cluster(
     checkpoint: Checkpoint, data: Path, gateway_settings: GatewaySettings, settings: NodeSettings, layout: Layout
 ) -> AsyncIterator[Gateway]:
+    _close_to_others(data)
     shards = await shards_to_start(gateway_settings)
-    async with contextlib.aclosing(Peers()) as peers:
+    async with contextlib.aclosing(Peers(secret=layout.secret)) as peers:
         if layout.embedded:
             from msa_server.launcher.embedded import embedded_nodes  # Only now is torch needed here.
 
@@ -33,3 +35,12 @@ async def local_cluster(
             gateway.start_shard, gateway.owns_nodes = nodes.start_shard, True
             gateway.nodes_failure = nodes.failure or gateway.nodes_failure
             yield gateway
+            await gateway.purge_before_stopping()
+
+
+def _close_to_others(data: Path) -> None:
+    """The folder itself stays as it is if the user keeps other things there."""
+    memory = data / "memory"
+    close_to_others(memory, *memory.glob("replica-*"), *memory.glob("replica-*/shard-*"))
+    if all(path == memory or path.name.startswith(catalog_file(data).name) for path in data.glob("*")):
+        close_to_others(data)

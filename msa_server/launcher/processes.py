@@ -91,7 +91,7 @@ async def node_processes(
             f"--grpc-port={port}",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=_BRIEF_SPINNING | inherited | node.variables(),
+            env=_BRIEF_SPINNING | inherited | node.variables() | {"MSA_NODE_SECRET": layout.secret},
             # Ctrl-C is for the launcher, which then ends them. In a session of their own, Linux would ignore niceness.
             process_group=0,
         )

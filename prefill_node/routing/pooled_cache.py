@@ -35,6 +35,10 @@ class PooledCache:
         while self._size > self._capacity:
             self._size -= self._entries.popitem(last=False)[1].nbytes
 
+    def forget_banks(self, uuids: Collection[str]) -> None:
+        for key in [key for key in self._entries if key[0] in uuids]:
+            self._size -= self._entries.pop(key).nbytes
+
     def reset(self) -> None:
         self._entries.clear()
         self._size = 0

@@ -5,21 +5,30 @@ import contextlib
 import logging
 import time
 import zlib
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from msa_core.errors import InvalidArgument, Unavailable, Unsupported, describe
 from msa_core.kv.keys import digest
 
 log = logging.getLogger(__name__)
 
-# A value is a CRC-32, of its name and its content, and then that content.
-_NAMESPACE = b"msa:kv:2:"
+# A name goes on with MODEL:BANK:DIGEST. A value is a CRC-32, of its name and its content, and then that content.
+_NAMESPACE = b"msa:kv:3:"
 EXPIRY_SECONDS = 3600
 # A prompt waits this long for an answer, and after a failure the server is left alone for a while.
 _TIMEOUT_SECONDS = 0.5
 RETRY_SECONDS = 5.0
+_DELETION_SECONDS = 2.0
+_NAMES_PER_SCAN = 1000
 _READ_BYTES = 8 << 20
 _QUEUE_BYTES = 256 << 20
+
+
+class Name(NamedTuple):
+    # The UUID of the bank that its value goes with, or nothing.
+    bank: str
+    digest: bytes
 
 
 class SharedStore:
@@ -41,7 +50,7 @@ class SharedStore:
         self._queue: asyncio.Queue[tuple[bytes, bytes]] = asyncio.Queue()
         self._queued_bytes = 0
 
-    async def get(self, keys: Sequence[bytes], size: int) -> list[memoryview]:
+    async def get(self, keys: Sequence[Name], size: int) -> list[memoryview]:
         """The values of `size` bytes, up to the first key that has none."""
         found: list[memoryview] = []
         # The first read is small, since most prompts miss.
@@ -63,7 +72,7 @@ class SharedStore:
     def has_room(self) -> bool:
         return time.monotonic() >= self._down_until and self._queued_bytes < _QUEUE_BYTES
 
-    def put(self, key: bytes, content: bytes) -> None:
+    def put(self, key: Name, content: bytes) -> None:
         """It is written later."""
         self._queued_bytes += len(content)
         self._queue.put_nowait((self._name(key), content))
@@ -77,25 +86,47 @@ class SharedStore:
                         await self._server.set(name, _checksum(name, content) + content, ex=EXPIRY_SECONDS)
                 self._queued_bytes -= len(content)
 
-    async def forget(self, keys: Iterable[bytes] | None) -> None:
-        """With None, all of this model's. Unlike the others it raises, since somebody asked for it."""
-        unwanted = None if keys is None else set(map(self._name, keys))
+    async def forget(self, keys: Iterable[Name] | None) -> None:
+        """With None, all of this model's."""
+        if keys is None:
+            await self._forget_where(lambda name: name.startswith(self._prefix))
+        elif names := set(map(self._name, keys)):
+            self._unqueue(names.__contains__)
+            async with self._insisting():
+                await self._server.unlink(*names)
+
+    async def forget_banks(self, uuids: Collection[str]) -> None:
+        """Whichever model wrote them."""
+        banks = {uuid.encode() for uuid in uuids}
+        await self._forget_where(lambda name: name.split(b":")[-2] in banks)
+
+    async def _forget_where(self, unwanted: Callable[[bytes], bool]) -> None:
+        self._unqueue(unwanted)
+        cursor = None
+        while cursor != 0:
+            async with self._insisting():
+                cursor, names = await self._server.scan(cursor or 0, _NAMESPACE + b"*", _NAMES_PER_SCAN)
+                if found := [name for name in names if isinstance(name, bytes) and unwanted(name)]:
+                    await self._server.unlink(*found)
+
+    def _unqueue(self, unwanted: Callable[[bytes], bool]) -> None:
         for name, content in [self._queue.get_nowait() for _ in range(self._queue.qsize())]:
-            if unwanted is None or name in unwanted:
+            if unwanted(name):
                 self._queued_bytes -= len(content)
             else:
                 self._queue.put_nowait((name, content))
+
+    def _name(self, key: Name) -> bytes:
+        return self._prefix + f"{key.bank}:{key.digest.hex()}".encode()
+
+    @contextlib.asynccontextmanager
+    async def _insisting(self) -> AsyncIterator[None]:
+        """For a deletion, whose failure is an error and not a miss."""
         try:
-            async with asyncio.timeout(60 * _TIMEOUT_SECONDS):
-                if unwanted is None:
-                    unwanted = {name async for name in self._server.scan_iter(self._prefix + b"*", 1000)}
-                if unwanted:
-                    await self._server.unlink(*unwanted)
+            async with asyncio.timeout(_DELETION_SECONDS):
+                yield
         except self._failures as error:
             raise Unavailable(f"can't clear the shared cache: {describe(error)}") from None
-
-    def _name(self, key: bytes) -> bytes:
-        return self._prefix + key.hex().encode()
 
     @contextlib.asynccontextmanager
     async def _tolerating(self) -> AsyncIterator[None]:

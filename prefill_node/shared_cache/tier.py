@@ -21,7 +21,7 @@ from msa_core.kv.cache import slots_of
 from msa_core.kv.keys import digest
 from msa_core.transport.staging import Download
 from msa_core.transport.tensors import raw_of
-from prefill_node.shared_cache.store import SharedStore
+from prefill_node.shared_cache.store import Name, SharedStore
 
 # Prompts that may wait to be written, and blocks that are copied at once.
 _OFFERS_KEPT = 256
@@ -145,5 +145,6 @@ def _values(download: Download, key: BlockKey) -> list[bytes]:
     return [b"".join(raw_of(tensor).data for tensor in block) for block in zip(*parts, strict=True)]
 
 
-def _name(key: Hashable) -> bytes:
-    return digest(repr(key).encode())
+def _name(key: Hashable) -> Name:
+    assert isinstance(key, BlockKey)
+    return Name(key.bank, digest(repr(key).encode()))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import json
 import shutil
 
 import pytest
@@ -37,12 +36,6 @@ def differences(db):
     return compare_metadata(MigrationContext.configure(db), schema.metadata)
 
 
-async def assert_holds(client, folder):
-    expected, found = json.loads((folder / "expected.json").read_text()), await stored.contents(client)
-    assert found["documents"] == expected["documents"]
-    assert found["hits"] == [[id, number, pytest.approx(score, abs=1e-3)] for id, number, score in expected["hits"]]
-
-
 async def test_the_migrations_give_todays_schema(tmp_path, catalog):
     with contextlib.closing(Database(catalog or tmp_path / "catalog")) as database:
         assert await database.read(differences) == []
@@ -52,11 +45,11 @@ async def test_the_migrations_give_todays_schema(tmp_path, catalog):
 async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, tmp_path, encoded):
     data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
     async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
-        await assert_holds(cluster.api, data)
+        await stored.assert_holds(cluster.api, data)
         assert await cluster.gateway.context.catalog.read(differences) == []
         await compact(cluster.api)
         await cluster.api.drain_shard(api.DrainShardRequest(shard=0))
-        await assert_holds(cluster.api, data)
+        await stored.assert_holds(cluster.api, data)
         status, documents = await bank_status(cluster.api), await listed(cluster.api)
         assert (status.documents, status.passages) == (len(documents), len(await scores(cluster.api)))
         await put(cluster.api, {"3": (documents["3"], {"new": True})})
@@ -70,7 +63,7 @@ async def test_a_bank_adapted_on_a_native_checkpoint_answers_is_encoded_alike_an
     async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
         await put(cluster.api, {"new": tiny.CORPUS[0]})
         await delete(cluster.api, "new")
-        await assert_holds(cluster.api, data)
+        await stored.assert_holds(cluster.api, data)
         answer = await ask(cluster.api, stored.QUESTION, stopping={"max_tokens": 4}, decoding={"thinking_budget": 1})
         assert "Based on the text above" in answer.transcript and "msa reindex" in answer.notices[0]
 
@@ -84,7 +77,7 @@ async def test_a_bank_adapted_on_a_native_checkpoint_answers_is_encoded_alike_an
 async def test_a_snapshot_in_any_format_is_restored(name, tmp_path, catalog, encoded):
     async with start_cluster(tmp_path, stored.checkpoint(name, tmp_path), catalog=catalog) as cluster:
         await restore(cluster.api, (stored.ROOT / name / "bank.snapshot").read_bytes())
-        await assert_holds(cluster.api, stored.ROOT / name)
+        await stored.assert_holds(cluster.api, stored.ROOT / name)
         assert {hit.id for hit in await search(cluster.api, "q", filter={"n": 3})} == {"3"} and not encoded
 
 

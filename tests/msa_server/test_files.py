@@ -82,11 +82,7 @@ def test_an_accent_far_into_a_file_decides_its_encoding(tmp_path):
 
 def test_rows_without_ids_are_numbered_and_columns_can_be_named(tmp_path):
     documents, _ = read(tmp_path / "c.json", '["a", "", {"text": "b\u2028c", "id": 7}]')
-    assert [(d.id, d.text, d.derived_id) for d in documents] == [
-        ("0", "a", True),
-        ("1", "", True),
-        ("7", "b\u2028c", False),
-    ]
+    assert [(d.id, d.text) for d in documents] == [("0", "a"), ("1", ""), ("7", "b\u2028c")]
     [document], _ = read(tmp_path / "export.dat", "key|body\n9|words\n", id="Key", text="body", kind=".csv")
     assert (document.id, document.text) == ("9", "words")
 

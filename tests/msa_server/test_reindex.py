@@ -6,7 +6,7 @@ import pytest
 from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
 from msa_core.runtime.tasks import running
-from msa_server.gateway.catalog import banks, reading
+from msa_server.gateway.catalog import banks, listing
 from msa_server.gateway.upkeep import keeper
 from tests.support import tiny
 from tests.support.cluster import (
@@ -39,7 +39,7 @@ async def test_it_fits_another_router_and_leaves_nothing_of_the_old_bank(tmp_pat
 
 
 async def test_each_acknowledged_write_stays_visible_across_the_switch(tmp_path, catalog, monkeypatch):
-    monkeypatch.setattr(reading, "_PAGE_DOCUMENTS", 7)
+    monkeypatch.setattr(listing, "_PAGE_DOCUMENTS", 7)
     async with start_cluster(tmp_path, catalog=catalog, shards=2, corpus=tiny.CORPUS) as cluster:
         client, expected, turns = cluster.api, dict(enumerate(tiny.CORPUS)), count()
         expected, old = {str(id): text for id, text in expected.items()}, await bank_status(client)

@@ -194,6 +194,7 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             "post /v1/banks/{bank}/files": ("write", {"files": {"file": ("b.txt", b"b")}}),
             "post /v1/banks/{bank}/documents": ("write", {"json": {"documents": []}}),
             "get /v1/banks/{bank}/documents": ("read", {}),
+            "get /v1/banks/{bank}/document": ("read", {"params": {"id": "a"}}),
             "delete /v1/banks/{bank}/documents": ("write", {"params": {"id": "a"}}),
             "get /v1/banks/{bank}/documents/{id}": ("read", {}),
             "delete /v1/banks/{bank}/documents/{id}": ("write", {}),

@@ -12,6 +12,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.runtime.tasks import running
 from msa_core.settings import NodeSettings
 from msa_server.gateway.catalog import banks, moving, topology
+from msa_server.gateway.upkeep import indexer
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
 from tests.support.cluster import ask, behind_port, eventually, hold, listed, put, scores, start_cluster
@@ -84,7 +85,7 @@ async def test_a_round_that_began_before_a_drains_end_does_not_fill_the_shard_ag
             return not bank.shards[1].chunks and bank.horizon == bank.version
 
         await eventually(emptied)
-        began, gate = hold(monkeypatch, cluster.gateway._indexer._feeder, "replicas")
+        began, gate = hold(monkeypatch, indexer, "replicas_of")
         writing = asyncio.create_task(put(cluster.api, {"new": "text"}))
         await asyncio.wait([draining], timeout=1)
         gate.set()

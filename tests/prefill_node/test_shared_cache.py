@@ -9,7 +9,7 @@ import torch
 from msa_core.proto import api, node
 from prefill_node.shared_cache import store as shared_cache
 from tests.support import tiny
-from tests.support.cluster import ask, eventually, start_cluster, stats
+from tests.support.cluster import ask, bank_status, compact, delete, eventually, generate, put, start_cluster, stats
 from tests.support.redis_server import PROGRAM, RedisServer
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import greedy
@@ -101,3 +101,36 @@ async def test_evicting_a_session_or_resetting_clears_it_and_leaves_strangers_ke
         assert server.client.dbsize() == 7
         await cluster.api.reset_cache(api.ResetCacheRequest())
         assert server.client.keys() == [b"somebody-else"]
+
+
+@pytest.mark.parametrize("deleted", ["bank", "document"])
+async def test_what_is_deleted_leaves_every_tier_and_other_banks_stay(deleted, server, tmp_path):
+    async def held():
+        names = await cluster.prefill[0].shared.store._server.keys()
+        pools = [node.engine.core.scheduler.pool for node in (*cluster.prefill, *cluster.decode)]
+        return [{name.decode().split(":")[-2] for name in names}, *({key.bank for key in p._by_key} for p in pools)]
+
+    async with starting(tmp_path, server, corpus=tiny.CORPUS) as cluster:
+        await put(cluster.api, tiny.CORPUS, "doomed")
+        for bank in ("default", "doomed"):
+            await ask(cluster.api, CASE["question"], bank=bank)
+        await written(cluster)
+        assert [len(banks) for banks in await held()] == [2, 2, 2]
+        if deleted == "bank":
+            await cluster.api.delete_bank(api.DeleteBankRequest(name="doomed"))
+        else:
+            await delete(cluster.api, "3", bank="doomed")
+            await compact(cluster.api, "doomed")
+        assert await held() == [{(await bank_status(cluster.api)).uuid}] * 3
+
+
+async def test_it_shares_nothing_between_salts(server, tmp_path):
+    async def cached(salt):
+        async with starting(tmp_path, server) as cluster:
+            completion = await generate(
+                cluster.api, token_ids={"ids": [5] * 40}, stopping={"max_tokens": 1}, cache_salt=salt
+            )
+            await written(cluster)
+            return completion.usage.cached_tokens
+
+    assert [await cached(salt) for salt in "aba"] == [0, 0, 32]

@@ -36,6 +36,9 @@ class Cluster:
     decode: list
     # Opens one more gateway on the same catalog and nodes.
     another_gateway: Callable
+    # These return the new node's address, which no gateway knows yet.
+    start_replica: Callable
+    start_decode: Callable
 
     @property
     def blocks_in_use(self):
@@ -102,6 +105,10 @@ async def start_cluster(
         async def start_shard(shard):
             return [await start_replica(replica, shard) for replica in range(replicas)]
 
+        async def start_decode(**changes):
+            other = await ports.enter_async_context(hosting(replace(settings, **changes), peers))
+            return await start("Decode", await other.decode(await other.load(checkpoint)))
+
         def another_gateway():
             return open_gateway(checkpoint, gateway_settings, peers, addresses)
 
@@ -121,7 +128,7 @@ async def start_cluster(
             client = await stack.enter_async_context(connect(address, attempts=1))
         if corpus:
             await put(client, corpus)
-        yield Cluster(client, gateway, address, *nodes.values(), another_gateway)
+        yield Cluster(client, gateway, address, *nodes.values(), another_gateway, start_replica, start_decode)
 
 
 async def put(client, texts, bank="", background=False, **settings):
@@ -171,10 +178,10 @@ def hold(monkeypatch, service, name):
     """Makes a node's unary call wait. Returns an event that is set when one arrives, and the gate."""
     began, gate, call = asyncio.Event(), asyncio.Event(), getattr(service, name)
 
-    async def held(request):
+    async def held(*arguments):
         began.set()
         await gate.wait()
-        return await call(request)
+        return await call(*arguments)
 
     monkeypatch.setattr(service, name, held)
     return began, gate

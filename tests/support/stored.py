@@ -6,6 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from msa_core.proto import api
 from tests.support import tiny
 from tests.support.cluster import compact, delete, listed, put, search, snapshot, start_cluster
@@ -33,6 +35,12 @@ async def contents(client):
         "documents": [*map(list, (await listed(client)).items())],
         "hits": [[h.id, h.number, h.score] for h in hits],
     }
+
+
+async def assert_holds(client, folder):
+    expected, found = json.loads((folder / "expected.json").read_text()), await contents(client)
+    assert found["documents"] == expected["documents"]
+    assert found["hits"] == [[id, number, pytest.approx(score, abs=1e-3)] for id, number, score in expected["hits"]]
 
 
 async def store(folder, model):

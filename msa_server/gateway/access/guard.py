@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, cast
 
 from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
 
 from msa_core.errors import InvalidArgument, PermissionDenied, quoted
 from msa_core.kv.keys import digest
@@ -57,6 +58,7 @@ class Guard:
         scope, banks_of = _RULES[method.name]
 
         def admit(key: api.Key | None, request: Any) -> Any:
+            _salt_caches(self._keyring, request)
             if key is None:
                 return request
             for name in banks_of(request):
@@ -71,8 +73,9 @@ class Guard:
         async def admit_stream(key: api.Key | None, requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
             if (first := await anext(requests, None)) is None:
                 raise InvalidArgument(f"{method.name} needs at least one message")
-            yield admit(key, first)  # Only the first names a bank.
+            yield admit(key, first)
             async for request in requests:
+                _require_same_call(first, request)
                 yield request
 
         @contextlib.contextmanager
@@ -103,6 +106,27 @@ def _require(key: api.Key, scope: "api.Scope", bank: str) -> None:
         raise PermissionDenied(f"the key {quoted(key.name)} lacks the {what} scope on {where}")
 
 
+def _require_same_call(first: Message, later: Message) -> None:
+    """Only a stream's first message says where it goes and how. A later one may repeat that, and no more."""
+    for field, value in later.ListFields():
+        if field.name in ("documents", "data") or (isinstance(value, Message) and not value.ListFields()):
+            continue
+        said = getattr(first, field.name)
+        if isinstance(first, api.PutDocumentsRequest | api.ImportRouterRequest) and field.name in ("bank", "name"):
+            said = said or DEFAULT_BANK
+        if value != said:
+            raise InvalidArgument(
+                f"a later message of the stream has another `{field.name}` than the first; send it in a call of its own"
+            )
+
+
+def _salt_caches(keyring: Keyring, request: Any) -> None:
+    for each in request.requests if isinstance(request, api.BatchAskRequest) else [request]:
+        if isinstance(each, api.AskRequest | api.GenerateRequest | api.SearchRequest):
+            limits.require_short("cache_salt", each.cache_salt, limits.NAME_CHARACTERS)
+            each.cache_salt = keyring.cache_salt(BEARER.get(), each.cache_salt)
+
+
 def _own_sessions(key: api.Key, request: Any) -> None:
     """Gives each key's sessions names of their own."""
     asks = request.requests if isinstance(request, api.BatchAskRequest) else [request]
@@ -119,5 +143,5 @@ def _redact(key: api.Key | None, response: Any) -> Any:
         del response.banks[:]
         response.banks.extend(readable)
         if isinstance(response, api.StatusResponse) and not allows(key, _ADMIN, EVERY_BANK):
-            del response.nodes[:], response.shards[:]
+            del response.nodes[:], response.shards[:], response.warnings[:]
     return response

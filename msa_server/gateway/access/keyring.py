@@ -46,6 +46,15 @@ class Keyring:
             "the API key isn't valid" if secret else "this server needs an API key, as MSA_API_KEY or a bearer token"
         )
 
+    def cache_salt(self, secret: str, salt: str) -> str:
+        """What keeps a caller's cached prompts apart from other keys', and from those with another `salt`."""
+        return _cache_salt(keys.secret_digest(secret), salt) if self._keys else salt
+
+    def cache_salts(self, bank: str) -> list[str]:
+        """Those of the callers who may read the bank, when they give no salt of their own."""
+        readers = [name for name, key in self._keys.items() if keys.allows(key, api.SCOPE_READ, bank)]
+        return [_cache_salt(name, "") for name in readers] if self._keys else [""]
+
     def charge(self, key: api.Key, requests: int) -> None:
         """A second's worth may come at once. A batch may overdraw, and later calls then wait."""
         if key.rate and requests:
@@ -56,6 +65,10 @@ class Keyring:
                     f"the key {quoted(key.name)} is limited to {key.rate:g} requests a second", (1 - credit) / key.rate
                 )
             self._buckets[key.name] = (credit - requests, now)
+
+
+def _cache_salt(secret_digest: str, salt: str) -> str:
+    return keys.secret_digest(f"{secret_digest}/{salt}")
 
 
 class KeyCalls:

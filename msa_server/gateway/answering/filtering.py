@@ -14,18 +14,14 @@ _KEPT = 64
 class Filters:
     def __init__(self, catalog: Database) -> None:
         self._catalog = catalog
-        self._recent: Recent[tuple[str, int, bytes], bytes] = Recent(_KEPT)
+        self._recent: Recent[tuple[str, int, int, bytes], bytes] = Recent(_KEPT)
 
     async def allowed(self, bank: Bank, filter: Struct) -> bytes | None:
         """A bit per passage number, or None for the empty filter."""
         if not filter.fields:
             return None
-        key = (bank.uuid, bank.version, filter.SerializeToString(deterministic=True))
+        key = (bank.uuid, bank.version, bank.visible_mark, filter.SerializeToString(deterministic=True))
         if (bits := self._recent.get(key)) is None:
             bits = await self._catalog.read(labels.allowed, bank, parse_filter(filter))
         self._recent.put(key, bits)
         return bits
-
-
-def allows(allowed: bytes | None, number: int) -> bool:
-    return allowed is None or (0 <= number < 8 * len(allowed) and bool(allowed[number >> 3] >> (number & 7) & 1))

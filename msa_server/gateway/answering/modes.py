@@ -47,7 +47,10 @@ class Modes:
             rules.grammar = await asyncio.to_thread(grammar_of, asked, native)
         ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else context.eos_token_ids)
         ending = (max_tokens, list(stopping.stop), ends, stopping.ignore_eos)
-        return cls(asked, Sampling.from_proto(request.sampling), *ending, rules, await _adapter(context, asked))
+        sampling = Sampling.from_proto(request.sampling)
+        if asked.choices > 1 and not (asked.beams or sampling.temperature or request.sampling.greedy):
+            sampling = replace(sampling, temperature=1.0)
+        return cls(asked, sampling, *ending, rules, await _adapter(context, asked))
 
     @property
     def plain(self) -> bool:

@@ -10,7 +10,7 @@ from msa_core.proto import api, node
 from msa_core.sampling.params import Stopping
 from msa_server import limits
 from msa_server.gateway.answering.modes import Modes
-from msa_server.gateway.attempts import Refresh
+from msa_server.gateway.attempts import Pins, Refresh
 from msa_server.gateway.context import Context
 from msa_server.gateway.generation import Generation
 from msa_server.gateway.inbox import TokenBatch
@@ -31,6 +31,8 @@ class Run:
         self.context = context
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
+        self._cache_salt = request.cache_salt
+        self._pins: Pins = {}
         self._max_round_tokens = request.stopping.max_round_tokens or modes.max_tokens
         # Generated before this round.
         self._earlier_tokens = 0
@@ -102,10 +104,12 @@ class Run:
             urgency=self.urgency(),
             prompt_logprobs=modes.prompt_logprobs,
         )
-        start.prompt.MergeFrom(node.Prompt(session=self._session, adapter=modes.adapter))
+        start.prompt.MergeFrom(node.Prompt(session=self._session, adapter=modes.adapter, salt=self._cache_salt))
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
-                generation = await stack.enter_async_context(self.context.nodes.generate(start, self.refresh))
+                generation = await stack.enter_async_context(
+                    self.context.nodes.generate(start, self.refresh, self._pins)
+                )
             self._count_round(prompt, generation.prefilled, timings)
             if modes.prompt_logprobs is not None:
                 self.prompt_scores = await asyncio.to_thread(self._score_prompt, generation.prefilled)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from google.protobuf.struct_pb2 import Struct
@@ -11,9 +11,9 @@ from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, Reductions, selection_of
 from msa_server import limits
-from msa_server.gateway.answering.filtering import allows
 from msa_server.gateway.catalog import banks, log, reading
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.labels import allows
 from msa_server.gateway.context import Context
 from msa_server.gateway.text.templates import Passage
 
@@ -38,11 +38,14 @@ class View:
     # None unless the request set it.
     min_relevance: float | None = None
     highlight: bool = True
+    cache_salt: str = ""
     # Those that it has gone without so far.
     missing_shards: set[int] = field(default_factory=set)
 
     @classmethod
-    async def open(cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None) -> Self:
+    async def open(
+        cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None, cache_salt: str = ""
+    ) -> Self:
         bank = await context.bank(name)
         native = None if bank.settings.adapted else context.checkpoint.native
         banks.require_model(bank, context.cluster.fingerprint)
@@ -55,6 +58,7 @@ class View:
         notices = await _notices(context, bank, allowed)
         ranking = _ranking(routing, bool(native))
         view = cls(context, bank, top_k, callers, reductions, given, allowed, notices, routing.allow_partial, *ranking)
+        view = replace(view, cache_salt=cache_salt)
         if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
             within = "" if allowed is None else " within the filter"
             raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
@@ -97,7 +101,9 @@ class View:
         first = len(prefix) + (self.top_k if self.native else 0)
         memory = await self.memory(self.given)
         memory.routing_indices.extend(routing_indices)
-        return node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=first, memory=memory)
+        return node.Prompt(
+            prefix_ids=prefix, token_ids=token_ids, first_position=first, memory=memory, salt=self.cache_salt
+        )
 
     async def memory(self, given: Mapping[int, Sequence[int]] | None) -> node.Memory:
         bank = self.bank

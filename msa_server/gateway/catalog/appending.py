@@ -4,7 +4,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from msa_server.gateway.catalog import banks, topology
+from msa_server.gateway.catalog import banks, history, topology
 from msa_server.gateway.catalog.banks import Bank, Share
 from msa_server.gateway.catalog.schema import changes, shards
 
@@ -51,6 +51,7 @@ class Appender:
             db.execute(shards.insert(), [{"bank": uuid, "shard": i, **s._asdict()} for i, s in self._shares.items()])
         if self.position != self._bank.version:
             banks.update(db, self._bank, version=self.position, max_chunks=self._max_chunks, **counters)
+            history.stamp(db, uuid, self.position)
         return self.position
 
     def _log(self, shard: int, chunks: int, version: int, **change: Any) -> None:

@@ -13,7 +13,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
 from msa_server.gateway.bank_settings import BankSettings
-from msa_server.gateway.catalog import schema
+from msa_server.gateway.catalog import history, schema
 from msa_server.gateway.catalog.schema import banks, deleted_banks, routers, shards
 
 
@@ -51,6 +51,7 @@ class Bank:
     next_number: int = 0
     version: int = 0
     visible_version: int = 0
+    visible_mark: int = 0
     horizon: int = 0
     documents: int = 0
     passages: int = 0
@@ -69,6 +70,7 @@ class Bank:
             cosine=self.settings.cosine,
             pooled_kv=self.settings.pooled_kv,
             horizon=self.horizon,
+            visible=node.Stamp(position=self.visible_version, mark=self.visible_mark),
         )
 
 
@@ -100,6 +102,10 @@ def again(db: Connection, bank: Bank) -> Bank:
 def every(db: Connection) -> list[Bank]:
     """At all stages."""
     return _select(db)
+
+
+def hold_documents(db: Connection) -> bool:
+    return db.scalar(select(banks.c.uuid).where(banks.c.documents > 0).limit(1)) is not None
 
 
 def create(
@@ -178,6 +184,8 @@ def set_router(db: Connection, bank: Bank, data: bytes, replacing: str = "") -> 
     won = db.execute(banks.update().where(banks.c.uuid == bank.uuid, banks.c.router == replacing).values(router=name))
     if won.rowcount and db.scalar(select(routers.c.hash).where(routers.c.hash == name)) is None:
         db.execute(routers.insert().values(hash=name, data=data))
+    if won.rowcount and not replacing:  # Before a backup was put back, the same log may have had another router.
+        history.stamp_afresh(db, bank.uuid, again(db, bank).version)
 
 
 def router(db: Connection, name: str) -> bytes:

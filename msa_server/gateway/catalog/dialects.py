@@ -10,6 +10,7 @@ from weakref import WeakSet
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, exc, make_url
 
 from msa_core.errors import InvalidArgument, Unsupported
+from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, make_private_folder
 
 _WAIT_SECONDS = 60
 # "msa-cat": every gateway's writes queue on this advisory lock.
@@ -55,7 +56,11 @@ def dialect_of(location: Path | str) -> Dialect:
 
 class _SQLite:
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private_folder(path.parent)
+        # SQLite gives the files that it keeps beside this one the same mode.
+        with contextlib.suppress(FileExistsError):
+            path.touch(PRIVATE_FILE, exist_ok=False)
+        close_to_others(*(path.with_name(path.name + suffix) for suffix in ("", "-wal", "-shm")))
         self.name = str(path)
         self.engine = create_engine(
             URL.create("sqlite", database=str(path)), connect_args={"timeout": _WAIT_SECONDS}, hide_parameters=True

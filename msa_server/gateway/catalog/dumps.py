@@ -10,7 +10,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import AlreadyExists, Corrupt, quoted
 from msa_core.proto import snapshot
 from msa_server.gateway.bank_settings import BankSettings
-from msa_server.gateway.catalog import banks, leases, purging, reading, rebuilding
+from msa_server.gateway.catalog import banks, leases, listing, purging, reading, rebuilding
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.rows import Draft, Rows
@@ -33,7 +33,7 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
     )
     write(snapshot.Record(header=header))
     chunks, after = {}, 0
-    while rows := reading.page(db, bank, after):
+    while rows := listing.page(db, bank, after):
         after, pieces = rows[-1].version, defaultdict(list)
         live = (of.bank == bank.uuid, of.document.in_([row.id for row in rows]), of.removed.is_(None))
         for piece in db.execute(select(of.number, of.document, of.start, of.page, of.chunks).where(*live)):
@@ -42,7 +42,7 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
         for row in rows:
             own = sorted(pieces[row.id])
             document = snapshot.Document(
-                document=reading.document_of(row),
+                document=reading.document_with_origin(row),
                 preloaded=row.preloaded,
                 first_number=own[0].number,
                 passages=[snapshot.Passage(start=piece.start, page=piece.page, chunks=piece.chunks) for piece in own],

@@ -31,6 +31,10 @@ def allowed(db: Connection, bank: Bank, filter: Filter) -> bytes:
     return numpy.packbits(_matching(db, bank, filter), bitorder="little").tobytes()
 
 
+def allows(allowed: bytes | None, number: int) -> bool:
+    return allowed is None or (0 <= number < 8 * len(allowed) and bool(allowed[number >> 3] >> (number & 7) & 1))
+
+
 def _matching(db: Connection, bank: Bank, filter: Filter) -> NDArray[numpy.bool_]:
     if isinstance(filter, Group):
         parts = (_matching(db, bank, part) for part in filter.parts)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select
 
 from msa_core.proto import node
-from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog import banks, history
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.reading import passage_of
 from msa_server.gateway.catalog.schema import changes, moments, passages, rebuilds
@@ -61,8 +61,10 @@ def stretch(db: Connection, bank: Bank, shards: Collection[int], reach: Reach) -
             if chunks >= reach.chunks or count == _MAX_CHANGES:
                 through = row.position
                 break
+    stamps = history.between(db, bank.uuid, reach.after, through)
     for part in by_shard.values():
         part.through = through
+        part.stamps.extend(stamps)
     return Stretch(through, by_shard, chunks, sources - {None})
 
 
@@ -107,6 +109,6 @@ def mark_visible(db: Connection, bank: Bank, version: int) -> int:
     version = version if held is None else min(version, held)
     if version <= bank.visible_version or bank.stage == Stage.RETIRED:
         return bank.visible_version
-    banks.update(db, bank, visible_version=version)
+    banks.update(db, bank, visible_version=version, visible_mark=history.mark_at(db, bank.uuid, version))
     db.execute(moments.insert().values(bank=bank.uuid, version=version, time=now))
     return version

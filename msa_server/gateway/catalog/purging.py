@@ -29,6 +29,13 @@ def unread_until(db: Connection, bank: Bank, readers: Readers) -> int:
     return min(bound for bound in (*bounds, leases.oldest_read(db, bank, readers.gateway)) if bound is not None)
 
 
+def is_due(db: Connection, bank: Bank) -> bool:
+    """True if a removal has become visible, and hasn't been purged."""
+    of = changes.c
+    due = (of.bank == bank.uuid, of.removal.is_(True), of.version.between(bank.horizon + 1, bank.visible_version))
+    return db.scalar(select(of.number).where(*due).limit(1)) is not None
+
+
 def retire(db: Connection, bank: Bank) -> None:
     """Takes it out of service. It can be discarded once `unread_until` is past its last version."""
     banks.set_stage(db, bank, Stage.RETIRED)

@@ -8,11 +8,8 @@ from sqlalchemy import ColumnElement, Connection, Row, func, or_, select
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.schema import documents, passages
+from msa_server.gateway.catalog.schema import banks, documents, passages
 from msa_server.gateway.text.templates import Passage
-
-_PAGE_BYTES = 1 << 20
-_PAGE_DOCUMENTS = 512
 
 
 def numbered(db: Connection, bank: Bank, numbers: Collection[int], *also: ColumnElement[bool]) -> dict[int, Passage]:
@@ -53,35 +50,16 @@ def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[in
     return document_of(row), sorted(numbers)
 
 
-def page(db: Connection, bank: Bank, after: int, source: str | None = None, ids_only: bool = False) -> list[Row[Any]]:
-    """The rows of some documents written after the version `after`, in order."""
-    of = documents.c
-    query = select(*((of.id, of.version) if ids_only else of)).where(*_written_after(bank, after, source))
-    found: list[Row[Any]] = []
-    size = 0
-    # Streamed, because so many documents could be gigabytes.
-    query = query.order_by(of.version).limit(_PAGE_DOCUMENTS).execution_options(stream_results=True, max_row_buffer=32)
-    with db.execute(query) as rows:
-        for row in rows:
-            size += len(row.id.encode()) if ids_only else document_of(row).ByteSize()
-            if found and size > _PAGE_BYTES:
-                break
-            found.append(row)
-    return found
+def corpus_sources(db: Connection, bank: Bank) -> set[str]:
+    """The paths that the bank has followed as a --corpus, and still has documents of."""
+    followed = select(documents.c.source).where(documents.c.bank == bank.uuid, documents.c.preloaded)
+    return set(db.scalars(followed.distinct()))
 
 
-def any_after(db: Connection, bank: Bank, after: int, source: str | None) -> bool:
-    return db.scalar(select(documents.c.id).where(*_written_after(bank, after, source)).limit(1)) is not None
-
-
-def _written_after(bank: Bank, after: int, source: str | None) -> list[ColumnElement[bool]]:
-    of = documents.c
-    return [of.bank == bank.uuid, of.version > after, *([] if source is None else [of.source == source])]
-
-
-def preloaded_ids(db: Connection, bank: Bank, source: str) -> list[str]:
-    mine = (documents.c.bank == bank.uuid, documents.c.source == source, documents.c.preloaded)
-    return list(db.scalars(select(documents.c.id).where(*mine)))
+def ids_with_two_dots(db: Connection) -> list[tuple[str, str]]:
+    """In all banks, each after its bank's name."""
+    query = select(banks.c.name, documents.c.id).join(banks, banks.c.uuid == documents.c.bank)
+    return [(name, id) for name, id in db.execute(query.where(documents.c.id.like("%..%")))]
 
 
 def failed_passages(db: Connection, bank: Bank) -> int:
@@ -96,3 +74,11 @@ def passage_of(row: Row[Any]) -> Passage:
 def document_of(row: Row[Any]) -> api.Document:
     content = {"title": row.title, "text": row.text, "page_starts": row.page_starts, "metadata": row.metadata or None}
     return api.Document(id=row.id, source=row.source, **content)
+
+
+def document_with_origin(row: Row[Any]) -> api.Document:
+    """For a copy in another bank, or in a snapshot."""
+    document = document_of(row)
+    if row.file:
+        document.origin.CopyFrom(api.Origin(file=row.file, metadata_keys=row.file_keys))
+    return document

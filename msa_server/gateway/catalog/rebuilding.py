@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Row, select
 
 from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_server.gateway.bank_settings import BankSettings
-from msa_server.gateway.catalog import banks, log, purging, reading
+from msa_server.gateway.catalog import banks, listing, log, purging, reading
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.schema import documents, rebuilds
 from msa_server.gateway.catalog.writing import Splitter, Writer
@@ -79,12 +79,12 @@ def advance(db: Connection, bank: Bank, split: Splitter) -> bool:
 
 def _copy(db: Connection, bank: Bank, source: Bank, after: int, split: Splitter) -> int:
     """Copies a page of the source's writes, and with the last its deletions. Returns the version reached."""
-    writer, rows = Writer(db, banks.again(db, bank), split), reading.page(db, source, after)
+    writer, rows = Writer(db, banks.again(db, bank), split), listing.page(db, source, after)
     ours = (documents.c.bank == bank.uuid,)
     held = set(db.scalars(select(documents.c.id).where(*ours, documents.c.id.in_([row.id for row in rows]))))
     for row in rows:
-        writer.store(reading.document_of(row), row.preloaded, replacing=row.id in held)
-    if rows and reading.page(db, source, rows[-1].version, ids_only=True):
+        writer.store(reading.document_with_origin(row), row.preloaded, replacing=row.id in held)
+    if rows and listing.page(db, source, rows[-1].version, most=1):
         writer.finish()
         return int(rows[-1].version)
 

@@ -1,7 +1,5 @@
 """The rows that store a document, gathered so that many documents take few statements."""
 
-import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +9,7 @@ from msa_core.proto import api
 from msa_server.gateway.catalog.labels import label_rows
 from msa_server.gateway.catalog.schema import documents, labels, passages
 from msa_server.metadata import plain
+from msa_server.sources import content_digest
 
 
 class Draft(NamedTuple):
@@ -23,8 +22,8 @@ class Draft(NamedTuple):
     chunks: int
 
 
-def digest(document: api.Document) -> str:
-    return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
+def origin_columns(document: api.Document) -> dict[str, Any]:
+    return {"file": document.origin.file, "file_keys": sorted(document.origin.metadata_keys)}
 
 
 class Rows:
@@ -39,9 +38,9 @@ class Rows:
         """`placed` has each passage with its shard. They are numbered from `first`."""
         metadata = plain(document.metadata)
         common = {"bank": self._uuid, "title": document.title, "metadata": metadata}
-        content = {"text": document.text, "page_starts": list(document.page_starts), "digest": digest(document)}
+        content = {"text": document.text, "page_starts": list(document.page_starts), "digest": content_digest(document)}
         origin = {"id": document.id, "version": version, "source": document.source, "preloaded": preloaded}
-        self._pending[documents].append(common | content | origin)
+        self._pending[documents].append(common | content | origin | origin_columns(document))
         for number, (draft, shard) in enumerate(placed, first):
             place = {"number": number, "shard": shard, "chunks": draft.chunks, "added": version}
             piece = {"document": document.id, "text": draft.text, "start": draft.start, "page": draft.page}

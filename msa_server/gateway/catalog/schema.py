@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import TypeEngine
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class UserText(TypeDecorator[str]):
@@ -65,6 +65,8 @@ banks = Table(
     Column("passages", BigInteger, nullable=False, default=0),
     # What was removed at or before this version has been purged.
     Column("horizon", BigInteger, nullable=False, default=0),
+    # The mark of `visible_version`, from `stamps`.
+    Column("visible_mark", BigInteger, nullable=False, default=0),
 )
 
 # A replica that was down when a bank was deleted is told when it comes back.
@@ -122,6 +124,9 @@ documents = Table(
     Column("title", UserText, nullable=False),
     Column("text", UserText, nullable=False),
     Column("metadata", JSON, nullable=False),
+    # As in an Origin. Empty if it wasn't read from a file, or was stored in format 2.
+    Column("file", UserText, nullable=False),
+    Column("file_keys", JSON, nullable=False),
     Index("documents_in_order", "bank", "version"),
 )
 
@@ -176,6 +181,15 @@ changes = Table(
     # For an addition that is a move, the shard that the passage leaves.
     Column("source", Integer),
     Index("changes_by_number", "bank", "number"),
+)
+
+# A random mark on each transaction's positions in the log, up to `position`. They are never purged.
+stamps = Table(
+    "stamps",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("position", BigInteger, primary_key=True),
+    Column("mark", BigInteger, nullable=False),
 )
 
 # When each version past the horizon became visible. Times are seconds since 1970, by a gateway's clock.

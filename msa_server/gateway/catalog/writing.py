@@ -2,22 +2,32 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum, auto
 
 from sqlalchemy import ColumnElement, Connection, select
 
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
-from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog import banks, ownership
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.rows import Draft, Rows, digest
+from msa_server.gateway.catalog.ownership import Stored
+from msa_server.gateway.catalog.rows import Draft, Rows, origin_columns
 from msa_server.gateway.catalog.schema import documents, labels, passages
 from msa_server.metadata import plain
+from msa_server.sources import content_digest
 
 # Splits a document for a bank, given the number that its first passage will get.
 Splitter = Callable[[Bank, api.Document, int], list[Draft]]
 
 _RUN_DOCUMENTS = 1000
+
+
+class _Change(Enum):
+    NEW = auto()
+    TEXT = auto()
+    METADATA = auto()
+    ORIGIN = auto()
 
 
 def put(
@@ -29,22 +39,26 @@ def put(
     writer = Writer(db, bank, split)
     for run in _distinct_runs(batch):
         writer.flush()
-        for document, exists, same_text in _changed(db, bank, run, preloaded, outcome):
-            if same_text:
-                writer.relabel(document)
-            else:
-                writer.store(document, preloaded, replacing=exists)
+        for document, change in _changed(db, bank, run, outcome):
+            match change:
+                case _Change.ORIGIN:
+                    writer.note_origin(document, preloaded)
+                case _Change.METADATA:
+                    writer.relabel(document)
+                    writer.note_origin(document, preloaded)
+                case _:
+                    writer.store(document, preloaded, replacing=change is _Change.TEXT)
     outcome.version = writer.finish()
     return bank, outcome
 
 
 def preview(
-    db: Connection, bank: Bank, batch: Sequence[api.Document], preloaded: bool
+    db: Connection, bank: Bank, batch: Sequence[api.Document]
 ) -> tuple[api.PutDocumentsResponse, list[api.Document]]:
     """What `put` would report, and the documents that it would split."""
     outcome = api.PutDocumentsResponse(version=bank.version)
-    changed = [entry for run in _distinct_runs(batch) for entry in _changed(db, bank, run, preloaded, outcome)]
-    return outcome, [document for document, _, same_text in changed if not same_text]
+    changed = [entry for run in _distinct_runs(batch) for entry in _changed(db, bank, run, outcome)]
+    return outcome, [document for document, change in changed if change in (_Change.NEW, _Change.TEXT)]
 
 
 def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> tuple[Bank, int]:
@@ -68,31 +82,47 @@ def _distinct_runs(batch: Iterable[api.Document]) -> Iterator[list[api.Document]
 
 
 def _changed(
-    db: Connection, bank: Bank, run: list[api.Document], preloaded: bool, outcome: api.PutDocumentsResponse
-) -> list[tuple[api.Document, bool, bool]]:
-    """Counts what becomes of each. Those to be stored come with whether they exist, and with the same text."""
+    db: Connection, bank: Bank, run: list[api.Document], outcome: api.PutDocumentsResponse
+) -> list[tuple[api.Document, _Change]]:
+    """Counts what becomes of each document. Returns those that change the catalog, as they are to be stored."""
     ids, of = [document.id for document in run], documents.c
-    columns = select(of.id, of.digest, of.source, of.preloaded, of.metadata)
-    stored = {row.id: row for row in db.execute(columns.where(of.bank == bank.uuid, of.id.in_(ids)))}
+    columns = select(*(of[name] for name in Stored._fields))
+    stored = {row.id: Stored(*row) for row in db.execute(columns.where(of.bank == bank.uuid, of.id.in_(ids)))}
     failures = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), passages.c.removed.is_(None))
     failed = set(db.scalars(select(passages.c.document).where(*failures))) if stored else set()
     changed = []
     for document in run:
         old = stored.get(document.id)
-        same_text = old is not None and old.digest == digest(document) and document.id not in failed
         if old is None:
             outcome.added += 1
-        elif same_text and json.dumps(old.metadata) == json.dumps(plain(document.metadata)):
+            changed.append((document, _Change.NEW))
+            continue
+        allowed = ownership.may_replace(document, old)
+        wanted, change = _compare(document, old, document.id in failed)
+        if change in (None, _Change.ORIGIN):
             outcome.unchanged += 1
-            continue
-        # A server has one --corpus, so its documents replace those of the one before.
-        elif document.derived_id and old.source != document.source and not (preloaded and old.preloaded):
-            outcome.conflicts.add(id=document.id, held_by=old.source)
-            continue
-        else:
+        elif allowed:
             outcome.replaced += 1
-        changed.append((document, old is not None, bool(same_text)))
+        else:
+            outcome.conflicts.add(id=document.id, held_by=ownership.holder_of(old))
+        if change and allowed:
+            changed.append((wanted, change))
     return changed
+
+
+def _compare(new: api.Document, old: Stored, failed: bool) -> tuple[api.Document, _Change | None]:
+    """The document as it would be stored, and the most that this changes."""
+    same_text = old.digest == content_digest(new) and not failed
+    if new.HasField("origin"):
+        new = ownership.with_given_metadata(new, old)
+    elif same_text:
+        new = ownership.with_stored_origin(new, old)
+    if not same_text:
+        return new, _Change.TEXT
+    if json.dumps(old.metadata) != json.dumps(plain(new.metadata)):
+        return new, _Change.METADATA
+    same_origin = (new.source, *origin_columns(new).values()) == (old.source, old.file, old.file_keys)
+    return new, None if same_origin else _Change.ORIGIN
 
 
 class Writer:
@@ -142,6 +172,11 @@ class Writer:
         db.execute(documents.update().where(self._document(document.id)).values(relabelled))
         db.execute(labels.delete().where(labels.c.bank == self._bank.uuid, labels.c.first == min(numbers)))
         self._rows.label(metadata, min(numbers), len(numbers))
+
+    def note_origin(self, document: api.Document, preloaded: bool) -> None:
+        """It changes nothing that a request reads, and so takes no version."""
+        values = {"source": document.source, **origin_columns(document), **({"preloaded": True} if preloaded else {})}
+        self._db.execute(documents.update().where(self._document(document.id)).values(values))
 
     def flush(self) -> None:
         self._rows.flush()

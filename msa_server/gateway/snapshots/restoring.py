@@ -7,7 +7,7 @@ from msa_core.proto import node, snapshot
 from msa_core.runtime.tasks import all_of, any_of, stream_of
 from msa_core.transport.frames import RawTensor, parcel
 from msa_server import limits
-from msa_server.gateway.catalog import dumps, log
+from msa_server.gateway.catalog import dumps, history, log
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.log import Reach
 from msa_server.gateway.context import Context
@@ -64,6 +64,8 @@ class Restore:
             part = stretch.by_shard[shard]
             if bank.shards[shard].first_version > after:
                 part.after = 0  # It has had nothing of this bank yet.
+                del part.stamps[:]
+                part.stamps.extend(await context.catalog.read(history.between, bank.uuid, 0, part.through))
             tensors = (t for addition in part.additions for t in states[addition.number].tensors)
             head = node.AppendRequest(bank=bank.to_proto(), stretch=part, layers=bank.settings.router_layers)
             messages = list(parcel(head, (RawTensor(t.dtype, tuple(t.shape), memoryview(t.data)) for t in tensors)))

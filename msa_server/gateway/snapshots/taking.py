@@ -12,6 +12,7 @@ from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context
 from msa_server.gateway.snapshots.framing import Framer
 from msa_server.gateway.upkeep.feeder import COPY_CHUNKS
+from msa_server.gateway.upkeep.replicas import sources_of
 
 
 async def take_snapshot(context: Context, bank: Bank) -> Stream[bytes]:
@@ -26,7 +27,9 @@ async def take_snapshot(context: Context, bank: Bank) -> Stream[bytes]:
                 yield piece
 
         for numbers in _batches(chunks):
-            found, data = await context.nodes.exports(bank.to_proto(), numbers), bytearray()
+            async with context.cluster.memory_work.waiting():
+                sources = await sources_of(context, bank)
+            found, data = await context.nodes.exports(bank.to_proto(), numbers, sources), bytearray()
             for number, tensors in sorted(found.passages.items()):
                 stored = [snapshot.Tensor(dtype=t.dtype, shape=t.shape, data=bytes(t.data)) for t in tensors]
                 data += framer.frame(snapshot.Record(states=snapshot.States(number=number, tensors=stored)))

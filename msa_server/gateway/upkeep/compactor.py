@@ -1,6 +1,5 @@
-"""Has the memory nodes merge and purge their segments, and erase what belongs to no bank."""
+"""Has the nodes erase what was deleted: memory nodes from their segments, and the others from their KV caches."""
 
-import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from msa_core.runtime.tasks import all_of
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.context import Context
+from msa_server.gateway.member import Member
 
 # Rewriting a large segment for one deleted passage is costly, so such deletions are gathered for this long.
 THOROUGH_SECONDS = 600
@@ -22,7 +22,9 @@ class Compactor:
         # By bank: the (visible version, horizon) at which its replicas last had nothing to do.
         self._settled: dict[str, tuple[int, int]] = {}
         self._thorough_at: dict[str, float] = {}
-        # The deleted banks that each memory node has been told of.
+        # The banks that the catalog has purged passages of, since the nodes last did.
+        self.purged: set[str] = set()
+        # The deleted banks that each node has been told of.
         self._dropped: defaultdict[str, set[str]] = defaultdict(set)
         self._dropped_at = time.monotonic()
 
@@ -37,7 +39,17 @@ class Compactor:
         self._settled[bank.uuid] = state
         if thorough:
             self._thorough_at[bank.uuid] = now
+            if bank.uuid in self.purged:
+                await self._empty_caches(bank)
         return False
+
+    async def finish(self, bank: Bank) -> list[node.CompactResponse]:
+        """All that there is to do, now."""
+        replies = await self.step(bank, thorough=True)
+        while not all(reply.done for reply in replies):
+            replies = await self.step(bank, thorough=True)
+        await self._empty_caches(bank)
+        return replies
 
     async def step(self, bank: Bank, thorough: bool) -> list[node.CompactResponse]:
         request = node.CompactRequest(bank=bank.to_proto(), thorough=thorough)
@@ -53,13 +65,26 @@ class Compactor:
         if time.monotonic() - self._dropped_at > THOROUGH_SECONDS:
             self.tell_again()
         deleted, dropped = set(await self._context.catalog.read(banks.deleted)), self._dropped
-        for member in self._context.cluster.healthy("memory"):
-            if (untold := deleted - dropped[member.address]) and await self.drop(member.address, untold):
+        for member in [member for member in self._context.cluster.members if member.status.healthy]:
+            if (untold := deleted - dropped[member.address]) and await self.drop(member, untold):
                 dropped[member.address] |= untold
 
-    async def drop(self, address: str, uuids: Iterable[str]) -> bool:
-        with contextlib.suppress(Unavailable):
-            async with self._context.cluster.memory_work.waiting():
-                await self._context.nodes.memory(address).drop(node.DropRequest(uuids=uuids))
-            return True
-        return False
+    async def drop(self, member: Member, uuids: Iterable[str]) -> bool:
+        """Whatever the node holds of these banks. False if it can't now."""
+        context = self._context
+        try:
+            if member.status.role == "memory":
+                async with context.cluster.memory_work.waiting():
+                    await context.nodes.memory(member.address).drop(node.DropRequest(uuids=uuids))
+            else:
+                await context.nodes.forget_banks(member, uuids)
+        except Unavailable:
+            return False
+        return True
+
+    async def _empty_caches(self, bank: Bank) -> None:
+        """No cache knows which passages a block was computed from, so all of the bank's blocks go."""
+        cluster = self._context.cluster
+        members = [*cluster.healthy("prefill"), *cluster.healthy("decode")]
+        if all(await all_of(self.drop(member, [bank.uuid]) for member in members)):
+            self.purged.discard(bank.uuid)

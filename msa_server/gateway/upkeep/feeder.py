@@ -4,15 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from msa_core.errors import Mismatch, quoted
+from msa_core.errors import quoted
 from msa_core.proto import api, node
 from msa_core.runtime.tasks import all_of, any_of
-from msa_server.gateway.catalog import banks, log, reading
+from msa_server.gateway.catalog import log, reading
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.log import Reach, Stretch
 from msa_server.gateway.context import Context
+from msa_server.gateway.upkeep.replicas import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -21,14 +22,6 @@ logger = logging.getLogger(__name__)
 _STRETCH_SECONDS = 2.0
 _MIN_TOKENS, _MAX_TOKENS = 2048, 1 << 18
 COPY_CHUNKS = 1024
-
-
-class Replica(NamedTuple):
-    shard: int
-    address: str
-    position: int
-    # Where a stretch must end, for the replica to regain the sound segments beyond a damaged one.
-    gap_end: int | None = None
 
 
 # Addresses by shard.
@@ -41,27 +34,11 @@ class Feeder:
         self._min_chunks = max(1, _MIN_TOKENS // context.checkpoint.chunk_tokens)
         self._encode_chunks = self._min_chunks
 
-    async def replicas(self, bank: Bank) -> list[Replica]:
-        """The healthy replicas of the bank's shards, at least one of each."""
-        context = self._context
-
-        async def ask(shard: int, address: str) -> Replica:
-            reply = await context.nodes.memory(address).position(node.PositionRequest(bank=bank.to_proto()))
-            return Replica(shard, address, reply.position, reply.gap_end if reply.HasField("gap_end") else None)
-
-        async def of_shard(shard: int) -> list[Replica]:
-            return await any_of(ask(shard, member.address) for member in await context.cluster.require("memory", shard))
-
-        found = [replica for replicas in await all_of(map(of_shard, bank.shards)) for replica in replicas]
-        furthest = max((replica.position for replica in found), default=0)
-        if furthest > bank.version and furthest > (await context.catalog.read(banks.again, bank)).version:
-            raise Mismatch(f"a shard of {quoted(bank.name)} is ahead of the catalog; delete the shards to rebuild them")
-        return found
-
-    async def advance(self, bank: Bank, leaders: list[Replica]) -> bool:
+    async def advance(self, bank: Bank, leaders: list[Replica], sources: list[Replica]) -> bool:
         """Sends the next stretch to the shards furthest behind, as far as the next ones, and then they go together.
 
-        `leaders` are each shard's foremost replicas. False if the work is another gateway's.
+        `leaders` are each shard's foremost replicas, and `sources` all that may be copied from.
+        False if the work is another gateway's.
         """
         after = min(replica.position for replica in leaders)
         behind = [replica for replica in leaders if replica.position == after]
@@ -71,21 +48,23 @@ class Feeder:
 
         stretch = await self._read(bank, targets, Reach(after, until, COPY_CHUNKS, moves=True))
         copyable = bool(stretch.chunks) or stretch.through == until
-        if copyable and await self._copy(bank, targets, stretch, stretch.sources):
+        if copyable and await self._copy(bank, targets, stretch, sources, stretch.sources):
             return True
         reach = Reach(after, until, self._encode_chunks, moves=None if copyable else False)
         return await self._encode(bank, targets, reach) > after
 
-    async def repair(self, bank: Bank, laggards: list[Replica], furthest: Mapping[int, int]) -> bool:
+    async def repair(
+        self, bank: Bank, laggards: list[Replica], furthest: Mapping[int, int], sources: list[Replica]
+    ) -> bool:
         """Brings replicas nearer to their shards' `furthest` positions. False if none came nearer."""
-        return any(await any_of(self._repair(bank, replica, furthest[replica.shard]) for replica in laggards))
+        return any(await any_of(self._repair(bank, each, furthest[each.shard], sources) for each in laggards))
 
-    async def _repair(self, bank: Bank, replica: Replica, leader: int) -> bool:
+    async def _repair(self, bank: Bank, replica: Replica, leader: int, sources: list[Replica]) -> bool:
         targets, began, after = {replica.shard: [replica.address]}, time.monotonic(), replica.position
         until = min(leader, replica.gap_end or leader)
         while after < until and time.monotonic() - began < _STRETCH_SECONDS:
             stretch = await self._read(bank, targets, Reach(after, until, COPY_CHUNKS))
-            if not await self._copy(bank, targets, stretch, [replica.shard]):
+            if not await self._copy(bank, targets, stretch, sources, [replica.shard]):
                 return await self._encode(bank, targets, Reach(after, until, self._encode_chunks)) > replica.position
             after = stretch.through
         return True
@@ -93,14 +72,16 @@ class Feeder:
     async def _read(self, bank: Bank, targets: Targets, reach: Reach) -> Stretch:
         return await self._context.catalog.read(log.stretch, bank, list(targets), reach)
 
-    async def _copy(self, bank: Bank, targets: Targets, stretch: Stretch, likely: Iterable[int]) -> bool:
+    async def _copy(
+        self, bank: Bank, targets: Targets, stretch: Stretch, sources: list[Replica], likely: Iterable[int]
+    ) -> bool:
         """False if some passage is on no node. The `likely` shards are asked first."""
         first, context = set(likely), self._context
-        members = sorted(context.cluster.healthy("memory"), key=lambda member: member.status.shard not in first)
+        ordered = sorted(sources, key=lambda source: source.shard not in first)
 
         async def copy(shard: int, address: str) -> bool:
-            sources = [member.address for member in members if member.address != address]
-            request = node.CopyRequest(bank=bank.to_proto(), stretch=stretch.by_shard[shard], sources=sources)
+            others = [source.address for source in ordered if source.address != address]
+            request = node.CopyRequest(bank=bank.to_proto(), stretch=stretch.by_shard[shard], sources=others)
             return not (await context.nodes.memory(address).copy(request)).incomplete
 
         async def to_shard(shard: int) -> bool:

@@ -19,6 +19,7 @@ from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.context import Context
 from msa_server.gateway.routers import fitted_to
 from msa_server.gateway.upkeep.feeder import Feeder
+from msa_server.gateway.upkeep.replicas import replicas_of
 from msa_server.gateway.upkeep.rounds import Rounds
 from msa_server.gateway.upkeep.trouble import Trouble
 
@@ -39,6 +40,8 @@ class BankState:
     repair_trouble: Trouble = field(default_factory=Trouble)
     # By shard, how far its last replica is behind the log.
     lags: dict[int, int] = field(default_factory=dict)
+    # The epochs of the memory nodes that have been seen to hold a visible version.
+    caught_up: set[int] = field(default_factory=set)
     # Loads still arriving. The router waits for them, to be fitted on a fair sample.
     loads: int = 0
     # Set while there is nothing to do: the version and the memory nodes that this was true of, and since when.
@@ -92,7 +95,7 @@ class Indexer:
             self.on_vanished()
         self._stepped = {bank.uuid for bank in every if bank.stage in (Stage.SERVING, Stage.BUILDING)}
         # A replica that restarts, or falls back from damage, shows in one of these.
-        nodes = [(m.address, m.status.pid, m.status.chunks) for m in self._context.cluster.healthy("memory")]
+        nodes = [(m.address, m.epoch, m.status.chunks) for m in self._context.cluster.healthy("memory")]
         for bank in (bank for bank in every if bank.uuid in self._stepped):
             state, now = self.states[bank.uuid], time.monotonic()
             if state.settled != (bank.version, nodes) or now - state.checked > _RECHECK_SECONDS:
@@ -100,7 +103,15 @@ class Indexer:
                     worked |= await self._step(bank)
                 done = state.reached >= bank.version and not state.lagging and not state.trouble.error
                 state.settled, state.checked = (bank.version, nodes) if done else None, now
+        self._vouch([bank for bank in every if bank.stage == Stage.SERVING and bank.visible_version])
         return worked
+
+    def _vouch(self, readable: list[Bank]) -> None:
+        """Finds the memory nodes that could now serve their shard alone. Their next probe tells them."""
+        for member in self._context.cluster.healthy("memory"):
+            own = (bank for bank in readable if member.status.shard in bank.shards)
+            if all(member.epoch in self.states[bank.uuid].caught_up for bank in own):
+                member.caught_up_epoch = member.epoch
 
     async def _step(self, bank: Bank) -> bool:
         """Does one piece of the bank's pending work. False if there is none that we can do."""
@@ -113,26 +124,29 @@ class Indexer:
             return await self._feed(bank, state)
 
     async def _feed(self, bank: Bank, state: BankState) -> bool:
-        replicas = await self._feeder.replicas(bank)
+        replicas = await replicas_of(self._context, bank)
         state.lags = {r.shard: max(0, bank.version - r.position) for r in sorted(replicas, key=lambda r: -r.position)}
         furthest = {r.shard: r.position for r in sorted(replicas, key=lambda replica: replica.position)}
         after, visible = min(furthest.values(), default=bank.version), bank.visible_version
         if after > visible:
             visible = await self._context.catalog.write(log.mark_visible, bank, after)
         state.reached = min(after, visible)
+        state.caught_up = {replica.epoch for replica in replicas if replica.position >= visible}
         self.rounds.notify()
         await self._count(bank, state, after)
 
         laggards = [replica for replica in replicas if replica.position < furthest[replica.shard]]
         state.lagging, repaired = len(laggards), False
         with state.repair_trouble.noting():
-            repaired = await self._feeder.repair(bank, laggards, furthest)
+            repaired = await self._feeder.repair(bank, laggards, furthest, replicas)
         if after >= bank.version:
             return repaired
         # Those that have caught up take the next stretch with the others.
-        replicas = await self._feeder.replicas(bank) if repaired else replicas
+        replicas = await replicas_of(self._context, bank) if repaired else replicas
         leaders = [replica for replica in replicas if replica.position == furthest[replica.shard]]
-        return len({r.shard for r in leaders}) < len(furthest) or await self._feeder.advance(bank, leaders) or repaired
+        if len({replica.shard for replica in leaders}) < len(furthest):
+            return True
+        return await self._feeder.advance(bank, leaders, replicas) or repaired
 
     async def _count(self, bank: Bank, state: BankState, after: int) -> None:
         if after >= bank.version:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 
 from msa_core.errors import NotFound
+from msa_core.proto import node
 from msa_server.gateway.catalog import banks, leases, moving, purging, rebuilding, topology
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.topology import ShardRecord, State
@@ -43,6 +44,26 @@ class Keeper:
                     if lineage in (None, bank.lineage):
                         for trouble in (self.troubles[bank.uuid], self._indexer.states[bank.uuid].trouble):
                             trouble.raise_if_lasting(began, consequence)
+
+    async def purge(self, bank: Bank) -> list[node.CompactResponse]:
+        """Erases what has been deleted from the bank, everywhere, once no request reads it."""
+        catalog = self._context.catalog
+
+        async def purged() -> bool:
+            return (await catalog.read(banks.again, bank)).horizon >= bank.visible_version
+
+        await self.until(purged, "can't compact", bank.lineage)
+        await catalog.erase_deleted()
+        return await self.compactor.finish(await catalog.read(banks.again, bank))
+
+    async def purge_all(self) -> None:
+        """For a gateway that is about to stop, and may be the last to run for a long time."""
+        catalog = self._context.catalog
+        for bank in await catalog.read(banks.every):
+            if bank.stage == Stage.SERVING and (
+                bank.uuid in self.compactor.purged or await catalog.read(purging.is_due, bank)
+            ):
+                await self.purge(bank)
 
     async def see_off(self, bank: Bank) -> None:
         """Discards a bank that has just been retired, unless requests read it. Then a later round does."""
@@ -99,6 +120,7 @@ class Keeper:
             and await catalog.read(purging.unread_until, bank, readers) > bank.horizon
         ):
             if await catalog.write(purging.purge, bank, readers):
+                self.compactor.purged.add(bank.uuid)
                 await catalog.erase_deleted()
             return True
         return await self.compactor.tend(bank) or busy
@@ -133,5 +155,5 @@ class Keeper:
         async with self._indexer.rounds.turn:
             if (await catalog.read(topology.read))[shard].state == State.DRAINING:
                 for member in self._context.cluster.healthy("memory", shard):
-                    await self.compactor.drop(member.address, [bank.uuid for bank in every])
+                    await self.compactor.drop(member, [bank.uuid for bank in every])
                 await catalog.write(topology.set_state, shard, State.DRAINED, State.DRAINING)

@@ -1,11 +1,12 @@
-"""Keeps the configured system prompts cached on every prefill node, for each bank."""
+"""Keeps the configured system prompts cached on every prefill node, for each bank and each key that reads it."""
 
 import asyncio
 from collections.abc import Sequence
-from itertools import product
+from itertools import islice, product
 
 from msa_core.kv.keys import digest
 from msa_core.proto import api, node
+from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.answering.adapted import answer_prompt
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.view import View
@@ -15,18 +16,19 @@ from msa_server.gateway.context import Context
 from msa_server.gateway.text.interleave import Interleave
 from msa_server.gateway.upkeep.rounds import Rounds
 
-# Banks share no cache, so each costs a prefill. The others' first requests cache them as usual.
-_MAX_BANKS = 16
+# Neither banks nor keys share a cache, so each pair costs a prefill. The others' first requests cache them as usual.
+_MAX_PAIRS = 16
 
 
 class Warmer:
-    def __init__(self, context: Context, system_prompts: Sequence[str]) -> None:
+    def __init__(self, context: Context, keyring: Keyring, system_prompts: Sequence[str]) -> None:
         self.rounds = Rounds(self.warm)
         self._context = context
+        self._keyring = keyring
         self._system_prompts = system_prompts
         self._lock = asyncio.Lock()
-        # Each node's cache epoch, with the UUID of a bank that it has been given.
-        self._warmed: set[tuple[int, str]] = set()
+        # Each node's cache epoch, with the bank's UUID and the salt of a pair that it has been given.
+        self._warmed: set[tuple[int, str, str]] = set()
 
     async def warm(self) -> bool:
         """Does what is missing: at start-up, for a new bank or node, and after a restart or a reset."""
@@ -37,19 +39,21 @@ class Warmer:
             every = [
                 b for b in await context.catalog.read(banks.every) if b.stage == Stage.SERVING and context.serves(b)
             ]
-            for member, bank in product(context.cluster.healthy("prefill"), every[:_MAX_BANKS]):
-                if (key := (member.cache_epoch, bank.uuid)) not in self._warmed:
+            pairs = ((bank, salt) for bank in every for salt in self._keyring.cache_salts(bank.name))
+            for member, (bank, salt) in product(context.cluster.healthy("prefill"), islice(pairs, _MAX_PAIRS)):
+                if (key := (member.epoch, bank.uuid, salt)) not in self._warmed:
                     for text in self._system_prompts:
-                        await context.nodes.warm(member, await self._prompt(bank.name, text))
+                        await context.nodes.warm(member, await self._prompt(bank.name, text, salt))
                     self._warmed.add(key)
         return False
 
-    async def _prompt(self, bank: str, system: str) -> node.Prompt:
+    async def _prompt(self, bank: str, system: str, salt: str) -> node.Prompt:
         """That of a real request, whose question is all that will differ."""
         view, question = await View.open(self._context, bank, api.Routing()), Question("?", system=system)
         if view.native:
             prompt = await view.prompt(*Interleave(self._context.tokenizer, question.flattened).begin_round())
         else:
             prompt = await answer_prompt(view, question, [])
-        prompt.session.id = f"system:{bank}:{digest(system.encode()).hex()}"
+        prompt.salt = salt
+        prompt.session.id = f"system:{bank}:{salt}:{digest(system.encode()).hex()}"
         return prompt

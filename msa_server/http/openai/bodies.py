@@ -25,7 +25,7 @@ _THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096}
 # Ours, and theirs, by the same name.
 _AS_THEY_ARE = (
     *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
-    *("min_tokens", "beams", "length_penalty", "regex"),
+    *("min_tokens", "beams", "length_penalty", "regex", "cache_salt"),
 )
 # What a reply has that the model isn't shown again.
 _SENT_BACK = ("reasoning_content", "parsed")
@@ -85,7 +85,7 @@ class Body(BaseModel):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
-    temperature: float | None = Field(default=None, description="Default 0, which is greedy.")
+    temperature: float | None = Field(default=None, description="Default 0, which is greedy, or 1 with `n`.")
     top_p: float | None = None
     top_k: int | None = Field(default=None, ge=-1, description="How many tokens to sample from. 0 and -1 are all.")
     min_p: float | None = None
@@ -101,6 +101,7 @@ class Body(BaseModel):
     response_format: ResponseFormat | None = None
     regex: str | None = Field(default=None, description="A regular expression that the text must match.")
     priority: int | None = None
+    cache_salt: str | None = Field(default=None, description="Narrows which requests share cached prompts.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     # Labels of the caller's own, which change no response.
@@ -150,15 +151,18 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+    content: str | list[Part] | None = None
+    refusal: str | None = None
 
     @property
     def text(self) -> str:
+        if self.content is None:
+            return self.refusal or ""
         return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
 
 
 class ChatBody(Body):
-    """Without `memory`, it answers from the default bank if that holds documents."""
+    """Without `memory`, it answers from the server's own bank if that holds documents."""
 
     messages: list[Message] = Field(min_length=1)
     logprobs: StrictBool | None = None
@@ -175,6 +179,8 @@ class ChatBody(Body):
                 name for name, value in (message.model_extra or {}).items() if value and name not in _SENT_BACK
             ]:
                 raise BadParameter(f"messages.{index}", f"{quoted(extras[0])} isn't supported in a message")
+            if message.content is None and not message.refusal:
+                raise BadParameter(f"messages.{index}.content", f"'messages.{index}.content' is required")
             if message.role == "user" or message.role == "assistant":
                 turns.append({"role": message.role, "content": message.text})
             elif turns:
@@ -231,7 +237,11 @@ class CompletionBody(Body):
 
 def _generation(ask: api.AskRequest) -> api.GenerateRequest:
     return api.GenerateRequest(
-        sampling=ask.sampling, stopping=ask.stopping, decoding=ask.decoding, priority=ask.priority
+        sampling=ask.sampling,
+        stopping=ask.stopping,
+        decoding=ask.decoding,
+        priority=ask.priority,
+        cache_salt=ask.cache_salt,
     )
 
 

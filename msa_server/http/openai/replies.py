@@ -4,7 +4,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msa_core.proto import api
@@ -13,14 +13,9 @@ from msa_server.client.results import Citation, result_of
 from msa_server.http.events import event
 from msa_server.http.openai import logprobs
 from msa_server.http.openai.bodies import StreamOptions
+from msa_server.messages import UNANSWERED
 
 _ENDED = (api.FINISH_REASON_STOP, api.FINISH_REASON_NO_ANSWER, api.FINISH_REASON_NOTHING_RELEVANT)
-_NOTICES = {
-    api.FINISH_REASON_NOTHING_RELEVANT: "no passage is relevant, so the model wasn't asked",
-    api.FINISH_REASON_NO_ANSWER: "the model ended without an answer",
-    api.FINISH_REASON_MAX_ROUNDS: "no answer within the most rounds allowed",
-    api.FINISH_REASON_MAX_INJECTED_TOKENS: "no answer within the most passage text allowed",
-}
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,7 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     tokens: Sequence[api.ScoredToken] = ()
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -42,6 +38,7 @@ class End:
     prompt: Sequence[api.ScoredToken]
     # The fields of our own.
     extra: dict[str, Any]
+    refusal: str = ""
 
 
 async def answered(responses: Stream[api.AskResponse]) -> Stream[Piece | End]:
@@ -51,11 +48,12 @@ async def answered(responses: Stream[api.AskResponse]) -> Stream[Piece | End]:
                 yield Piece(response.usage, response.choice, response.text, response.reasoning, response.tokens)
             elif response.HasField("answer"):
                 answer = response.answer
-                yield _end(answer, [result_of(Citation, cited) for cited in answer.citations], list(answer.notices))
+                end = _end(answer, [result_of(Citation, cited) for cited in answer.citations], list(answer.notices))
+                yield replace(end, refusal=answer.refusal)
 
 
-async def generated(responses: Stream[api.GenerateResponse]) -> Stream[Piece | End]:
-    notices = []
+async def generated(responses: Stream[api.GenerateResponse], given_notices: Sequence[str]) -> Stream[Piece | End]:
+    notices = list(given_notices)
     async with aclosing(responses):
         async for response in responses:
             if (delta := response.delta).text or delta.reasoning or delta.tokens:
@@ -83,7 +81,8 @@ class Reply:
             own = [part for part in parts if isinstance(part, Piece) and part.choice == index]
             text, reasoning = "".join(part.text for part in own), "".join(part.reasoning for part in own)
             tokens = [*end.prompt, *(token for part in own for token in part.tokens)]
-            choices.append(self._choice("message", Piece(end.usage, index, echo + text, reasoning, tokens), reason))
+            message = Piece(end.usage, index, echo + text, reasoning, tokens, end.refusal)
+            choices.append(self._choice("message", message, reason))
         return self._body("chat.completion", choices, usage=_usage(end.usage), **end.extra)
 
     async def chunks(self, pieces: Stream[Piece | End], options: StreamOptions) -> Stream[bytes]:
@@ -94,7 +93,7 @@ class Reply:
                     yield event(self._body("chat.completion.chunk", [self._choice("delta", piece)], **more))
                     continue
                 for index, reason in enumerate(piece.finish_reasons):
-                    choice = self._choice("delta", Piece(piece.usage, index), reason)
+                    choice = self._choice("delta", Piece(piece.usage, index, refusal=piece.refusal), reason)
                     yield event(self._body("chat.completion.chunk", [choice], **more, **piece.extra))
         if options.include_usage:
             yield event(self._body("chat.completion.chunk", [], usage=_usage(piece.usage)))
@@ -103,8 +102,10 @@ class Reply:
     def _choice(self, key: str, piece: Piece, finish_reason: str | None = None) -> dict[str, Any]:
         first, offset = piece.choice not in self._offsets, self._offsets.get(piece.choice, 0)
         self._offsets[piece.choice] = offset + sum(len(token.text) for token in piece.tokens)
-        said = ({"role": "assistant"} if first else {}) | ({"content": piece.text} if piece.text or first else {})
+        said: dict[str, str | None] = {}
+        said |= ({"role": "assistant"} if first else {}) | ({"content": piece.text} if piece.text or first else {})
         said |= {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+        said |= {"content": None, "refusal": piece.refusal} if piece.refusal else {}
         scores = None
         if self._scored:
             scores = logprobs.for_chat(piece.tokens) if self._chat else logprobs.for_completion(piece.tokens, offset)
@@ -117,7 +118,7 @@ class Reply:
 
 def _end(result: api.Answer | api.Completion, citations: list[Citation], notices: list[str]) -> End:
     reasons = [choice.finish_reason for choice in result.choices] or [result.finish_reason]
-    notices = [*notices, _NOTICES[reasons[0]]] if reasons[0] in _NOTICES else notices
+    notices = [*notices, UNANSWERED[reasons[0]]] if reasons[0] in UNANSWERED else notices
     extra = {"citations": citations, "notices": notices, "missing_shards": list(result.missing_shards)}
     return End(result.usage, ["stop" if each in _ENDED else "length" for each in reasons], result.prompt.tokens, extra)
 

@@ -1,6 +1,7 @@
 """/v1/chat/completions, /v1/completions and /v1/models."""
 
 import time
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -8,15 +9,17 @@ from fastapi import APIRouter, Response
 
 from msa_core.errors import quoted
 from msa_core.proto import api
+from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.context import Context
 from msa_server.http.events import STREAMED, EventStream
 from msa_server.http.failures import ModelNotFound
 from msa_server.http.openai.bodies import Body, ChatBody, CompletionBody, StreamOptions
+from msa_server.http.openai.memory import Memories
 from msa_server.http.openai.replies import Reply, answered, generated
-from msa_server.services import DEFAULT_BANK, Api
 
 
-def openai_routes(gateway: Api, context: Context) -> APIRouter:
+def openai_routes(guard: Guard, context: Context, memories: Memories) -> APIRouter:
+    gateway = guard.api
     routes, name = APIRouter(prefix="/v1", tags=["OpenAI"]), context.checkpoint.name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "msa-server"}
     card["max_model_len"] = context.checkpoint.max_positions
@@ -33,11 +36,19 @@ def openai_routes(gateway: Api, context: Context) -> APIRouter:
     def card_of(adapter: str) -> dict[str, Any]:
         return card | {"id": adapter, "parent": name} if adapter else card
 
-    async def reply(body: Body, request: api.AskRequest | api.GenerateRequest) -> dict[str, Any] | Response:
+    async def readable(named: str) -> str:
+        bank = named or memories.default_bank
+        guard.require(api.SCOPE_READ, bank)
+        await memories.await_loaded(bank)
+        return bank
+
+    async def reply(
+        body: Body, request: api.AskRequest | api.GenerateRequest, notices: Sequence[str] = ()
+    ) -> dict[str, Any] | Response:
         if isinstance(request, api.AskRequest):
             pieces = answered(gateway.ask(request))
         else:
-            pieces = generated(gateway.generate(request))
+            pieces = generated(gateway.generate(request), notices)
         model, scored = request.decoding.adapter or name, request.decoding.HasField("logprobs")
         writer = Reply(model, isinstance(body, ChatBody), scored, context.tokenizer.decode)
         if body.stream:
@@ -49,15 +60,23 @@ def openai_routes(gateway: Api, context: Context) -> APIRouter:
         """The reply, or its chunks with a finish reason, also have `citations`, `notices` and `missing_shards`."""
         adapter = adapter_of(body.model)
         body.require_supported()
-        remembers = (await context.bank(DEFAULT_BANK)).documents if body.memory is None else body.memory
-        return await reply(body, body.ask(adapter) if remembers else body.without_memory(adapter))
+        remembers = await memories.is_used_by_default() if body.memory is None else body.memory
+        if not remembers:
+            notices = await memories.notices_without() if body.memory is None else []
+            return await reply(body, body.without_memory(adapter), notices)
+        request = body.ask(adapter)
+        request.bank = await readable(request.bank)
+        return await reply(body, request)
 
     @routes.post("/completions", response_model=None, responses=STREAMED)
     async def complete(body: CompletionBody) -> dict[str, Any] | Response:
         """Continues a prompt as it is."""
         adapter = adapter_of(body.model)
         body.require_supported()
-        return await reply(body, body.generation(adapter))
+        request = body.generation(adapter)
+        if request.HasField("memory"):
+            request.memory.bank = await readable(request.memory.bank)
+        return await reply(body, request)
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:

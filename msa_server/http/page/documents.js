@@ -24,7 +24,7 @@ export async function showBank(bank) {
 
 // A span counts code points, and a JavaScript string counts UTF-16 units.
 export async function read(bank, id, span) {
-  const { text } = await call(inBank(`documents/${encodeURIComponent(id)}`, bank)).catch((error) => ({
+  const { text } = await call(inBank(`document?id=${encodeURIComponent(id)}`, bank)).catch((error) => ({
     text: error.message,
   }));
   const characters = span ? Array.from(text) : [];

@@ -12,20 +12,21 @@ const KINDS = byId("files").accept.split(",");
 // `files` are [id, File] pairs.
 async function upload(files, skipped = 0) {
   const bank = bankName();
-  const total = { added: 0, replaced: 0, unchanged: 0 };
+  const total = { added: 0, replaced: 0, unchanged: 0, deleted: 0 };
   const problems = [];
   byId("upload-report").replaceChildren(note(`Sending ${plural(files.length, "file")}…`));
   for (const body of batches(files)) {
     try {
       const outcome = await call(inBank("files?wait=false", bank), { method: "POST", body });
-      for (const kind in total) total[kind] += outcome[kind];
+      const counts = { ...outcome, deleted: outcome.deleted.length };
+      for (const kind in total) total[kind] += counts[kind];
       skipped += outcome.skipped.length;
       problems.push(...outcome.problems, ...outcome.conflicts.map((c) => `${c.held_by} already holds the id ${c.id}`));
     } catch (error) {
       problems.push(error.message);
     }
   }
-  const others = ["replaced", "unchanged"].filter((kind) => total[kind]).map((kind) => `${total[kind]} ${kind}`);
+  const others = ["replaced", "unchanged", "deleted"].filter((kind) => total[kind]).map((kind) => `${total[kind]} ${kind}`);
   byId("upload-report").replaceChildren(
     note([`${plural(total.added, "document")} added`, ...others].join(", ")),
     ...(skipped ? [note(`Skipped ${plural(skipped, "file")}, empty or of other kinds`)] : []),

@@ -1,0 +1,43 @@
+"""Tells this catalog's history of a bank from any other.
+
+A catalog that is put back from a backup gives out positions and passage numbers that its shards already
+have, for other content. So each transaction stamps its positions with a random mark, which the replicas
+store. A replica whose last position has the catalog's mark has the catalog's history.
+"""
+
+import secrets
+
+from sqlalchemy import Connection, Select, select
+
+from msa_core.proto import node
+from msa_server.gateway.catalog.schema import stamps
+
+
+def stamp(db: Connection, uuid: str, position: int) -> None:
+    """Marks the positions since the last stamp."""
+    db.execute(stamps.insert().values(bank=uuid, position=position, mark=secrets.randbits(62) + 1))
+
+
+def stamp_afresh(db: Connection, uuid: str, position: int) -> None:
+    """Disowns whatever any replica holds of the log."""
+    db.execute(stamps.delete().where(stamps.c.bank == uuid))
+    if position:
+        stamp(db, uuid, position)
+
+
+def mark_at(db: Connection, uuid: str, position: int) -> int | None:
+    """None if the log doesn't reach that far."""
+    row = db.execute(_from(uuid, position).limit(1)).first()
+    return row.mark if row else None
+
+
+def between(db: Connection, uuid: str, after: int, through: int) -> list[node.Stamp]:
+    """Those of the positions in (after, through]."""
+    rows = db.execute(_from(uuid, after + 1).where(stamps.c.position < through))
+    within = [node.Stamp(position=position, mark=mark) for position, mark in rows]
+    return [*within, node.Stamp(position=through, mark=mark_at(db, uuid, through))]
+
+
+def _from(uuid: str, position: int) -> Select[int, int]:
+    query = select(stamps.c.position, stamps.c.mark).where(stamps.c.bank == uuid, stamps.c.position >= position)
+    return query.order_by(stamps.c.position)
