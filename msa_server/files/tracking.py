@@ -1,6 +1,7 @@
 """Compares a folder or a file with what a bank holds: which documents are its own, and which have gone from it."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -14,20 +15,21 @@ from msa_server.sources import content_digest
 
 
 class Held(NamedTuple):
-    """A stored document, without its text."""
+    """A stored document, without its text. A bank may have millions, so it is kept small."""
 
     id: str
     source: str
     file: str
-    digest: str
-    # The metadata that didn't come from its file.
-    given: dict[str, Any]
+    digest: int
+    # The metadata that didn't come from its file, if any.
+    given: dict[str, Any] | None
 
     @classmethod
     def of(cls, listed: api.Document) -> Self:
         origin = listed.origin
         given = {key: value for key, value in plain(listed.metadata).items() if key not in origin.metadata_keys}
-        return cls(listed.id, listed.source, origin.file or listed.source, origin.digest, given)
+        source, file = sys.intern(listed.source), sys.intern(origin.file or listed.source)
+        return cls(listed.id, source, file, _shortened(origin.digest), given or None)
 
 
 class Gone(NamedTuple):
@@ -60,7 +62,7 @@ class Tracker:
         # What people gave the documents, for finding it again under a new id.
         self._given_by_digest = {each.digest: each.given for each in own + moved if each.given}
         self._given_by_path = {_within_folder(each.id): each.given for each in moved if each.given}
-        self._digests: set[str] = set()
+        self._digests: set[int] = set()
 
     @property
     def count(self) -> int:
@@ -69,7 +71,7 @@ class Tracker:
 
     def adopt(self, document: api.Document) -> None:
         """Lets it replace its own earlier self, and gives it that one's metadata if its id has changed."""
-        digest = content_digest(document)
+        digest = _shortened(content_digest(document))
         self._digests.add(digest)
         if document.id in self._moved_ids:
             document.derived_id = False
@@ -101,7 +103,7 @@ def _moved_here(corpus: Corpus, by_source: dict[str, list[Held]], earlier_corpor
     candidates = [source for source in by_source if source in earlier_corpora or _has_vanished(source)]
     if not candidates or not (corpus.path.is_dir() or corpus.path.is_file()):  # A pipe can't be read twice.
         return []
-    digests = {document.id: content_digest(document) for document in corpus.again()}
+    digests = {document.id: _shortened(content_digest(document)) for document in corpus.again()}
     contents = set(digests.values())
     moved = []
     for source in candidates:
@@ -129,6 +131,10 @@ def _has_vanished(path: str) -> bool:
     except (OSError, ValueError) as error:
         return isinstance(error, FileNotFoundError | NotADirectoryError)
     return False
+
+
+def _shortened(digest: str) -> int:
+    return int(digest[:15], 16)
 
 
 def _within_folder(id: str) -> str:

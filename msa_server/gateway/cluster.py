@@ -189,6 +189,8 @@ class Cluster:
 
     def _admit(self, info: node.InfoResponse, name: str) -> None:
         if info.status.role == "memory":
+            if not info.epoch:  # It would store writes without their stamps, and then be rebuilt.
+                raise Mismatch(f"{name} runs an older release")
             return
         theirs = Fingerprint.from_proto(info.fingerprint)
         self.fingerprint.require(theirs, "the cluster", name)

@@ -7,7 +7,7 @@ import pytest
 
 from memory_node.readiness import ALONE_SECONDS, Readiness
 from msa_core.errors import Unavailable
-from msa_core.proto import node
+from msa_core.proto import api, node
 from msa_server.gateway.catalog import banks
 from tests.support import stored, tiny
 from tests.support.cluster import ask, compact, delete, eventually, hold, listed, put, scores, start_cluster
@@ -86,6 +86,13 @@ async def test_an_empty_replica_is_ready_only_once_it_could_stand_in(tmp_path, m
         await eventually(lambda: new.readiness.is_ready)
         monkeypatch.setattr(old, "score", lambda _: (_ for _ in ()).throw(Unavailable("stopped")))
         assert (await ask(cluster.api, tiny.CASES[0]["question"])).transcript == tiny.CASES[0]["transcript"]
+
+
+async def test_a_memory_node_that_would_drop_stamps_is_not_used(tmp_path):
+    async with start_cluster(tmp_path, replicas=2, grpc=False) as cluster:
+        cluster.memory[1].readiness.epoch = 0
+        status = await cluster.api.status(api.StatusRequest())
+        assert ["older release" in each.problem for each in status.nodes if each.role == "memory"] == [False, True]
 
 
 def test_a_node_that_no_gateway_uses_is_ready_after_a_while_and_until_one_does():
