@@ -25,7 +25,7 @@ from tests.support.segments import segments
 
 Test.__test__ = False
 many = settings(max_examples=250)
-SEGMENT = segments(stored.ROOT / "format-1-native")[1].read_bytes()
+SEGMENT = segments(stored.ROOT / "format-3-native")[1].read_bytes()
 HEADER_BYTES = 8 + int.from_bytes(SEGMENT[:8], "little")
 HEADER = json.loads(json.loads(SEGMENT[8:HEADER_BYTES])["__metadata__"]["msa_segment"])
 

@@ -45,7 +45,7 @@ class Segment:
     kv: Tensor | None = None  # [layers, chunks, 2, KV heads, head size]
     # Passages that earlier versions of the bank see may have been purged from it.
     oldest: int = 0
-    # In order. Positions after the last have the mark 0, as in the formats that had no stamps.
+    # In order. Positions after the last have the mark 0, as in format 2, which had no stamps.
     stamps: Sequence[Stamp] = ()
 
     def mark_at(self, position: int) -> int:
@@ -130,7 +130,7 @@ def map_segment(path: Path) -> Segment:
         if header["format"] > FORMAT_VERSION:
             raise Mismatch(f"{path} has format {header['format']}; this release reads up to {FORMAT_VERSION}")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        counts = [header["after"], header["through"], header.get("oldest", 0), *header["layers"]]
+        counts = [header["after"], header["through"], header["oldest"], *header["layers"]]
         if not all(type(count) is int and 0 <= count < 2**63 for count in counts):
             raise ValueError("a position or a layer isn't a whole number")
         tensors.setdefault("stamps", torch.empty(0, 2, dtype=torch.int64))
@@ -145,7 +145,7 @@ def map_segment(path: Path) -> Segment:
             [Removal(*row) for row in tensors["removals"].tolist()],
             tensors.get("keys"),
             tensors.get("kv"),
-            header.get("oldest", 0),
+            header["oldest"],
             [Stamp(*row) for row in tensors["stamps"].tolist()],
         )
     except (SafetensorError, InvalidArgument, KeyError, RuntimeError, TypeError, ValueError) as error:

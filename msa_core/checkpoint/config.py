@@ -1,4 +1,7 @@
-"""The shape of a decoder, as transformers' config classes would read it. Importing those takes seconds."""
+"""The shape of a decoder, as transformers' config classes would read it.
+
+Importing those takes 2.3 s once torch is loaded, which every command and node would pay at its start.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Self

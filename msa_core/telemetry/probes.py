@@ -3,17 +3,17 @@
 It answers on the event loop, so a process whose loop is stuck fails its probes.
 """
 
-import asyncio
 import contextlib
 import socket
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Protocol
 
+from aiohttp import web
+
 from msa_core.telemetry.node_metrics import CONTENT_TYPE
 
-_REQUEST_SECONDS = 10
-_REQUEST_BYTES = 16 << 10
+_SHUTDOWN_SECONDS = 1
 
 
 class Probed(Protocol):
@@ -32,23 +32,25 @@ class Probed(Protocol):
 async def serving_probes(listener: socket.socket, probed: Probed) -> AsyncIterator[None]:
     """GET /live, /ready and /metrics."""
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.LimitOverrunError):
-            async with asyncio.timeout(_REQUEST_SECONDS):
-                status, body = await _route(probed, await reader.readuntil(b"\r\n\r\n"))
-                head = f"HTTP/1.1 {status} {status.phrase}\r\nContent-Type: {CONTENT_TYPE}\r\nConnection: close\r\n"
-                writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
-                await writer.drain()
+    async def live(_: web.Request) -> web.Response:
+        return _verdict(await probed.is_live())
 
-    with contextlib.closing(await asyncio.start_server(answer, sock=listener, limit=_REQUEST_BYTES)):
+    async def ready(_: web.Request) -> web.Response:
+        return _verdict(await probed.is_ready())
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=await probed.metrics(), headers={"Content-Type": CONTENT_TYPE})
+
+    app = web.Application()
+    app.add_routes([web.get("/live", live), web.get("/ready", ready), web.get("/metrics", metrics)])
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_SHUTDOWN_SECONDS)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener).start()
         yield
+    finally:
+        await runner.cleanup()
 
 
-async def _route(probed: Probed, request: bytes) -> tuple[HTTPStatus, bytes]:
-    match request.replace(b"?", b" ").split()[:2]:
-        case [b"GET", b"/metrics"]:
-            return HTTPStatus.OK, await probed.metrics()
-        case [b"GET", b"/live" | b"/ready" as path]:
-            passes = await (probed.is_live() if path == b"/live" else probed.is_ready())
-            return (HTTPStatus.OK, b"yes\n") if passes else (HTTPStatus.SERVICE_UNAVAILABLE, b"no\n")
-    return HTTPStatus.NOT_FOUND, b"there are only GET /live, /ready and /metrics\n"
+def _verdict(passes: bool) -> web.Response:
+    return web.Response(text="yes\n") if passes else web.Response(text="no\n", status=HTTPStatus.SERVICE_UNAVAILABLE)

@@ -1,13 +1,12 @@
 """Reaches a gateway over gRPC, and tries again where that is safe."""
 
-import asyncio
 import contextlib
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
-from itertools import count
 from typing import Any, TypeAlias, TypeVar, cast
 
 from google.protobuf.descriptor import MethodDescriptor
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, wait_exponential
 
 from msa_core.errors import Abandoned, Exhausted, MsaError, Unavailable
 from msa_core.proto import api
@@ -22,7 +21,8 @@ _Kinds: TypeAlias = tuple[type[MsaError], ...]
 _RETRIED: _Kinds = (Exhausted, Unavailable)
 # A gateway that answers no ping for so long is gone. On a slow link, a ping waits behind an upload.
 SILENCE_SECONDS = 20
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 30.0
+_LONGEST_PAUSE_SECONDS = 30.0
+_BACKOFF = wait_exponential(multiplier=0.2, max=_LONGEST_PAUSE_SECONDS)
 # These may have taken effect though the answer was lost, and a second try would then fail or do it twice.
 _ONCE_ONLY = frozenset(("DeleteDocuments", "DeleteBank", "ReindexBank", "AddShard", "CreateKey", "DeleteKey"))
 
@@ -41,12 +41,18 @@ async def connect(address: str, key: str = "", tls: Tls | None = None, attempts:
 
 
 async def repeating(call: Callable[[], Awaitable[Result]], attempts: int, retried: _Kinds = _RETRIED) -> Result:
-    attempt = 0
-    while True:
-        try:
-            return await call()
-        except retried as error:
-            await _pause(error, attempt := attempt + 1, attempts)
+    def is_worth_repeating(error: BaseException) -> bool:
+        return (
+            isinstance(error, retried) and not isinstance(error, Abandoned) and _hint(error) <= _LONGEST_PAUSE_SECONDS
+        )
+
+    async def attempt() -> Result:
+        return await call()
+
+    retrying = AsyncRetrying(
+        retry=retry_if_exception(is_worth_repeating), stop=stop_after_attempt(attempts), wait=_pause, reraise=True
+    )
+    return await retrying(attempt)
 
 
 def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: int) -> Callable[[Any], Any]:
@@ -57,24 +63,27 @@ def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: in
         return await repeating(lambda: call(request), attempts, retried)
 
     async def streamed(request: Any) -> Stream[Any]:
-        for attempt in count(1):
-            begun = False
-            try:
-                async with contextlib.aclosing(call(request)) as responses:
-                    async for response in responses:
-                        begun = True
-                        yield response
-                return
-            except retried as error:
-                # What has been delivered can't be taken back.
-                await _pause(error, attempts if begun else attempt, attempts)
+        """Only as far as its first response: what has been delivered can't be taken back."""
+
+        async def begin() -> tuple[Stream[Any], Any]:
+            responses = call(request)
+            return responses, await anext(responses, None)
+
+        responses, first = await repeating(begin, attempts, retried)
+        async with contextlib.aclosing(responses):
+            if first is not None:
+                yield first
+            async for response in responses:
+                yield response
 
     return streamed if method.server_streaming else single
 
 
-async def _pause(error: MsaError, attempt: int, attempts: int) -> None:
-    """Raises the error if there is to be no further attempt."""
-    seconds = max(getattr(error, "retry_seconds", 0.0), _FIRST_PAUSE_SECONDS * 2 ** (attempt - 1))
-    if attempt >= attempts or seconds > _LONGEST_PAUSE_SECONDS or isinstance(error, Abandoned):
-        raise error
-    await asyncio.sleep(seconds * random.uniform(1, 1.5))
+def _pause(state: RetryCallState) -> float:
+    assert state.outcome
+    return max(_hint(state.outcome.exception()), _BACKOFF(state)) * random.uniform(1, 1.5)
+
+
+def _hint(error: BaseException | None) -> float:
+    """How long the server asked us to wait."""
+    return error.retry_seconds if isinstance(error, Exhausted) else 0.0

@@ -51,7 +51,11 @@ def _list(scanner: "_Scanner", main: str) -> Iterator[Record]:
 
 
 class _Scanner:
-    """Holds only as much of the text as the value in hand needs."""
+    """Holds only as much of the text as the value in hand needs.
+
+    ijson's compiled parser would do, but it silently reads half a surrogate pair as "?", refuses a whole file for
+    one NaN or a long id, and gives no line for an error.
+    """
 
     def __init__(self, text: TextIO, name: str) -> None:
         self._text = text

@@ -7,9 +7,10 @@ import random
 from collections.abc import Sequence
 from itertools import takewhile
 
+from cachetools import LRUCache
+
 from msa_core.kv.keys import PAGE_TOKENS, Chain
 from msa_core.proto import node
-from msa_core.runtime.recent import Recent
 from msa_server.gateway.member import Member
 
 # Having the whole prompt outweighs one more request in flight, and not two.
@@ -21,7 +22,7 @@ class Affinity:
     def __init__(self) -> None:
         self.hits = 0
         # By (address, process, the name of a prompt's opening).
-        self._sent: Recent[tuple[str, int, bytes], bool] = Recent(_PAGES_KEPT)
+        self._sent: LRUCache[tuple[str, int, bytes], bool] = LRUCache(_PAGES_KEPT)
 
     def choose(self, members: Sequence[Member], prompt: node.Prompt | None) -> Member:
         """Also notes that the chosen one will have the prompt."""
@@ -31,13 +32,13 @@ class Affinity:
         names = [chain.name(end) for end in range(PAGE_TOKENS, len(chain) + 1, PAGE_TOKENS)]
 
         def share(member: Member) -> float:
-            held = takewhile(lambda name: self._sent.get((member.address, member.status.pid, name)), names)
+            held = takewhile(lambda name: (member.address, member.status.pid, name) in self._sent, names)
             return sum(PAGE_TOKENS for _ in held) / len(chain)
 
         chosen = min(members, key=lambda member: (member.load - _WHOLE_PROMPT_LOAD * share(member), random.random()))
         self.hits += share(chosen) > 0
         for name in reversed(names):
-            self._sent.put((chosen.address, chosen.status.pid, name), True)
+            self._sent[chosen.address, chosen.status.pid, name] = True
         return chosen
 
     def reset(self) -> None:

@@ -83,7 +83,11 @@ async def test_a_snapshot_in_any_format_is_restored(name, tmp_path, catalog, enc
 
 @pytest.mark.parametrize(
     ("statement", "cause"),
-    [("UPDATE format_version SET version = 99", "format 99"), ("DROP TABLE format_version", "isn't a catalog")],
+    [
+        ("UPDATE format_version SET version = 99", "format 99"),
+        ("UPDATE format_version SET version = 1", "format 1"),
+        ("DROP TABLE format_version", "isn't a catalog"),
+    ],
 )
 async def test_a_later_format_or_a_strangers_database_is_refused(statement, cause, tmp_path, catalog):
     with contextlib.closing(Database(catalog or tmp_path / "catalog")) as database:

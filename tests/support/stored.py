@@ -14,8 +14,8 @@ from tests.support.cluster import compact, delete, listed, put, search, snapshot
 
 ROOT = tiny.ROOT.parent / "stored"
 QUESTION = "Who built the Tarn bridge?"
-# These were adapted on a checkpoint of the type qwen3 with an msa_config, which is now served as native.
-ADAPTED_ON_NATIVE = ("format-1-adapted", "format-2-adapted")
+# This was adapted on a checkpoint of the type qwen3 with an msa_config, which is now served as native.
+ADAPTED_ON_NATIVE = ("format-2-adapted",)
 
 
 def checkpoint(name, scratch):

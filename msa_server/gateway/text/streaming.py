@@ -6,7 +6,11 @@ _INCOMPLETE = "\ufffd"
 
 
 class Detokenizer:
-    """Holds back a character whose bytes are split over tokens."""
+    """Holds back a character whose bytes are split over tokens.
+
+    `tokenizers.DecodeStream` (0.23) would do, but with byte fallback it raises "Invalid prefix" when a broken
+    character follows a whole one, which a sampled answer may well have.
+    """
 
     def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
         self._decode = decode

@@ -3,7 +3,7 @@
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Column, Text
 
-from msa_server.gateway.catalog.migrations.versions.format_1 import USER_TEXT, create_table
+from msa_server.gateway.catalog.migrations.versions.format_2 import USER_TEXT, create_table
 
 revision = "3"
 down_revision = "2"
