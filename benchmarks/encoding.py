@@ -10,7 +10,7 @@ from benchmarks.timing import SMOL, report, seconds, side_by_side
 from msa_core.checkpoint import Checkpoint
 from msa_core.models.loader import load_model
 from msa_core.settings import NodeSettings
-from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from prefill_node.encoding.encoder import encode, layer_inputs
 
 PASSAGES, PASSAGE_TOKENS = 4, 256

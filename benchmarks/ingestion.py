@@ -17,7 +17,7 @@ from msa_core.runtime.tasks import stream_of
 from msa_core.settings import NodeSettings
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
-from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from prefill_node.encoding.encoder import batch_tokens, layer_inputs, packs

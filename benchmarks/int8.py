@@ -14,7 +14,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.proto import node
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.settings import NodeSettings
-from msa_server.gateway.service import Gateway
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
@@ -32,7 +32,7 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
         stopping=one.to_proto(),
         report=node.Report(logits=True),
     )
-    async with gateway.context.nodes.generate(start) as generation:
+    async with gateway.nodes.generate(start) as generation:
         await anext(generation.batches())
         for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
             await generation.rewind(keep, [token], one)
@@ -46,7 +46,7 @@ async def run(checkpoint: Checkpoint, **precision: str) -> tuple[Tensor, Tensor]
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder)
         async with local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout()) as gateway:
-            texts = torch.tensor(gateway.context.tokenizer.ids(prose())).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
+            texts = torch.tensor(gateway.model.tokenizer.ids(prose())).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
                 :PROMPTS
             ]
             logits = await asyncio.gather(*(forced(gateway, text) for text in texts.tolist()))

@@ -10,7 +10,7 @@ from msa_core.checkpoint.folder import read_architecture
 from msa_core.distributed.partition import Partition
 from msa_core.errors import InvalidArgument
 from msa_core.settings import GPU_KV_UTILIZATION, ROUTING_BYTES_PER_CHUNK, NodeSettings
-from msa_server.gateway.bank_settings import BankSettings
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.launcher.defaults import CUDA_MODEL
 
 # The published shape, so that it can be planned for where the hub is out of reach.

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, settings
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
 from msa_core.kernels.library import kernels, usable_builds
+from msa_server.gateway.maintenance import keeper
 from msa_server.gateway.text.tokenizer import Tokenizer
-from msa_server.gateway.upkeep import keeper
 from prefill_node.encoding import ingest
 from tests import stand_in
 from tests.support import tiny

@@ -18,8 +18,8 @@ from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import node
 from msa_core.settings import NodeSettings
 from msa_core.transport.tensors import TensorReader
-from msa_server.cli.conditions import parse_conditions
-from msa_server.gateway.filters import Group, Test, parse_filter
+from msa_server.cli.options.conditions import parse_conditions
+from msa_server.gateway.catalog.filters import Group, Test, parse_filter
 from tests.support import stored
 from tests.support.segments import segments
 

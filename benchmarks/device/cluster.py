@@ -11,7 +11,7 @@ from benchmarks.device.workload import Shape, Workload
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
-from msa_server.gateway.service import Gateway
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster

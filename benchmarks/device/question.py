@@ -19,7 +19,7 @@ from msa_core.rpc.server import Server
 from msa_core.runtime.tasks import stream_of
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
-from msa_server.gateway.service import Gateway
+from msa_server.gateway.app import Gateway
 from msa_server.services import Api
 
 _QUESTION_TOKENS = 32

@@ -12,7 +12,7 @@ import typer
 
 from msa_core.errors import MsaError, describe
 from msa_core.telemetry import logs
-from msa_server.cli import (
+from msa_server.cli.commands import (
     adapt,
     ask,
     banks,
@@ -31,7 +31,7 @@ from msa_server.cli import (
     status,
     upkeep,
 )
-from msa_server.cli.commands import command
+from msa_server.cli.options.flags import command
 from msa_server.terminal import say
 
 _INTERRUPTED = 130

@@ -12,17 +12,17 @@ from msa_core.proto import api
 from msa_core.rpc.server import Server, listen
 from msa_core.runtime.tasks import all_of, first_of, running
 from msa_server.cli import loading
-from msa_server.cli.commands import flag
-from msa_server.cli.options import BankOptions, DrainSeconds, Host, Port
-from msa_server.cli.security import EdgeTls, Insecure, is_loopback
-from msa_server.cli.telemetry import Telemetry
+from msa_server.cli.options.flags import flag
+from msa_server.cli.options.security import EdgeTls, Insecure, is_loopback
+from msa_server.cli.options.shared import BankOptions, DrainSeconds, Host, Port
+from msa_server.cli.options.telemetry import Telemetry
 from msa_server.files.corpus import Corpus
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.services import DEFAULT_PORT
 from msa_server.terminal import say
 
 if TYPE_CHECKING:
-    from msa_server.gateway.service import Gateway
+    from msa_server.gateway.app import Gateway
     from msa_server.http.server import HttpServer
 
 Opening: TypeAlias = Callable[[], AbstractAsyncContextManager["Gateway"]]

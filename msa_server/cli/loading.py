@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from msa_core.errors import InvalidArgument, MsaError, quoted
 from msa_core.proto import api
-from msa_server.cli.options import BankOptions
-from msa_server.cli.output import plural
+from msa_server.cli.options.shared import BankOptions
+from msa_server.cli.output.formats import plural
 from msa_server.client import sourcing
 from msa_server.client.reindexing import outdated
 from msa_server.client.sourcing import Loaded, examples
@@ -17,7 +17,7 @@ from msa_server.services import Api
 from msa_server.terminal import say
 
 if TYPE_CHECKING:
-    from msa_server.gateway.service import Gateway
+    from msa_server.gateway.app import Gateway
 
 _PROBLEMS_SHOWN = 20
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from msa_core.errors import InvalidArgument
 from msa_server.cli import loading
-from msa_server.cli.options import Target
+from msa_server.cli.options.shared import Target
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
 from msa_server.progress import watching

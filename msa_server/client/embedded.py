@@ -15,7 +15,7 @@ from msa_server.client import sourcing
 from msa_server.client.reindexing import outdated
 from msa_server.client.uploading import warn_of
 from msa_server.files.corpus import Corpus, require_documents
-from msa_server.gateway.service import Gateway
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.data_folder import default_data
 from msa_server.launcher.defaults import default_model

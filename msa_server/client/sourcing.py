@@ -16,7 +16,7 @@ from msa_server.files.tracking import Held, Tracker
 from msa_server.services import Api
 
 if TYPE_CHECKING:
-    from msa_server.gateway.service import Gateway
+    from msa_server.gateway.app import Gateway
 
 Put: TypeAlias = Callable[[AsyncIterator[api.PutDocumentsRequest]], Awaitable[api.PutDocumentsResponse]]
 

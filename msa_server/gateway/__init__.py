@@ -1,10 +1,16 @@
 """The gateway owns text and the catalog, and leaves tensors to the nodes.
 
-A question's way: `service` takes the call and pins a version of the bank (`answering.view`). The
-loop for the checkpoint (`answering.native` or `answering.adapted`) builds a prompt, and `dispatch`
-opens a Generate stream to a decode node, which pulls the prompt's KV from a prefill node, which
-routes over the memory nodes. Tokens come back, and the loop turns them into events.
+`app` builds everything. Each folder imports only those below it:
 
-A document's way: `documents` splits it and writes it to the `catalog`, and `upkeep` has the
-catalog's log encoded onto the shards.
+    api/                      the public calls
+    maintenance/ snapshots/   purging, moving, reindexing and warming; saving and restoring
+    answering/                a question's way, from a view of its bank to its events
+    indexing/                 a document's way, from the catalog's log to the shards
+    access/                   keys, rates and admission
+    banks/                    what answering and indexing both need to know of banks
+    nodes/                    membership, and calls to nodes that survive a failure
+    catalog/                  the database
+    text/                     tokenising, templates and streaming text
+
+Any gateway may do any of the background work, and all that this needs is in the catalog.
 """

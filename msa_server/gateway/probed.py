@@ -9,8 +9,8 @@ from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from msa_core.telemetry.node_metrics import exposition
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.catalog.topology import State
-from msa_server.gateway.service import Gateway
 
 _ROLES = ("memory", "prefill", "decode")
 _PROBE_SECONDS = 1
@@ -33,7 +33,7 @@ class ProbedGateway:
             with contextlib.suppress(TimeoutError):  # A silent node keeps its last report.
                 await asyncio.wait_for(gateway.cluster.probe(), _PROBE_SECONDS)
         nodes = [member.status for member in gateway.cluster.members] if gateway.owns_nodes else []
-        return generate_latest(gateway.context.monitor.registry) + generate_latest(self) + exposition(nodes)
+        return generate_latest(gateway.monitor.registry) + generate_latest(self) + exposition(nodes)
 
     def collect(self) -> Iterator[Metric]:
         gateway, cluster = self._gateway, self._gateway.cluster

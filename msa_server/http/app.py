@@ -13,11 +13,11 @@ from starlette.exceptions import HTTPException
 
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api
+from msa_core.runtime.waits import Waits
 from msa_core.telemetry.node_metrics import CONTENT_TYPE
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.catalog.keys import EVERY_BANK
 from msa_server.gateway.probed import ProbedGateway
-from msa_server.gateway.service import Gateway
-from msa_server.gateway.waits import Waits
 from msa_server.http.edge import Edge
 from msa_server.http.failures import Failure, invalid, refusal
 from msa_server.http.openai.memory import Memories
@@ -43,8 +43,8 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     guard = gateway.guarded()
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
-    rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.context.catalog))
-    for routes in (openai_routes(guard, gateway.context, Memories(gateway)), *rest):
+    rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.catalog))
+    for routes in (openai_routes(guard, gateway.model, gateway.cluster, Memories(gateway)), *rest):
         app.include_router(
             routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
         )

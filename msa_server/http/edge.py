@@ -11,10 +11,10 @@ from msa_core.errors import DeadlineExceeded, MsaError, reported
 from msa_core.rpc import server
 from msa_core.rpc.services import MESSAGE_BYTES
 from msa_core.runtime.tasks import running
+from msa_core.runtime.waits import Waits
 from msa_core.telemetry import tracing
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring
-from msa_server.gateway.waits import Waits
 from msa_server.http.events import event
 from msa_server.http.failures import TooLarge, failure_of, refusal
 from msa_server.http.origins import require_own_name, require_same_origin

@@ -9,8 +9,8 @@ import uvicorn
 
 from msa_core.rpc.server import MAX_CALLS
 from msa_core.rpc.tls import Tls
-from msa_server.gateway.service import Gateway
-from msa_server.gateway.waits import Waits
+from msa_core.runtime.waits import Waits
+from msa_server.gateway.app import Gateway
 from msa_server.http.app import build_app
 
 # For requests that have been given up to say so.

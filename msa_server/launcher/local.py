@@ -9,7 +9,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
 from msa_core.runtime.folders import close_to_others
 from msa_core.settings import NodeSettings
-from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
+from msa_server.gateway.app import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.processes import node_processes
@@ -29,10 +29,13 @@ async def local_cluster(
             starting = embedded_nodes(checkpoint, data, settings, shards, peers)
         else:
             starting = node_processes(checkpoint, data, settings, layout, shards)
-        async with starting as nodes, open_gateway(checkpoint, gateway_settings, peers, nodes.addresses) as gateway:
+        async with (
+            starting as nodes,
+            open_gateway(checkpoint, gateway_settings, peers, nodes.addresses, nodes.start_shard) as gateway,
+        ):
             if gap := gateway.cluster.gap():
                 raise gap
-            gateway.start_shard, gateway.owns_nodes = nodes.start_shard, True
+            gateway.owns_nodes = True
             gateway.nodes_failure = nodes.failure or gateway.nodes_failure
             yield gateway
             await gateway.purge_before_stopping()

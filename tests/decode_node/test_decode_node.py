@@ -213,7 +213,7 @@ async def test_a_rewind_leaves_no_trace_in_the_cache_or_the_sampler(loaded, over
     async def after_rewind(extra):
         start = start_of(node.Prompt(token_ids=[5, 6, 7]), 4 + extra)
         start.sampling.CopyFrom(Sampling(temperature=3, seed=4).to_proto())
-        async with loaded.gateway.context.nodes.generate(start) as generation:
+        async with loaded.gateway.nodes.generate(start) as generation:
             before, _ = await take(generation, 4 + extra)
             await generation.rewind(4, [8, 9], Stopping(10))
             return before[:4], *await take(generation, 10)

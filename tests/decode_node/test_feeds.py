@@ -10,10 +10,10 @@ from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
-from msa_server.gateway import feeds as gateway_feeds
-from msa_server.gateway.decode_stream import DecodeStream
-from msa_server.gateway.inbox import TokenBatch
-from msa_server.gateway.member import Member
+from msa_server.gateway.nodes import feeds as gateway_feeds
+from msa_server.gateway.nodes.decode_stream import DecodeStream
+from msa_server.gateway.nodes.inbox import TokenBatch
+from msa_server.gateway.nodes.member import Member
 from tests.support.cluster import eventually, one_by_one
 
 LAST = node.Event(token=node.Token(id=9, finish_reason=api.FINISH_REASON_LENGTH))

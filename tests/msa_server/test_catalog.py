@@ -46,7 +46,7 @@ async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, 
     data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
     async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
         await stored.assert_holds(cluster.api, data)
-        assert await cluster.gateway.context.catalog.read(differences) == []
+        assert await cluster.gateway.catalog.read(differences) == []
         await compact(cluster.api)
         await cluster.api.drain_shard(api.DrainShardRequest(shard=0))
         await stored.assert_holds(cluster.api, data)
@@ -138,7 +138,7 @@ async def test_one_gateway_encodes_a_backlog_and_another_takes_over_when_it_stop
             assert len(encoded) < 1.9 * len(texts)
 
             monkeypatch.setattr(leases, "SECONDS", 0.5)
-            monkeypatch.setattr(other.context.presence, "leave", lambda: asyncio.sleep(0))
+            monkeypatch.setattr(other.presence, "leave", lambda: asyncio.sleep(0))
             began, gate = hold(monkeypatch, cluster.prefill[0], "encode")
             other._indexer._feeder._encode_chunks = 256
             await put(other, texts, "orphaned", background=True)

@@ -24,6 +24,7 @@ from msa_server import (
     Unauthenticated,
     Unavailable,
 )
+from msa_server.gateway.banks.directory import BankDirectory
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, start_cluster
 from tests.support.files import write
@@ -165,9 +166,9 @@ async def test_a_write_is_tried_again_unless_its_documents_can_be_read_only_once
         monkeypatch.undo()
         raise Unavailable("not now")
 
-    monkeypatch.setattr(loaded.gateway, "_create", flaky)
+    monkeypatch.setattr(BankDirectory, "create", flaky)
     assert (await client.add({"a": "text"}, bank="again")).added == 1
-    monkeypatch.setattr(loaded.gateway, "_create", flaky)
+    monkeypatch.setattr(BankDirectory, "create", flaky)
     with pytest.raises(Unavailable, match="not now"):
         await client.add(iter([Document("b", "text")]), bank="again")
 

@@ -10,8 +10,8 @@ from msa_core.errors import Mismatch, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
 from msa_core.settings import NodeSettings
-from msa_server.gateway import cluster as cluster_module
-from msa_server.gateway.cluster import Cluster
+from msa_server.gateway.nodes import cluster as cluster_module
+from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.launcher import defaults
 from msa_server.launcher.layout import Layout
 from msa_server.launcher.processes import plan

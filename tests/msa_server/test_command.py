@@ -404,7 +404,7 @@ import asyncio, pathlib, sys
 import msa_server.cli.app, msa_server.launcher.local
 from msa_core.checkpoint import Checkpoint
 from msa_core.rpc.peers import Peers
-from msa_server.gateway.service import open_gateway
+from msa_server.gateway.app import open_gateway
 from msa_server.gateway.settings import GatewaySettings
 
 async def main():

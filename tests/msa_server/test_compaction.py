@@ -13,9 +13,8 @@ from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank_native
-from msa_server.gateway.answering.view import View
 from msa_server.gateway.catalog import schema
-from msa_server.gateway.upkeep import compactor, keeper
+from msa_server.gateway.maintenance import compactor, keeper
 from tests.support import tiny
 from tests.support.cluster import compact, delete, eventually, put, scores, start_cluster
 from tests.support.reference import assert_stored_kv_is_right
@@ -41,10 +40,10 @@ async def test_compaction_leaves_no_trace_of_a_deleted_or_replaced_document(tmp_
         await put(cluster.api, {"kept": "harmless"})
         await delete(cluster.api, f"id-{SECRET}")
         before, encodings = await scores(cluster.api), len(encoded)
-        assert SECRET in await cluster.gateway.context.catalog.read(every_row)
+        assert SECRET in await cluster.gateway.catalog.read(every_row)
 
         outcome = await compact(cluster.api)
-        assert SECRET not in await cluster.gateway.context.catalog.read(every_row)
+        assert SECRET not in await cluster.gateway.catalog.read(every_row)
         assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
         assert stored_numbers(tmp_path) == {number for _, number in before}
         assert outcome.bytes == sum(path.stat().st_size for path in segments(tmp_path))
@@ -79,17 +78,17 @@ async def test_a_running_request_keeps_what_it_reads_from_being_purged(reader, t
         start_cluster(tmp_path, catalog=catalog, corpus=["a", "b"]) as cluster,
         cluster.another_gateway() as other,
     ):
-        context = (other if reader == "another gateway" else cluster.gateway).context
-        view = await View.open(context, "", api.Routing())
+        gateway = other if reader == "another gateway" else cluster.gateway
+        view = await gateway.views.open("", api.Routing())
         with view.pinned():
             await delete(cluster.api, "0")
             compacting = asyncio.create_task(compact(cluster.api))
             await asyncio.sleep(keeper.HURRIED_GRACE_SECONDS + 0.5)
-            assert not compacting.done() and len((await rank_native(view, Question("q"), 9))[0]) == 2
+            assert not compacting.done() and len((await rank_native(gateway.nodes, view, Question("q"), 9))[0]) == 2
             assert len(await view.passages([0, 1])) == 2
         await compacting
         with pytest.raises(Unavailable, match="has purged version 2"):
-            await rank_native(view, Question("q"), 9)
+            await rank_native(gateway.nodes, view, Question("q"), 9)
 
 
 async def test_an_answer_under_way_is_unchanged_by_a_purge(tmp_path):

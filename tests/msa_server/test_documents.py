@@ -7,7 +7,6 @@ from msa_core.runtime.tasks import stream_of
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank_native
-from msa_server.gateway.answering.view import View
 from prefill_node.encoding import ingest
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, eventually, hold, put, search, start_cluster
@@ -51,10 +50,10 @@ async def test_a_deleted_passage_is_neither_injected_nor_cited_though_the_model_
 
 async def test_a_request_reads_one_version_while_the_bank_changes(stocked):
     await put(stocked.api, {"long": tiny.CORPUS[22]}, "versions", passage_tokens=16)
-    view = await View.open(stocked.gateway.context, "versions", api.Routing())
+    view = await stocked.gateway.views.open("versions", api.Routing())
     old = set(await found(stocked.api, "versions"))
     await put(stocked.api, {"long": tiny.CORPUS[39]}, "versions")
-    hits, _ = await rank_native(view, Question("anything"), 100)
+    hits, _ = await rank_native(stocked.gateway.nodes, view, Question("anything"), 100)
     assert {hit.number for hit in hits} == old == set(await view.passages(range(100)))
     assert len(old) > 2 and not old & set(await found(stocked.api, "versions"))
 

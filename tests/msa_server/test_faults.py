@@ -15,8 +15,8 @@ from msa_core.rpc.server import Server
 from msa_core.runtime.tasks import cancel
 from msa_core.sampling.params import Stopping
 from msa_server.client.connection import connect
-from msa_server.gateway import cluster as cluster_module
-from msa_server.gateway.discovery import Discovery
+from msa_server.gateway.nodes import cluster as cluster_module
+from msa_server.gateway.nodes.discovery import Discovery
 from tests.support import tiny
 from tests.support.cluster import (
     ask,
@@ -79,7 +79,7 @@ async def test_every_steps_logits_survive_a_move(doubled, after, monkeypatch):
 
 async def test_a_rewind_may_reach_back_before_a_move(doubled, monkeypatch):
     async def rewound():
-        async with doubled.gateway.context.nodes.generate(start_of(prompt, 20)) as generation:
+        async with doubled.gateway.nodes.generate(start_of(prompt, 20)) as generation:
             await take(generation, 8)
             await generation.rewind(2, [5, 6], Stopping(5))
             return await take(generation, 9)
@@ -245,7 +245,7 @@ async def test_a_nodes_queue_is_bounded(role, tmp_path, monkeypatch):
 
 async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
     def failing_once(name):
-        real, failed = getattr(cluster.gateway.context.catalog, name), []
+        real, failed = getattr(cluster.gateway.catalog, name), []
 
         async def call(query, *arguments):
             result = await real(query, *arguments)
@@ -254,7 +254,7 @@ async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
                 raise Unavailable("the answer was lost")
             return result
 
-        monkeypatch.setattr(cluster.gateway.context.catalog, name, call)
+        monkeypatch.setattr(cluster.gateway.catalog, name, call)
 
     async with start_cluster(tmp_path, corpus=tiny.CORPUS) as cluster, connect(cluster.address) as client:
         failing_once("read")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from msa_core.errors import InvalidArgument, NotFound
 from msa_core.proto import api
-from msa_server.cli.conditions import parse_assignments, parse_conditions
+from msa_server.cli.options.conditions import parse_assignments, parse_conditions
 from msa_server.metadata import plain, struct_of
 from tests.support import tiny
 from tests.support.cluster import ask, generate, hold, put, scores, search, start_cluster

@@ -61,7 +61,7 @@ async def test_a_backup_in_the_released_format_is_told_from_later_writes(tmp_pat
 
 
 async def test_a_replica_refuses_to_be_read_as_another_history(loaded):
-    bank = (await loaded.gateway.context.catalog.read(banks.get, "default")).to_proto()
+    bank = (await loaded.gateway.catalog.read(banks.get, "default")).to_proto()
     request = node.FetchRequest(bank=bank, layer=2, passages=[{"number": 0, "version": bank.visible.position}])
     assert [message async for message in loaded.memory[0].fetch(request)]
     request.bank.visible.mark += 1
@@ -70,6 +70,9 @@ async def test_a_replica_refuses_to_be_read_as_another_history(loaded):
 
 
 async def test_an_empty_replica_is_ready_only_once_it_could_stand_in(tmp_path, monkeypatch):
+    async def stopped(request):
+        raise Unavailable("stopped")
+
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False) as cluster:
         await eventually(lambda: cluster.memory[0].readiness.is_ready)
         address = await cluster.start_replica(1, 0)
@@ -84,7 +87,7 @@ async def test_an_empty_replica_is_ready_only_once_it_could_stand_in(tmp_path, m
 
         gate.set()
         await eventually(lambda: new.readiness.is_ready)
-        monkeypatch.setattr(old, "score", lambda _: (_ for _ in ()).throw(Unavailable("stopped")))
+        monkeypatch.setattr(old, "score", stopped)
         assert (await ask(cluster.api, tiny.CASES[0]["question"])).transcript == tiny.CASES[0]["transcript"]
 
 

@@ -265,7 +265,7 @@ async def test_a_stream_that_breaks_never_looks_complete(sdk, loaded, monkeypatc
         raise Unavailable("it died")
 
     stream = await sdk.completions.create(stream=True, **ENDLESS)
-    monkeypatch.setattr("msa_server.gateway.inbox.Inbox.wait", dying)
+    monkeypatch.setattr("msa_server.gateway.nodes.inbox.Inbox.wait", dying)
     with pytest.raises(openai.APIError, match="it died"):
         async for chunk in stream:
             assert chunk.choices[0].finish_reason is None

@@ -80,7 +80,7 @@ async def test_it_matches_what_a_real_bank_holds(plan, adapted, tmp_path):
     texts = [" ".join(tiny.CORPUS[: 10 + count]) for count in range(30)]
     async with start_cluster(tmp_path, checkpoint, grpc=False) as cluster:
         await put(cluster.api, texts)
-        tokens = sum(len(cluster.gateway.context.tokenizer.ids(text)) for text in texts)
+        tokens = sum(len(cluster.gateway.model.tokenizer.ids(text)) for text in texts)
     flags = (f"--model={checkpoint.folder}", f"--tokens={tokens}", f"--document-tokens={tokens // 30}", "--json")
     result, stored = (
         plan(*flags),

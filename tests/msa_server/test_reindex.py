@@ -7,7 +7,7 @@ from msa_core.errors import InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
 from msa_core.runtime.tasks import running
 from msa_server.gateway.catalog import banks, listing
-from msa_server.gateway.upkeep import keeper
+from msa_server.gateway.maintenance import keeper
 from tests.support import tiny
 from tests.support.cluster import (
     ask,
@@ -93,7 +93,7 @@ async def test_another_model_takes_over_a_bank_and_resumes_after_a_restart(tmp_p
         assert status.needs_reindex and status.progress.stage == "reindexing"
 
     async def done():
-        [*every] = await cluster.gateway.context.catalog.read(banks.every)
+        [*every] = await cluster.gateway.catalog.read(banks.every)
         return len(every) == 1 and not (await bank_status(cluster.api)).needs_reindex
 
     async with start_cluster(tmp_path, catalog=catalog, other_models=True) as cluster:
@@ -118,4 +118,4 @@ async def test_one_that_is_cancelled_or_cannot_succeed_leaves_the_bank_as_it_was
         with pytest.raises(NotFound, match="was cancelled"):
             await waiting
         gate.set()
-        assert await scores(client) == before and len(await cluster.gateway.context.catalog.read(banks.every)) == 1
+        assert await scores(client) == before and len(await cluster.gateway.catalog.read(banks.every)) == 1

@@ -141,7 +141,7 @@ async def test_reranking_moves_to_another_node(cluster, monkeypatch):
     "damage", [{"word_lengths": [1]}, {"word_token_ids": [-1]}, {"questions": [{"indices": [9]}]}, {"read": 1}]
 )
 async def test_a_node_refuses_a_malformed_reranking(cluster, damage):
-    request = cluster.gateway.context.templates.lexicon.request(["a"], ["a b"])
+    request = cluster.gateway.model.templates.lexicon.request(["a"], ["a b"])
     request.MergeFrom(node.RerankRequest(**damage))
     with pytest.raises(InvalidArgument):
         await cluster.prefill[0].rerank(request)

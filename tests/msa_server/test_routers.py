@@ -9,9 +9,9 @@ from msa_core.checkpoint.router_file import stamped
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch, NotFound
 from msa_core.proto import api
 from msa_core.runtime.tasks import stream_of
-from msa_server.gateway import routers
-from msa_server.gateway.adapting import samples
+from msa_server.gateway.banks import routers
 from msa_server.gateway.catalog import banks, log
+from msa_server.gateway.indexing import samples
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, hold, put, scores, search, start_cluster
 from tests.support.command import msa, msa_json
@@ -44,7 +44,7 @@ async def imported(client, name, data):
 async def test_a_better_router_takes_over_while_the_bank_answers_and_a_worse_one_does_not(cluster, monkeypatch):
     await put(cluster.api, tiny.CORPUS, "poor", **POOR)
     before, old = await scores(cluster.api, bank="poor"), await bank_status(cluster.api, "poor")
-    began, gate = hold(monkeypatch, cluster.gateway.context.nodes, "encode")
+    began, gate = hold(monkeypatch, cluster.gateway.nodes, "encode")
     adapting = asyncio.create_task(adapt(cluster.api, "poor", train=True))
     await asyncio.wait_for(began.wait(), 60)
     assert await scores(cluster.api, bank="poor") == pytest.approx(before, abs=1e-4)
@@ -64,13 +64,13 @@ async def test_a_better_router_takes_over_while_the_bank_answers_and_a_worse_one
 
 @pytest.mark.parametrize("kind", ["whole", "part", "labelled"])
 async def test_what_is_measured_on_is_not_learnt(cluster, kind):
-    context = cluster.gateway.context
-    bank = await context.catalog.read(banks.get, "default")
-    sample = await context.catalog.read(log.sample, bank, 1 << 20)
+    gateway = cluster.gateway
+    bank = await gateway.catalog.read(banks.get, "default")
+    sample = await gateway.catalog.read(log.sample, bank, 1 << 20)
     labelled = [api.LabelledQuestion(**case) for case in LABELLED if kind == "labelled"]
     documents = {passage.document_id: [passage] for passage in sample if labelled}
     request = samples.tune_request(
-        bank, sample[: 30 if kind == "part" else None], labelled, documents, context.templates
+        bank, sample[: 30 if kind == "part" else None], labelled, documents, gateway.model.templates
     )
     lessons, tests = ([e for e in request.sample.examples if e.held_out == held] for held in (False, True))
     assert lessons and tests and not {tuple(e.token_ids) for e in lessons} & {tuple(e.token_ids) for e in tests}

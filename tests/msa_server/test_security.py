@@ -88,7 +88,7 @@ async def test_each_scope_opens_exactly_its_calls_on_its_banks(tmp_path, catalog
             for secret, calls in expected.items():
                 async with connect(server.address, secret) as client:
                     assert [await permitted(client, bank) for bank in ("a", "b", "")] == calls
-        stored = repr(await cluster.gateway.context.catalog.read(lambda db: db.execute(keys.api_keys.select()).all()))
+        stored = repr(await cluster.gateway.catalog.read(lambda db: db.execute(keys.api_keys.select()).all()))
         assert not any(secret in stored for secret in expected if len(secret) > 9)
 
 

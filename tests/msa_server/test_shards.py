@@ -12,7 +12,6 @@ from msa_core.rpc.peers import Peers
 from msa_core.runtime.tasks import running
 from msa_core.settings import NodeSettings
 from msa_server.gateway.catalog import banks, moving, topology
-from msa_server.gateway.upkeep import indexer
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
 from tests.support.cluster import ask, behind_port, eventually, hold, listed, put, scores, start_cluster
@@ -78,14 +77,14 @@ async def test_a_round_that_began_before_a_drains_end_does_not_fill_the_shard_ag
     real_release, began = topology.release, asyncio.Event()
     monkeypatch.setattr(topology, "release", release)
     async with start_cluster(tmp_path, shards=2, corpus=tiny.CORPUS, grpc=False) as cluster:
-        catalog, draining = cluster.gateway.context.catalog, asyncio.create_task(drain(cluster.api, 1))
+        catalog, draining = cluster.gateway.catalog, asyncio.create_task(drain(cluster.api, 1))
 
         async def emptied():
             bank = await catalog.read(banks.get, "default")
             return not bank.shards[1].chunks and bank.horizon == bank.version
 
         await eventually(emptied)
-        began, gate = hold(monkeypatch, indexer, "replicas_of")
+        began, gate = hold(monkeypatch, cluster.gateway._indexer._replicas, "of")
         writing = asyncio.create_task(put(cluster.api, {"new": "text"}))
         await asyncio.wait([draining], timeout=1)
         gate.set()

@@ -8,9 +8,10 @@ from msa_core.errors import AlreadyExists, Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import api
 from msa_core.runtime.tasks import running, stream_of
 from msa_server.client.uploading import put_requests
+from msa_server.gateway.api.snapshots import SnapshotCalls
 from msa_server.gateway.catalog import banks, leases
+from msa_server.gateway.maintenance import keeper
 from msa_server.gateway.snapshots import restoring
-from msa_server.gateway.upkeep import keeper
 from tests.support import tiny
 from tests.support.cluster import (
     ask,
@@ -121,7 +122,7 @@ async def test_a_bank_is_replaced_only_when_told_and_only_by_a_whole_snapshot(tm
         ):
             with pytest.raises(error, match=cause):
                 await restore(client, other, replace=True)
-        assert len(await scores(client)) == 5 and len(await cluster.gateway.context.catalog.read(banks.every)) == 1
+        assert len(await scores(client)) == 5 and len(await cluster.gateway.catalog.read(banks.every)) == 1
 
         uuid = (await restore(client, data, replace=True)).uuid
         assert len(await scores(client)) == 4 and [path.name for path in tmp_path.glob("memory/*/*/*/")] == [uuid]
@@ -136,12 +137,12 @@ async def test_a_restore_whose_gateway_died_is_cleared_away_by_another(tmp_path,
         raise asyncio.CancelledError
 
     async def only_one():
-        return len(await cluster.gateway.context.catalog.read(banks.every)) == 1
+        return len(await cluster.gateway.catalog.read(banks.every)) == 1
 
     async with start_cluster(tmp_path, catalog=catalog, corpus=tiny.CORPUS[:4]) as cluster:
         data = await snapshot(cluster.api)
         monkeypatch.setattr(leases, "SECONDS", 0.5)
-        monkeypatch.setattr(cluster.gateway, "_abandon", lambda _: asyncio.sleep(0))
+        monkeypatch.setattr(SnapshotCalls, "_abandon", lambda *_: asyncio.sleep(0))
         with pytest.raises(asyncio.CancelledError):
             await cluster.gateway.restore_bank(dying())
         assert not await only_one() and len((await cluster.api.list_banks(api.ListBanksRequest())).banks) == 1

@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 from memory_node.storage import compaction
 from msa_core.proto import api
 from msa_server.gateway.catalog import moving
-from msa_server.gateway.upkeep import rounds
+from msa_server.gateway.indexing import rounds
 from msa_server.metadata import plain
 from tests.support import tiny
 from tests.support.cluster import (

@@ -12,8 +12,8 @@ from tokenizers import decoders
 from msa_core.errors import DeadlineExceeded
 from msa_core.proto import api
 from msa_core.runtime.watchdog import Watchdog
-from msa_server.gateway.inbox import Inbox
-from msa_server.gateway.pacer import Pacer
+from msa_server.gateway.nodes.inbox import Inbox
+from msa_server.gateway.nodes.pacer import Pacer
 from msa_server.gateway.text.streaming import Detokenizer
 from tests.support import tiny
 from tests.support.cluster import eventually, generate, start_cluster
@@ -43,7 +43,7 @@ async def holding(tmp_path_factory):
 
 def metrics(cluster):
     names = ("msa_generation_tokens_total", "msa_inter_token_latency_seconds_count")
-    return [cluster.gateway.context.monitor.registry.get_sample_value(name) for name in names]
+    return [cluster.gateway.monitor.registry.get_sample_value(name) for name in names]
 
 
 async def outcome(cluster, request):

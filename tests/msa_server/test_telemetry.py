@@ -22,7 +22,7 @@ from msa_core.proto import api, api_pb2_grpc
 from msa_core.rpc.server import listen
 from msa_core.telemetry.logs import _Formatter
 from msa_core.telemetry.probes import serving_probes
-from msa_server.gateway.decode_stream import DecodeStream
+from msa_server.gateway.nodes.decode_stream import DecodeStream
 from msa_server.gateway.probed import ProbedGateway
 from tests.support import tiny
 from tests.support.chart import CHART, DEPLOY, of_kind, render

@@ -57,7 +57,7 @@ def assert_answers(answer, case):
 
 
 async def assert_scores(gateway, prompt, tensors, name):
-    routed = await gateway.context.nodes.route(prompt, depth=len(tiny.CORPUS))
+    routed = await gateway.nodes.route(prompt, depth=len(tiny.CORPUS))
     assert [selection.layer for selection in routed.selections] == [2, 3]
     for selection in routed.selections:
         scores = torch.tensor([hit.score for hit in sorted(selection.hits, key=lambda hit: hit.number)])
@@ -142,7 +142,7 @@ async def check_variant(gateway, variant, case, **routing):
     prompt = await memory_prompt(gateway, tiny.CASES[case["index"]]["rounds"][0], **routing)
     assert prompt.first_position == case["first_position"]
     await assert_scores(gateway, prompt, tensors, name)
-    async with gateway.context.nodes.generate(start_of(prompt, 1)) as generation:
+    async with gateway.nodes.generate(start_of(prompt, 1)) as generation:
         ids, logits = await take(generation, 1)
     assert_selects(generation.prefilled.round, case["routing"])
     assert ids == [case["next_token"]]

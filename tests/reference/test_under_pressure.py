@@ -108,7 +108,7 @@ async def test_requests_whose_selections_differ_reuse_only_the_lower_layers(othe
 
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, block_size=4, grpc=False, one_engine=one_engine) as cluster:
         await put(cluster.api, tiny.CORPUS, "twin")
-        nodes = cluster.gateway.context.nodes
+        nodes = cluster.gateway.nodes
         second_start = await (begin(chosen, "twin") if other == "another bank" else begin(other))
         async with nodes.generate(await begin(chosen)), nodes.generate(second_start) as second:
             ids, logits = await take(second, 4)
@@ -126,7 +126,7 @@ async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_h
     async def sampled(preempt):
         start = start_of(prompt, 12)
         start.sampling.temperature, start.sampling.seed = 2, 5
-        async with cluster.gateway.context.nodes.generate(start) as generation:
+        async with cluster.gateway.nodes.generate(start) as generation:
             before, _ = await take(generation, 12)
             if preempt:
                 await delete(

@@ -18,7 +18,7 @@ from msa_core.runtime.tasks import all_of, stream_of
 from msa_core.settings import NodeSettings
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
-from msa_server.gateway.service import Gateway, open_gateway, shards_to_start
+from msa_server.gateway.app import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import catalog_file, memory_folder
 from msa_server.launcher.roles import hosting
@@ -109,8 +109,8 @@ async def start_cluster(
             other = await ports.enter_async_context(hosting(replace(settings, **changes), peers))
             return await start("Decode", await other.decode(await other.load(checkpoint)))
 
-        def another_gateway():
-            return open_gateway(checkpoint, gateway_settings, peers, addresses)
+        def another_gateway(start_shard=None):
+            return open_gateway(checkpoint, gateway_settings, peers, addresses, start_shard)
 
         for replica, shard in itertools.product(range(replicas), await shards_to_start(gateway_settings)):
             await start_replica(replica, shard)
@@ -121,8 +121,8 @@ async def start_cluster(
             await start("Prefill", await hosts[0].prefill(models[0]))
         for _ in range(0 if one_engine else decode):
             await start("Decode", await hosts[-1].decode(models[-1]))
-        client = gateway = await stack.enter_async_context(another_gateway())
-        gateway.start_shard, address = start_shard, ""
+        client = gateway = await stack.enter_async_context(another_gateway(start_shard))
+        address = ""
         if grpc:
             address = await stack.enter_async_context(serving(gateway))
             client = await stack.enter_async_context(connect(address, attempts=1))

@@ -28,7 +28,7 @@ async def assert_every_steps_logits(gateway, index, r, golden, tolerance=tiny.TO
     segments, prompt = golden["segments"], await memory_prompt(gateway, golden)
     assert prompt.first_position == golden["first_position"]
     # No stop tokens, so the node runs on past the marker, and the rewind has something to drop.
-    async with gateway.context.nodes.generate(start_of(prompt, 60)) as generation:
+    async with gateway.nodes.generate(start_of(prompt, 60)) as generation:
         ids, logits = await take(generation, len(segments[0]["ids"]))
         sampled = list(range(len(ids)))
         if len(segments) == 3:

@@ -4,11 +4,10 @@ import torch
 
 from msa_core.proto import api, node
 from msa_core.sampling.params import Sampling, Stopping
-from msa_server.gateway.answering.view import View
 
 
 async def memory_prompt(gateway, golden_round, bank="", **routing):
-    view = await View.open(gateway.context, bank, api.Routing(**routing))
+    view = await gateway.views.open(bank, api.Routing(**routing))
     return await view.prompt(golden_round["input_ids"], golden_round["routing_query_indices"])
 
 
@@ -34,5 +33,5 @@ async def take(generation, count):
 
 
 async def greedy(gateway, prompt, count):
-    async with gateway.context.nodes.generate(start_of(prompt, count)) as generation:
+    async with gateway.nodes.generate(start_of(prompt, count)) as generation:
         return await take(generation, count)

@@ -1,4 +1,4 @@
-"""A gateway's copy of the keys, and the public calls that change them."""
+"""A gateway's copy of the keys, with each one's rate."""
 
 import asyncio
 import contextlib
@@ -69,22 +69,3 @@ class Keyring:
 
 def _cache_salt(secret_digest: str, salt: str) -> str:
     return keys.secret_digest(f"{secret_digest}/{salt}")
-
-
-class KeyCalls:
-    def __init__(self, catalog: Database) -> None:
-        self.keyring = Keyring(catalog)
-        self._key_catalog = catalog
-
-    async def create_key(self, request: api.CreateKeyRequest) -> api.CreateKeyResponse:
-        secret = await self._key_catalog.write(keys.create, request.key)
-        await self.keyring.refresh()
-        return api.CreateKeyResponse(secret=secret)
-
-    async def list_keys(self, request: api.ListKeysRequest) -> api.ListKeysResponse:
-        return api.ListKeysResponse(keys=(await self._key_catalog.read(keys.every)).values())
-
-    async def delete_key(self, request: api.DeleteKeyRequest) -> api.DeleteKeyResponse:
-        await self._key_catalog.write(keys.delete, request.name)
-        await self.keyring.refresh()
-        return api.DeleteKeyResponse()

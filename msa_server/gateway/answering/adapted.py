@@ -13,6 +13,7 @@ from msa_server.gateway.answering.retrieval import best_sentence, retrieve
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
 from msa_server.gateway.answering.writing import Writing, ask_events
+from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.text.templates import Passage
 
 # Positions that passages leave free: the template's, and a short answer's.
@@ -26,13 +27,14 @@ _NOTHING_RELEVANT = "I found nothing in the documents that answers this."
 
 
 class AdaptedLoop:
-    def __init__(self, view: View, run: Run, question: Question) -> None:
+    def __init__(self, nodes: Dispatcher, view: View, run: Run, question: Question) -> None:
+        self._nodes = nodes
         self._view = view
         self._run = run
         self._question = question
 
     async def events(self) -> Stream[api.AskResponse]:
-        tokenizer, run = self._view.context.tokenizer, self._run
+        tokenizer, run = self._view.model.tokenizer, self._run
         with run.prefilling() as selecting:
             numbers, rounds = await self._select()
         for routing in rounds:
@@ -71,7 +73,7 @@ class AdaptedLoop:
         if view.given is not None:
             given = {layer: [Hit(number, 0) for number in numbers] for layer, numbers in view.given.items()}
             return view.given_numbers, [round_of(given)]
-        found = await retrieve(view, self._question, view.top_k, self._run.urgency())
+        found = await retrieve(self._nodes, view, self._question, view.top_k, self._run.urgency())
         # Who fixes the number of passages, or of tokens as a load test does, wants the model to run.
         default = 0 if view.top_k_is_callers or self._run.modes.ignores_eos else default_relevance(view.bank.passages)
         if found.relevance < (default if view.min_relevance is None else view.min_relevance):
@@ -84,7 +86,7 @@ class AdaptedLoop:
     async def _highlighted(self, passage: Passage, among: int) -> Passage:
         """With its best sentence again at its end, next to the question, if there is room."""
         with self._run.prefilling():
-            sentence = await best_sentence(self._view, self._question, passage)
+            sentence = await best_sentence(self._nodes, self._view, self._question, passage)
         again = f"\n\n{sentence}"
         return (
             replace(passage, text=passage.text.rstrip() + again) if sentence and self._fits(again, among) else passage
@@ -92,10 +94,10 @@ class AdaptedLoop:
 
     def _fits(self, text: str, passages: int) -> bool:
         """Counts it as injected if it fits both the request's cap and the model's context."""
-        context, usage = self._view.context, self._run.usage
+        model, usage = self._view.model, self._run.usage
         # Each passage also takes a separator.
-        free = context.checkpoint.max_positions - self._asked_tokens - _SPARE_POSITIONS - 2 * passages
-        injected = usage.injected_tokens + len(context.tokenizer.ids(text))
+        free = model.checkpoint.max_positions - self._asked_tokens - _SPARE_POSITIONS - 2 * passages
+        injected = usage.injected_tokens + len(model.tokenizer.ids(text))
         if fits := injected <= min(self._question.max_injected_tokens, free):
             usage.injected_tokens = injected
         return fits
@@ -103,7 +105,7 @@ class AdaptedLoop:
     @cached_property
     def _asked_tokens(self) -> int:
         question = self._question
-        return len(self._view.context.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
+        return len(self._view.model.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
 
 
 def default_relevance(passages: int) -> float:
@@ -113,7 +115,7 @@ def default_relevance(passages: int) -> float:
 
 async def answer_prompt(view: View, question: Question, passages: list[Passage], thinking: bool = False) -> node.Prompt:
     """As a native round's, with all before the last turn as the prefix and the passages as selections."""
-    prefix, token_ids = view.context.templates.answer_prompt(
+    prefix, token_ids = view.model.templates.answer_prompt(
         question.text, passages, question.system, question.history, thinking
     )
     prompt = node.Prompt(prefix_ids=prefix, token_ids=token_ids, first_position=len(prefix), scope=view.bank.uuid)

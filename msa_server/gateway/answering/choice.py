@@ -3,7 +3,7 @@
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.inbox import TokenBatch
+from msa_server.gateway.nodes.inbox import TokenBatch
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings, spell
 
 
@@ -16,7 +16,7 @@ class Choice:
         self.tokens_left = run.tokens_left
         self._run = run
         self._scored = bool(run.modes.report.ListFields())
-        self._detokenizer = Detokenizer(run.context.tokenizer.decode)
+        self._detokenizer = Detokenizer(run.model.tokenizer.decode)
         self._text = (AnswerText if stripped else StopStrings)(run.modes.stops)
         self._texts: list[str] = []
 

@@ -4,12 +4,14 @@ import asyncio
 from dataclasses import dataclass, replace
 from typing import Self
 
+from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
 from msa_core.sampling.params import Penalties, Sampling, require_alternatives
 from msa_server import limits
-from msa_server.gateway.context import Context
+from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.text.constraints import grammar_of
+from msa_server.gateway.text.model import ServedModel
 
 _DEFAULT_MAX_TOKENS = 512
 # In a message, with its text.
@@ -32,9 +34,11 @@ class Modes:
     adapter: str
 
     @classmethod
-    async def of(cls, context: Context, request: api.AskRequest | api.GenerateRequest) -> Self:
-        asked, stopping, checkpoint = request.decoding, request.stopping, context.checkpoint
-        native = isinstance(request, api.AskRequest) and await context.is_native(request.bank)
+    async def of(
+        cls, model: ServedModel, cluster: Cluster, request: api.AskRequest | api.GenerateRequest, native: bool
+    ) -> Self:
+        """`native` is true for an Ask that the checkpoint retrieves for itself."""
+        asked, stopping, checkpoint = request.decoding, request.stopping, model.checkpoint
         max_tokens = stopping.max_tokens
         if not stopping.HasField("max_tokens"):
             max_tokens = min(max(_DEFAULT_MAX_TOKENS, stopping.min_tokens) + asked.thinking_budget, limits.TOKENS)
@@ -45,12 +49,12 @@ class Modes:
             rules.penalties.CopyFrom(request.sampling)
         if asked.WhichOneof("constraint"):
             rules.grammar = await asyncio.to_thread(grammar_of, asked, native)
-        ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else context.eos_token_ids)
+        ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else model.eos_token_ids)
         ending = (max_tokens, list(stopping.stop), ends, stopping.ignore_eos)
         sampling = Sampling.from_proto(request.sampling)
         if asked.choices > 1 and not (asked.beams or sampling.temperature or request.sampling.greedy):
             sampling = replace(sampling, temperature=1.0)
-        return cls(asked, sampling, *ending, rules, await _adapter(context, asked))
+        return cls(asked, sampling, *ending, rules, await _adapter(cluster, asked))
 
     @property
     def plain(self) -> bool:
@@ -90,9 +94,9 @@ class Modes:
             start.rules.answer_start = after
         return start
 
-    def require_small(self, context: Context, prompt_tokens: int) -> None:
+    def require_small(self, checkpoint: Checkpoint, prompt_tokens: int) -> None:
         """All that it reports must fit one message."""
-        asked, checkpoint = self.asked, context.checkpoint
+        asked = self.asked
         each = 4 * (asked.logits * checkpoint.vocabulary + asked.hidden_states * checkpoint.hidden_size)
         each += _SCORED_TOKEN_BYTES * (1 + asked.logprobs) * bool(self.report.ListFields())
         size = each * max(self.choices, asked.beams) * min(self.max_tokens, checkpoint.max_positions)
@@ -136,10 +140,9 @@ def _check(request: api.AskRequest | api.GenerateRequest, max_tokens: int, nativ
         raise InvalidArgument(reason)
 
 
-async def _adapter(context: Context, asked: api.Decoding) -> str:
+async def _adapter(cluster: Cluster, asked: api.Decoding) -> str:
     if not asked.adapter:
         return ""
-    cluster = context.cluster
     if asked.adapter not in cluster.adapters():
         for role in ("prefill", "decode"):  # If they are all down, that is the cause.
             await cluster.require(role)

@@ -8,7 +8,7 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View, citation_of
 from msa_server.gateway.answering.writing import Writing, ask_events
-from msa_server.gateway.generation import Generation
+from msa_server.gateway.nodes.generation import Generation
 from msa_server.gateway.text.interleave import Interleave, Marker, Step
 from msa_server.gateway.text.streaming import AnswerText
 from msa_server.gateway.text.templates import Passage
@@ -19,7 +19,7 @@ class NativeLoop:
         self._view = view
         self._run = run
         self._question = question
-        self._interleave = Interleave(view.context.tokenizer, question.flattened)
+        self._interleave = Interleave(view.model.tokenizer, question.flattened)
         self._answer = AnswerText(run.modes.stops)
         # True if the answer is written by forks of the generation that retrieves.
         self._forks = not run.modes.plain
@@ -33,7 +33,7 @@ class NativeLoop:
             self._run.begin_round()
             prompt = await self._view.prompt(*interleave.begin_round())
             end = prompt.first_position + len(prompt.token_ids)
-            if interleave.rounds > 1 and end > self._view.context.checkpoint.max_positions:
+            if interleave.rounds > 1 and end > self._view.model.checkpoint.max_positions:
                 self._finish = api.FINISH_REASON_LENGTH
                 break
             async with aclosing(self._round(prompt)) as events:
@@ -121,7 +121,7 @@ class NativeLoop:
     def _inject_passages(self) -> None:
         interleave, usage = self._interleave, self._run.usage
         injection = interleave.injection(self._cited[number] for number in interleave.wanted if number in self._cited)
-        tokens = len(self._view.context.tokenizer.ids(injection))
+        tokens = len(self._view.model.tokenizer.ids(injection))
         if interleave.rounds >= self._question.max_rounds:
             self._finish = api.FINISH_REASON_MAX_ROUNDS
         elif usage.injected_tokens + tokens > self._question.max_injected_tokens:

@@ -7,24 +7,21 @@ from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.services import Stream
 from msa_server import limits
-from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question, turns_of
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.answering.writing import Writing
-from msa_server.gateway.context import Context
+from msa_server.gateway.text.model import ServedModel
 from msa_server.gateway.text.tokenizer import Piece, Tokens
 
 
-async def generate(context: Context, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-    run = Run(context, request, await Modes.of(context, request))
-    tokens = await asyncio.to_thread(_tokenize, context, request)
-    prompt, missing = node.Prompt(token_ids=tokens.ids), set[int]()
+async def generate(request: api.GenerateRequest, view: View | None, run: Run) -> Stream[api.GenerateResponse]:
+    """`view` is of the request's `memory`, if it has one."""
+    tokens = await asyncio.to_thread(_tokenize, run.model, request)
+    prompt = node.Prompt(token_ids=tokens.ids)
     with contextlib.ExitStack() as stack:
-        if request.HasField("memory"):
-            view = await View.open(context, request.memory.bank, request.memory.routing, request.memory.filter)
+        if view:
             stack.enter_context(view.pinned())
-            run.refresh, missing = view.refresh, view.missing_shards
             if not view.bank.settings.pooled_kv:
                 raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
             prompt = await view.prompt(tokens.ids, _routing_indices(tokens, request.memory))
@@ -40,7 +37,7 @@ async def generate(context: Context, request: api.GenerateRequest) -> Stream[api
             async with contextlib.aclosing(writing.deltas(generation)) as deltas:
                 async for delta in deltas:
                     yield api.GenerateResponse(delta=delta, usage=run.usage)
-        yield api.GenerateResponse(completion=_completion(run, writing, missing))
+        yield api.GenerateResponse(completion=_completion(run, writing, view.missing_shards if view else set()))
 
 
 def _completion(run: Run, writing: Writing, missing_shards: set[int]) -> api.Completion:
@@ -58,28 +55,28 @@ def _completion(run: Run, writing: Writing, missing_shards: set[int]) -> api.Com
     )
 
 
-def _tokenize(context: Context, request: api.GenerateRequest) -> Tokens:
+def _tokenize(model: ServedModel, request: api.GenerateRequest) -> Tokens:
     if request.HasField("token_ids"):
-        context.checkpoint.require_positions(len(request.token_ids.ids))
+        model.checkpoint.require_positions(len(request.token_ids.ids))
         ids = list(request.token_ids.ids)
         tokens = Tokens(ids, [(index, index + 1) for index in range(len(ids))])
     elif request.HasField("chat"):
         if request.HasField("memory"):
             raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
         chat = Question(request.chat.message, system=request.chat.system, history=turns_of(request.chat.history))
-        before, after = context.tokenizer.chat_frame(
+        before, after = model.tokenizer.chat_frame(
             chat.system, chat.history, request.decoding.HasField("thinking_budget")
         )
-        tokens = context.tokenizer.encode([*before, chat.text, *after])
+        tokens = model.tokenizer.encode([*before, chat.text, *after])
     else:
         limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
-        tokenizer = context.tokenizer
+        tokenizer = model.tokenizer
         pieces: list[Piece] = tokenizer.parse(request.text) if request.parse_control_tokens else [request.text]
         if request.text and not request.HasField("memory") and pieces[:1] != tokenizer.opening:
             pieces = tokenizer.opening + pieces
         tokens = tokenizer.encode(pieces)
-    context.checkpoint.require_tokens(tokens.ids)
-    context.checkpoint.require_positions(len(tokens.ids))
+    model.checkpoint.require_tokens(tokens.ids)
+    model.checkpoint.require_positions(len(tokens.ids))
     return tokens
 
 

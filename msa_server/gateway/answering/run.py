@@ -7,28 +7,45 @@ from collections.abc import AsyncIterator, Iterator
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
+from msa_core.runtime.precedence import Precedence
 from msa_core.sampling.params import Stopping
 from msa_server import limits
 from msa_server.gateway.answering.modes import Modes
-from msa_server.gateway.attempts import Pins, Refresh
-from msa_server.gateway.context import Context
-from msa_server.gateway.generation import Generation
-from msa_server.gateway.inbox import TokenBatch
+from msa_server.gateway.answering.view import View
+from msa_server.gateway.monitoring import Monitor
+from msa_server.gateway.nodes.attempts import Pins, Refresh
+from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.nodes.dispatch import Dispatcher
+from msa_server.gateway.nodes.generation import Generation
+from msa_server.gateway.nodes.inbox import TokenBatch
+from msa_server.gateway.text.model import ServedModel
 
 _DEFAULT_SESSION_SECONDS = 600
 
 
 class Run:
-    def __init__(self, context: Context, request: api.AskRequest | api.GenerateRequest, modes: Modes) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        nodes: Dispatcher,
+        monitor: Monitor,
+        questions: Precedence,
+        request: api.AskRequest | api.GenerateRequest,
+        modes: Modes,
+        refresh: Refresh | None,
+        began: float,
+    ) -> None:
+        self.model = model
         self.modes = modes
         # Of the last round.
         self.prompt_ids: list[int] = []
         self.prompt_scores: api.PromptScores | None = None
         self.usage = api.Usage()
         self.rounds: list[api.RoundTimings] = []
-        # Set if it reads a bank.
-        self.refresh: Refresh | None = None
-        self.context = context
+        self._nodes = nodes
+        self._monitor = monitor
+        self._questions = questions
+        self._refresh = refresh
         self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
         self._session = _session(request.session)
         self._cache_salt = request.cache_salt
@@ -39,7 +56,7 @@ class Run:
         self._cached_slots = 0
         self._is_one_stream = modes.choices == 1 and not modes.asked.beams
         self._timings = api.Timings()
-        self._began = time.perf_counter()
+        self._began = began
         self._last_token = 0.0
 
     @property
@@ -73,7 +90,7 @@ class Run:
         """For generated tokens that came together, and are kept. No time passed between them."""
         if not count:
             return
-        monitor = self.context.monitor
+        monitor = self._monitor
         now = time.perf_counter()
         if self._is_one_stream:
             if self.usage.completion_tokens:
@@ -86,17 +103,17 @@ class Run:
 
     def spelled(self, token: api.ScoredToken) -> api.ScoredToken:
         """Gives it and its alternatives their text."""
-        token.text = self.context.tokenizer.decode([token.id])
+        token.text = self.model.tokenizer.decode([token.id])
         for alternative in token.top:
-            alternative.text = self.context.tokenizer.decode([alternative.id])
+            alternative.text = self.model.tokenizer.decode([alternative.id])
         return token
 
     @contextlib.asynccontextmanager
     async def generate(self, prompt: node.Prompt, stopping: Stopping | None = None) -> AsyncIterator[Generation]:
         """By default it runs to the end if the request is plain, and otherwise only waits to be forked."""
         modes, self.prompt_ids = self.modes, list(prompt.token_ids)
-        self.context.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
-        modes.require_small(self.context, len(prompt.token_ids))
+        self.model.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
+        modes.require_small(self.model.checkpoint, len(prompt.token_ids))
         start = node.Start(
             prompt=prompt,
             sampling=modes.sampling.to_proto(),
@@ -107,9 +124,7 @@ class Run:
         start.prompt.MergeFrom(node.Prompt(session=self._session, adapter=modes.adapter, salt=self._cache_salt))
         async with contextlib.AsyncExitStack() as stack:
             with self.prefilling() as timings:
-                generation = await stack.enter_async_context(
-                    self.context.nodes.generate(start, self.refresh, self._pins)
-                )
+                generation = await stack.enter_async_context(self._nodes.generate(start, self._refresh, self._pins))
             self._count_round(prompt, generation.prefilled, timings)
             if modes.prompt_logprobs is not None:
                 self.prompt_scores = await asyncio.to_thread(self._score_prompt, generation.prefilled)
@@ -119,13 +134,13 @@ class Run:
             finally:
                 timings.decode_seconds = time.perf_counter() - began
                 self.usage.moves += generation.family.moves
-                self.context.monitor.migrations.inc(generation.family.moves)
+                self._monitor.migrations.inc(generation.family.moves)
 
     @contextlib.contextmanager
     def prefilling(self) -> Iterator[api.RoundTimings]:
         """What it yields has the block's time afterwards."""
         began, timings = time.perf_counter(), api.RoundTimings()
-        with self.context.questions.urgent():
+        with self._questions.urgent():
             yield timings
         timings.prefill_seconds = time.perf_counter() - began
         self._timings.prefill_seconds += timings.prefill_seconds
@@ -140,7 +155,7 @@ class Run:
         self._timings.total_seconds = time.perf_counter() - self._began
         self._timings.routing_seconds = sum(timings.routing_seconds for timings in self.rounds)
         self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
-        self.context.monitor.finished(self._timings, len(self.rounds))
+        self._monitor.finished(self._timings, len(self.rounds))
         return self._timings
 
     def _score_prompt(self, prefilled: node.Prefilled) -> api.PromptScores:
@@ -149,18 +164,36 @@ class Run:
         return api.PromptScores(tokens=tokens, loss=-sum(logprobs) / len(logprobs) if logprobs else None)
 
     def _count_round(self, prompt: node.Prompt, prefilled: node.Prefilled, timings: api.RoundTimings) -> None:
-        monitor, tokens = self.context.monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
+        monitor, tokens = self._monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
         timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
         timings.prefill_seconds -= timings.routing_seconds
         self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
         self.usage.prompt_tokens += tokens
         monitor.prompt_tokens.inc(tokens)
         self._cached_slots += prefilled.cached_slots
-        self.usage.cached_tokens = self._cached_slots // self.context.checkpoint.depth
+        self.usage.cached_tokens = self._cached_slots // self.model.checkpoint.depth
         if not self.rounds:
             self._timings.first_token_seconds = time.perf_counter() - self._began
             monitor.first_token.observe(self._timings.first_token_seconds)
         self.rounds.append(timings)
+
+
+class Runs:
+    def __init__(
+        self, model: ServedModel, cluster: Cluster, nodes: Dispatcher, monitor: Monitor, questions: Precedence
+    ) -> None:
+        self._model = model
+        self._cluster = cluster
+        self._nodes = nodes
+        self._monitor = monitor
+        self._questions = questions
+
+    async def begin(self, request: api.AskRequest | api.GenerateRequest, view: View | None, began: float) -> Run:
+        """Checks how the request decodes. `view` is the bank that it reads, and `began` when it arrived."""
+        native = isinstance(request, api.AskRequest) and view is not None and view.native
+        modes = await Modes.of(self._model, self._cluster, request, native)
+        refresh = view.refresh if view else None
+        return Run(self._model, self._nodes, self._monitor, self._questions, request, modes, refresh, began)
 
 
 def session_name(id: str) -> str:

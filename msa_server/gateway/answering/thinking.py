@@ -7,7 +7,7 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.generation import Generation
+from msa_server.gateway.nodes.generation import Generation
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer, spell
 
 _OPEN, _CLOSE = "<think>", "</think>"
@@ -19,7 +19,7 @@ class Thinking:
         self.generation = parent
         self._run = run
         self._choice = choice
-        self._tokenizer = run.context.tokenizer
+        self._tokenizer = run.model.tokenizer
 
     async def deltas(self) -> Stream[api.Delta]:
         """Leaves the choice's opening ready for its answer."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any
 
 from google.protobuf.struct_pb2 import Struct
 
@@ -11,10 +11,16 @@ from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, Reductions, selection_of
 from msa_server import limits
-from msa_server.gateway.catalog import banks, log, reading
+from msa_server.gateway.banks.directory import BankDirectory
+from msa_server.gateway.banks.filtering import Filters
+from msa_server.gateway.banks.presence import Presence
+from msa_server.gateway.banks.routers import Routers
+from msa_server.gateway.catalog import log, reading
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.labels import allows
-from msa_server.gateway.context import Context
+from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.text.model import ServedModel
 from msa_server.gateway.text.templates import Passage
 
 _ADAPTED_TOP_K = 3
@@ -23,7 +29,10 @@ _ADAPTED_REDUCTIONS = Reductions(head="mean", query="mean", chunk="max")
 
 @dataclass(frozen=True)
 class View:
-    context: Context
+    model: ServedModel
+    catalog: Database
+    cluster: Cluster
+    presence: Presence
     bank: Bank
     top_k: int
     top_k_is_callers: bool
@@ -42,31 +51,9 @@ class View:
     # Those that it has gone without so far.
     missing_shards: set[int] = field(default_factory=set)
 
-    @classmethod
-    async def open(
-        cls, context: Context, name: str, routing: api.Routing, filter: Struct | None = None, cache_salt: str = ""
-    ) -> Self:
-        bank = await context.bank(name)
-        native = None if bank.settings.adapted else context.checkpoint.native
-        banks.require_model(bank, context.cluster.fingerprint)
-        top_k, reductions = (native.top_k, native.reductions) if native else (_ADAPTED_TOP_K, _ADAPTED_REDUCTIONS)
-        if callers := routing.HasField("top_k"):
-            top_k = limits.require_between("top_k", routing.top_k, 1, limits.TOP_K)
-        reductions = reductions.overridden_by(routing.reductions)
-        given = _given(bank, routing.selections) if routing.HasField("selections") else None
-        allowed = await context.filters.allowed(bank, filter or Struct())
-        notices = await _notices(context, bank, allowed)
-        ranking = _ranking(routing, bool(native))
-        view = cls(context, bank, top_k, callers, reductions, given, allowed, notices, routing.allow_partial, *ranking)
-        view = replace(view, cache_salt=cache_salt)
-        if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
-            within = "" if allowed is None else " within the filter"
-            raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
-        return view
-
     def pinned(self) -> AbstractContextManager[None]:
         """Keeps its version readable while the block runs."""
-        return self.context.presence.reading(self.bank)
+        return self.presence.reading(self.bank)
 
     @property
     def given_numbers(self) -> list[int]:
@@ -85,7 +72,7 @@ class View:
     async def passages(self, numbers: Collection[int]) -> dict[int, Passage]:
         """Those that this request may see."""
         wanted = [number for number in numbers if allows(self.allowed, number)]
-        return await self.context.catalog.read(reading.visible_passages, self.bank, wanted) if wanted else {}
+        return await self.catalog.read(reading.visible_passages, self.bank, wanted) if wanted else {}
 
     async def name_documents(self, *selections: api.Selection) -> None:
         hits = [hit for selection in selections for hit in selection.hits]
@@ -95,7 +82,7 @@ class View:
 
     async def prompt(self, token_ids: list[int], routing_indices: Sequence[int]) -> node.Prompt:
         """Stage 2's input."""
-        prefix = self.context.templates.memory_prefix
+        prefix = self.model.templates.memory_prefix
         # A native checkpoint was trained with top-k empty positions after the prefix, whatever is
         # selected. To any other, a gap reads as missing words, and it answers worse.
         first = len(prefix) + (self.top_k if self.native else 0)
@@ -124,7 +111,7 @@ class View:
     async def refresh(self, memory: node.Memory) -> None:
         """After a failure, in which a shard may have gone."""
         if self.allow_partial:
-            await self.context.cluster.probe()
+            await self.cluster.probe()
         await self._locate(memory)
 
     def partial_notices(self) -> list[str]:
@@ -141,18 +128,85 @@ class View:
         del memory.shards[:]
         for shard in (shard for shard, share in bank.shards.items() if share.needed_at(bank.visible_version)):
             try:
-                memory.shards.append(await self.context.cluster.replicas(shard))
+                memory.shards.append(await self.cluster.replicas(shard))
             except Unavailable:
                 if not self.allow_partial:
                     raise
                 gone.add(shard)
         self.missing_shards.update(gone)
         if gone and (numbers := {hit.number for selection in memory.given for hit in selection.hits}):
-            lost = await self.context.catalog.read(reading.on_shards, bank, numbers, gone)
+            lost = await self.catalog.read(reading.on_shards, bank, numbers, gone)
             for selection in memory.given:
                 kept = [hit for hit in selection.hits if hit.number not in lost]
                 del selection.hits[:]
                 selection.hits.extend(kept)
+
+
+class Views:
+    def __init__(
+        self,
+        catalog: Database,
+        cluster: Cluster,
+        directory: BankDirectory,
+        presence: Presence,
+        model: ServedModel,
+        filters: Filters,
+        routers: Routers,
+    ) -> None:
+        self._catalog = catalog
+        self._cluster = cluster
+        self._directory = directory
+        self._presence = presence
+        self._model = model
+        self._filters = filters
+        self._routers = routers
+
+    async def open(self, name: str, routing: api.Routing, filter: Struct | None = None, cache_salt: str = "") -> View:
+        """The bank at the version that is visible now. It checks the request's routing settings."""
+        bank = await self._directory.bank(name)
+        self._directory.require_served(bank)
+        native = None if bank.settings.adapted else self._model.checkpoint.native
+        top_k = native.top_k if native else _ADAPTED_TOP_K
+        if routing.HasField("top_k"):
+            top_k = limits.require_between("top_k", routing.top_k, 1, limits.TOP_K)
+        reductions = native.reductions if native else _ADAPTED_REDUCTIONS
+        rerank, min_relevance, highlight = _ranking(routing, bool(native))
+        allowed = await self._filters.allowed(bank, filter or Struct())
+        view = View(
+            self._model,
+            self._catalog,
+            self._cluster,
+            self._presence,
+            bank=bank,
+            top_k=top_k,
+            top_k_is_callers=routing.HasField("top_k"),
+            reductions=reductions.overridden_by(routing.reductions),
+            given=_given(bank, routing.selections) if routing.HasField("selections") else None,
+            allowed=allowed,
+            notices=await self._notices(bank, allowed),
+            allow_partial=routing.allow_partial,
+            rerank=rerank,
+            min_relevance=min_relevance,
+            highlight=highlight,
+            cache_salt=cache_salt,
+        )
+        if unknown := set(view.given_numbers) - (await view.passages(view.given_numbers)).keys():
+            within = "" if allowed is None else " within the filter"
+            raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
+        return view
+
+    async def _notices(self, bank: Bank, allowed: bytes | None) -> list[str]:
+        if bank.visible_version < bank.version and (pending := await self._catalog.read(log.pending, bank)):
+            return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
+        if not bank.passages:
+            return [f"the bank {quoted(bank.name)} is empty"]
+        if allowed is not None and not allowed.strip(b"\0"):
+            return ["no document matches the filter"]
+        if bank.settings.adapted and self._model.checkpoint.native:
+            return [f"the bank {quoted(bank.name)} has a fitted router; `msa reindex` gives it its checkpoint's own"]
+        if await self._routers.outgrown(bank):
+            return [f"the bank {quoted(bank.name)} has outgrown its router; `msa adapt` fits another while it serves"]
+        return []
 
 
 def citation_of(passage: Passage) -> api.Citation:
@@ -194,17 +248,3 @@ def _given(bank: Bank, selections: api.Selections) -> dict[int, list[int]]:
         limits.require_between("the size of a selection", len(numbers), 0, limits.TOP_K)
         given[layer] = list(dict.fromkeys(numbers))
     return given
-
-
-async def _notices(context: Context, bank: Bank, allowed: bytes | None) -> list[str]:
-    if bank.visible_version < bank.version and (pending := await context.catalog.read(log.pending, bank)):
-        return [f"the bank {quoted(bank.name)} is still loading: {pending} passages can't be found yet"]
-    if not bank.passages:
-        return [f"the bank {quoted(bank.name)} is empty"]
-    if allowed is not None and not allowed.strip(b"\0"):
-        return ["no document matches the filter"]
-    if bank.settings.adapted and context.checkpoint.native:
-        return [f"the bank {quoted(bank.name)} has a fitted router; `msa reindex` gives it its checkpoint's own"]
-    if await context.routers.outgrown(bank):
-        return [f"the bank {quoted(bank.name)} has outgrown its router; `msa adapt` fits another while it serves"]
-    return []

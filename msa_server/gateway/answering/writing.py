@@ -13,8 +13,8 @@ from msa_core.runtime.tasks import merged, stream_of
 from msa_server.gateway.answering.choice import Choice
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.thinking import Thinking
-from msa_server.gateway.generation import Generation
-from msa_server.gateway.inbox import TokenBatch
+from msa_server.gateway.nodes.generation import Generation
+from msa_server.gateway.nodes.inbox import TokenBatch
 
 
 class Writing:

@@ -12,8 +12,8 @@ from sqlalchemy import ColumnElement, Connection, select
 from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
-from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import history, schema
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.schema import banks, deleted_banks, routers, shards
 
 

@@ -10,9 +10,9 @@ from typing import TypeVar, TypeVarTuple
 from sqlalchemy import Connection, exc
 
 from msa_core.errors import Corrupt, Unavailable
+from msa_core.runtime.waits import Waits
 from msa_server.gateway.catalog.dialects import dialect_of
 from msa_server.gateway.catalog.migrations import migrate
-from msa_server.gateway.waits import Waits
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")

@@ -9,9 +9,9 @@ from sqlalchemy import Connection, bindparam, select
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import AlreadyExists, Corrupt, quoted
 from msa_core.proto import snapshot
-from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, leases, listing, purging, reading, rebuilding
 from msa_server.gateway.catalog.appending import Appender
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.rows import Draft, Rows
 from msa_server.gateway.catalog.schema import passages

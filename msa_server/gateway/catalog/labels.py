@@ -11,8 +11,8 @@ from sqlalchemy import ColumnElement, Connection, or_, select
 
 from msa_server import limits
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.filters import Filter, Group, Test
 from msa_server.gateway.catalog.schema import labels
-from msa_server.gateway.filters import Filter, Group, Test
 from msa_server.metadata import Scalar, leaves
 
 _COMPARISONS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}

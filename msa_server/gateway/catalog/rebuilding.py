@@ -10,8 +10,8 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 
 from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
-from msa_server.gateway.bank_settings import BankSettings
 from msa_server.gateway.catalog import banks, listing, log, purging, reading
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.schema import documents, rebuilds
 from msa_server.gateway.catalog.writing import Splitter, Writer

@@ -7,8 +7,8 @@ import asyncio
 import time
 
 from msa_core.errors import Unavailable, quoted
+from msa_server.gateway.app import Gateway
 from msa_server.gateway.catalog import banks
-from msa_server.gateway.service import Gateway
 
 _PATIENCE_SECONDS = 30.0
 _POLL_SECONDS = 0.1
@@ -26,12 +26,12 @@ class Memories:
     async def is_used_by_default(self) -> bool:
         """False on a server that was given no documents, which is then an ordinary language model."""
         gateway = self._gateway
-        bank = await gateway.context.catalog.read(banks.find, gateway.default_bank)
+        bank = await gateway.catalog.read(banks.find, gateway.default_bank)
         return gateway.has_corpus or bool(bank and bank.documents)
 
     async def notices_without(self) -> list[str]:
         """For a chat that didn't say whether it wants documents, and gets none."""
-        if not await self._gateway.context.catalog.read(banks.hold_documents):
+        if not await self._gateway.catalog.read(banks.hold_documents):
             return []
         return [
             f"answered without documents: the bank {quoted(self.default_bank)} is empty, and `memory` names no other"
@@ -49,5 +49,5 @@ class Memories:
         gateway = self._gateway
         if gateway.starting and name == gateway.default_bank:
             return True
-        bank = await gateway.context.catalog.read(banks.find, name)
+        bank = await gateway.catalog.read(banks.find, name)
         return bool(bank and bank.documents and not bank.visible_version)

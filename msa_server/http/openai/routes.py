@@ -10,7 +10,8 @@ from fastapi import APIRouter, Response
 from msa_core.errors import quoted
 from msa_core.proto import api
 from msa_server.gateway.access.guard import Guard
-from msa_server.gateway.context import Context
+from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.text.model import ServedModel
 from msa_server.http.events import STREAMED, EventStream
 from msa_server.http.failures import ModelNotFound
 from msa_server.http.openai.bodies import Body, ChatBody, CompletionBody, StreamOptions
@@ -18,18 +19,18 @@ from msa_server.http.openai.memory import Memories
 from msa_server.http.openai.replies import Reply, answered, generated
 
 
-def openai_routes(guard: Guard, context: Context, memories: Memories) -> APIRouter:
+def openai_routes(guard: Guard, served: ServedModel, cluster: Cluster, memories: Memories) -> APIRouter:
     gateway = guard.api
-    routes, name = APIRouter(prefix="/v1", tags=["OpenAI"]), context.checkpoint.name
+    routes, name = APIRouter(prefix="/v1", tags=["OpenAI"]), served.checkpoint.name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "msa-server"}
-    card["max_model_len"] = context.checkpoint.max_positions
+    card["max_model_len"] = served.checkpoint.max_positions
 
     def adapter_of(model: str | None) -> str:
         """An adapter is served as a model of its own."""
         if not model or model in (name, PurePath(name).name, "default"):
             return ""
-        if model not in context.cluster.adapters():
-            names = ", ".join([quoted(name, 200), *map(quoted, sorted(context.cluster.adapters()))])
+        if model not in cluster.adapters():
+            names = ", ".join([quoted(name, 200), *map(quoted, sorted(cluster.adapters()))])
             raise ModelNotFound(f"there is no model {quoted(model)}; this server has {names}")
         return model
 
@@ -50,7 +51,7 @@ def openai_routes(guard: Guard, context: Context, memories: Memories) -> APIRout
         else:
             pieces = generated(gateway.generate(request), notices)
         model, scored = request.decoding.adapter or name, request.decoding.HasField("logprobs")
-        writer = Reply(model, isinstance(body, ChatBody), scored, context.tokenizer.decode)
+        writer = Reply(model, isinstance(body, ChatBody), scored, served.tokenizer.decode)
         if body.stream:
             return EventStream(writer.chunks(pieces, body.stream_options or StreamOptions()))
         return await writer.whole(pieces)
@@ -80,7 +81,7 @@ def openai_routes(guard: Guard, context: Context, memories: Memories) -> APIRout
 
     @routes.get("/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card, *map(card_of, sorted(context.cluster.adapters()))]}
+        return {"object": "list", "data": [card, *map(card_of, sorted(cluster.adapters()))]}
 
     @routes.get("/models/{model:path}")
     async def get_model(model: str) -> dict[str, Any]:

@@ -1,0 +1,99 @@
+"""`msa plan`."""
+
+import re
+from dataclasses import asdict
+from typing import Annotated
+
+from msa_core.errors import InvalidArgument, quoted
+from msa_server.cli.options.flags import flag
+from msa_server.cli.options.shared import BankOptions, Json, count
+from msa_server.cli.output.formats import plural, print_json, size
+from msa_server.cli.output.tables import print_table
+from msa_server.gateway.catalog.bank_settings import BankSettings
+from msa_server.launcher.defaults import CUDA_MODEL
+from msa_server.planning import PAPER_DOCUMENT_TOKENS, Demand, Machine, Role, find_architecture, plan_for
+from msa_server.terminal import safe
+
+_TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
+_BYTE_UNITS = {"": 10**9} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("mgt", 2)
+    for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
+}
+
+
+def plan(
+    *,
+    tokens: Annotated[str, flag("The bank's size, such as 500k or 100M.", metavar="N")],
+    model: Annotated[str, flag("A hub name or a folder. Only its config.json is read.")] = CUDA_MODEL,
+    revision: Annotated[str | None, flag("The hub branch, tag or commit.")] = None,
+    dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = "auto",
+    device_memory: Annotated[str, flag("One accelerator's memory, or 0 for CPUs.", metavar="SIZE")] = "80GB",
+    host_memory: Annotated[str, flag("The memory that one node may have.", metavar="SIZE")] = "128GB",
+    replicas: Annotated[int, count("Replicas of each shard, and the fewest prefill and decode nodes.")] = 1,
+    concurrency: Annotated[int, count("Requests that decode at once.")] = 32,
+    request_tokens: Annotated[int, count("A request's prompt and answer together.")] = 4096,
+    documents: Annotated[str | None, flag("How many documents the bank has, such as 962k.", metavar="N")] = None,
+    document_tokens: Annotated[
+        int | None,
+        count(f"Or their mean length. Default: {PAPER_DOCUMENT_TOKENS}, as in the MSA paper's largest bank."),
+    ] = None,
+    prefill_tp: Annotated[int | None, count("Devices that a prefill node spans. Default: the fewest that fit.")] = None,
+    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
+    bank: BankOptions,
+    as_json: Json = False,
+) -> None:
+    """Say how much memory and disk, and how many nodes, a model and a bank need."""
+    bank_tokens = _amount(tokens, "--tokens", _TOKEN_UNITS)
+    if not bank_tokens:
+        raise InvalidArgument("--tokens must be 1 or more")
+    bank_documents = _documents(bank_tokens, documents, document_tokens)
+    demand = Demand(bank_tokens, bank_documents, replicas, concurrency, request_tokens, prefill_tp, decode_tp)
+    device = _amount(device_memory, "--device-memory", _BYTE_UNITS)
+    machine = Machine(device or None, _amount(host_memory, "--host-memory", _BYTE_UNITS))
+    architecture = find_architecture(model, revision)
+    settings = BankSettings.defaults(architecture).overridden_by(bank.settings(), architecture)
+    result = plan_for(architecture, dtype, settings, demand, machine)
+    if as_json:
+        print_json(asdict(result))
+        return
+
+    counts = f"{plural(result.tokens, 'token')} in {plural(result.documents, 'document')}"
+    print(f"{safe(model)} in {result.dtype}, with {counts} and {plural(result.chunks, 'chunk')}\n")
+    parts = {
+        "routing keys": result.routing_key_bytes,
+        "pooled K/V": result.pooled_kv_bytes,
+        "in all": result.bank_bytes,
+    }
+    print_table(("bank", "size"), [(name, size(amount)) for name, amount in parts.items()])
+    print()
+    print_table(("role", "nodes", "device memory each", "host memory each", "disk each"), list(map(_row, result.roles)))
+    _, prefill, decode, _ = result.roles
+    layout = f"--memory {result.shards} --replicas {replicas} --prefill {prefill.nodes} --decode {decode.nodes}"
+    layout += "".join(f" --{role.role}-tp {role.tp}" for role in (prefill, decode) if role.tp > 1)
+    print(f"\nThat is {layout}. It is what fits; more nodes are faster.")
+
+
+def _documents(tokens: int, given: str | None, mean_tokens: int | None) -> int:
+    if given is None:
+        return max(1, round(tokens / (mean_tokens or PAPER_DOCUMENT_TOKENS)))
+    if mean_tokens:
+        raise InvalidArgument("give either --documents or --document-tokens")
+    documents = _amount(given, "--documents", _TOKEN_UNITS)
+    if not 1 <= documents <= tokens:
+        raise InvalidArgument("--documents must be between 1 and --tokens")
+    return documents
+
+
+def _row(role: Role) -> tuple[str, int, str, str, str]:
+    device = size(role.device_bytes) if role.device_bytes else ""
+    devices = f"{role.tp} x {device}" if role.tp > 1 else device
+    return role.role, role.nodes, devices, size(role.host_bytes), size(role.disk_bytes)
+
+
+def _amount(text: str, name: str, units: dict[str, int]) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?(?:e[0-9]{1,2})?) ?([a-z]*)", text.strip().lower().replace("_", ""))
+    if not match or match[2] not in units:
+        example = "500k or 100M" if units is _TOKEN_UNITS else "24GB or 80GiB"
+        raise InvalidArgument(f"{name} takes an amount such as {example}, not {quoted(text)}")
+    return round(float(match[1]) * units[match[2]])

@@ -1,0 +1,151 @@
+"""`msa serve`, `msa gateway` and `msa migrate`."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from msa_core.errors import InvalidArgument
+from msa_core.rpc.peers import Peers
+from msa_server.cli import loading
+from msa_server.cli.listening import Listening
+from msa_server.cli.options.flags import flag
+from msa_server.cli.options.security import NodeSecret, NodeSecurity
+from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, count
+from msa_server.files.extraction import read_plain
+from msa_server.files.opening import open_file
+from msa_server.gateway.settings import GatewaySettings
+from msa_server.launcher.layout import Layout, catalog_file
+from msa_server.terminal import say
+
+
+@dataclass(frozen=True)
+class GatewayOptions:
+    reindex: Annotated[
+        bool, flag("Encode again the banks of another model, instead of refusing to start.", "--reindex")
+    ] = False
+    cache_system_prompt: Annotated[
+        list[Path] | None,
+        flag("A file with a system message that requests will use, to keep cached. May be repeated.", metavar="FILE"),
+    ] = None
+    max_requests: Annotated[int, count("Requests under way at once. More are refused.")] = GatewaySettings.max_requests
+    attempts: Annotated[int, count("How many nodes a round is tried on.")] = GatewaySettings.attempts
+    stage_seconds: Annotated[float, flag("The longest wait for routing, or for a token.", min=0.001)] = (
+        GatewaySettings.stage_seconds
+    )
+    stream_tokens: Annotated[int, flag("Fewest tokens per streamed event: more cost less CPU.", min=1, max=1024)] = (
+        GatewaySettings.stream_tokens
+    )
+    admin_key: Annotated[
+        str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
+    ] = ""
+
+    def settings(self, catalog: Path | str, shards: int | None) -> GatewaySettings:
+        prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
+        limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens)
+        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip())
+
+
+def serve(
+    *,
+    listening: Listening,
+    memory: Annotated[
+        int | None, count("Memory shards. This, or any of the next five, gives a process per node.")
+    ] = None,
+    replicas: Annotated[int | None, count("Replicas of each shard.")] = None,
+    prefill: Annotated[int | None, count("Prefill nodes.")] = None,
+    decode: Annotated[int | None, count("Decode nodes.")] = None,
+    prefill_tp: Annotated[
+        int | None, count("Processes, each with a device, that share a prefill node's layers.")
+    ] = None,
+    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
+    devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
+    node_secret: NodeSecret = "",
+    options: GatewayOptions,
+    local: LocalOptions,
+) -> None:
+    """Serve a whole cluster on this machine."""
+    from msa_server.launcher.local import local_cluster
+
+    listening.telemetry.start("gateway")
+    names = tuple(f"cuda:{name}" if name.isdecimal() else name for name in devices.replace(",", " ").split())
+    embedded = not (memory or replicas or prefill or decode or prefill_tp or decode_tp)
+    flags = listening.telemetry.for_nodes()
+    layout = Layout(replicas, prefill, decode, names, embedded, flags, prefill_tp or 1, decode_tp or 1)
+    if node_secret.strip():
+        layout = replace(layout, secret=node_secret.strip())
+    if layout.embedded and len(names) > 1:
+        raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
+    listening.require_free()
+    corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
+    checkpoint = local.model.open(names[0] if names else local.node.device)
+    data = local.data_folder(checkpoint)
+    say(f"Loading {checkpoint.name}; banks are kept in {data}")
+    settings = options.settings(local.catalog_in(data), memory)
+    settings = replace(settings, other_models=options.reindex or local.reindexes)
+    opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
+    listening.serve(opening, corpus, local.bank, settings.other_models)
+
+
+def gateway(
+    *,
+    nodes: Annotated[str, flag("Each node's HOST:PORT, or dns://NAME:PORT for many, with commas between.")],
+    data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
+    catalog: Catalog = None,
+    shards: Annotated[int | None, count("How many shards there are. Default: as in the catalog, or 1.")] = None,
+    options: GatewayOptions,
+    corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None,
+    listening: Listening,
+    node_security: NodeSecurity,
+    model: ModelOptions,
+    bank: BankOptions,
+) -> None:
+    """Run a gateway for nodes that run elsewhere."""
+    from msa_server.gateway.app import Gateway, open_gateway
+
+    listening.telemetry.start("gateway")
+    settings = options.settings(_catalog_at(catalog, data), shards)
+    listening.require_free()
+    documents = loading.open_corpora([corpus])[0] if corpus else None
+    tls, checkpoint = node_security.open(), model.open()
+
+    @contextlib.asynccontextmanager
+    async def opening() -> AsyncIterator[Gateway]:
+        async with (
+            contextlib.aclosing(Peers(tls, node_security.node_secret.strip())) as peers,
+            open_gateway(checkpoint, settings, peers, nodes.replace(",", " ").split()) as opened,
+        ):
+            yield opened
+
+    listening.serve(opening, documents, bank, options.reindex)
+
+
+def migrate(
+    *,
+    data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
+    catalog: Catalog = None,
+    shards: Annotated[int | None, count("First make sure that every shard from N up has been drained.")] = None,
+) -> None:
+    """Bring a catalog to this release's format, as a gateway does when it starts."""
+    from msa_server.gateway.catalog import schema, topology
+    from msa_server.gateway.catalog.database import Database
+
+    Database(_catalog_at(catalog, data), lambda db: topology.require_drained(db, shards)).close()
+    say(f"The catalog has format {schema.FORMAT_VERSION}")
+
+
+def _catalog_at(url: str | None, data: Path | None) -> Path | str:
+    if location := url or (data and catalog_file(data.expanduser())):
+        return location
+    raise InvalidArgument("this needs a catalog: give --data for SQLite, or --catalog for PostgreSQL")
+
+
+def _read_prompt(path: Path) -> str:
+    """Without the line break at the file's end, as a shell's $(cat FILE) gives it."""
+    with open_file(path.expanduser()) as file:
+        text = read_plain(file).text.rstrip("\r\n")
+    if not text.strip():
+        raise InvalidArgument(f"the system prompt in {path} is empty")
+    return text

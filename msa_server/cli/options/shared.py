@@ -1,0 +1,162 @@
+"""The groups of flags that several commands share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.proto import api
+from msa_core.settings import NodeSettings
+from msa_server.cli.options.flags import flag
+from msa_server.cli.options.security import Credentials
+from msa_server.launcher.data_folder import default_data
+from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_model
+from msa_server.launcher.layout import catalog_file
+from msa_server.progress import open_checkpoint
+from msa_server.services import DEFAULT_BANK
+
+_INT32 = 2**31 - 1
+
+Json = Annotated[bool, flag("Print JSON, and nothing else, on standard output.", "--json")]
+Host = Annotated[str, flag("The address to listen on.")]
+Background = Annotated[bool, flag("With --server: return at once, and let it carry on.", "--background")]
+Catalog = Annotated[str | None, flag("A PostgreSQL catalog, in place of SQLite in the data folder.", metavar="URL")]
+DrainSeconds = Annotated[float, flag("How long running calls get after SIGTERM.", min=0)]
+Port = Annotated[int, flag("The gRPC port; 0 picks a free one.")]
+
+
+def count(help: str, least: int = 1) -> object:
+    return flag(help, min=least, max=_INT32, metavar="N")
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[
+        str | None, flag(f"A hub name or a folder. Default: {CUDA_MODEL} with CUDA, else {CPU_MODEL}.")
+    ] = None
+    revision: Annotated[str | None, flag("The hub branch, tag or commit.")] = None
+
+    def open(self, device: str = "auto") -> Checkpoint:
+        return open_checkpoint(self.model or default_model(device), self.revision)
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    device: Annotated[str, flag("auto, cpu, cuda or cuda:N.")] = NodeSettings.device
+    dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
+    weights: Annotated[str, flag("auto, int8 (CPU only) or full. With --dtype, auto is full.")] = NodeSettings.weights
+    attention: Annotated[str, flag("auto, torch, triton or flash.")] = NodeSettings.attention
+    block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
+    kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool. Default: from the memory.")] = None
+    kv_utilization: Annotated[
+        float | None, flag("The share of free memory for KV. Default: 0.8 on a GPU, 0.15 on a CPU.", min=0.001, max=1)
+    ] = None
+    kv_watermark: Annotated[float, flag("The share of a pool that new requests leave free.", min=0, max=1)] = (
+        NodeSettings.kv_watermark
+    )
+    kv_dtype: Annotated[str, flag("auto or int8: KV in the pools and between them.")] = NodeSettings.kv_dtype
+    swap_tokens: Annotated[int | None, count("Host memory for preempted requests; 0 computes them again.", 0)] = None
+    prefix_cache: Annotated[bool, flag("Keep KV for prompts that open alike.")] = NodeSettings.prefix_cache
+    shared_cache: Annotated[str | None, flag("Valkey or Redis, for prefill nodes to share KV.", metavar="URL")] = None
+    step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
+    max_num_seqs: Annotated[int, count("The most requests in a node's batch.")] = NodeSettings.max_num_seqs
+    cuda_graphs: Annotated[bool, flag("Replay decode steps on a GPU as CUDA graphs.")] = NodeSettings.cuda_graphs
+    scheduling: Annotated[str, flag("fcfs, prefill-first or priority.")] = NodeSettings.scheduling
+    speculation: Annotated[bool, flag("Guess tokens from the prompt, and check them.")] = NodeSettings.speculation
+    draft_model: Annotated[
+        str | None, flag("A smaller model with the same tokenizer, to guess tokens with.", metavar="MODEL")
+    ] = None
+    adapters: Annotated[
+        str | None, flag("LoRA adapters in PEFT's format, with commas between.", metavar="NAME=FOLDER")
+    ] = None
+    key_dtype: Annotated[str, flag("Routing keys in memory: auto, int8 or full. Scores are exact with each.")] = (
+        NodeSettings.key_dtype
+    )
+    routing_index: Annotated[bool, flag("Route large shards through an index: faster, and approximate.")] = (
+        NodeSettings.routing_index
+    )
+    kv_placement: Annotated[str, flag("Where pooled K/V sit: auto, device or host.")] = NodeSettings.kv_placement
+    memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
+        NodeSettings.memory_fraction
+    )
+    max_waiting: Annotated[int, count("Requests that may wait on a node.")] = NodeSettings.max_waiting
+    stall_seconds: Annotated[float, flag("A node whose step takes longer is unhealthy.", min=0.001)] = (
+        NodeSettings.stall_seconds
+    )
+    threads: Annotated[int | None, count("Compute threads per process.")] = None
+
+    def settings(self) -> NodeSettings:
+        return NodeSettings(**vars(self))
+
+
+@dataclass(frozen=True)
+class BankOptions:
+    given_bank: Annotated[str | None, flag(f"The bank's name. Default: {DEFAULT_BANK}.", "--bank")] = None
+    passage_tokens: Annotated[
+        int | None,
+        count("New banks: tokens per passage; 0 keeps documents whole. Default: 2048 native, 384 adapted.", 0),
+    ] = None
+    cosine: Annotated[bool | None, flag("New native banks: score by cosine.")] = None
+    pooled_kv: Annotated[bool | None, flag("New adapted banks: keep pooled K/V beside the routing keys (default).")] = (
+        None
+    )
+    router_layers: Annotated[str | None, flag("New adapted banks: the layers that route. Default: 0,1,2,4.")] = None
+    router_heads: Annotated[int | None, count("New adapted banks: the router's heads. Default: 1.")] = None
+    router_head_dim: Annotated[int | None, count("New adapted banks: each head's width.")] = None
+
+    @property
+    def bank(self) -> str:
+        return self.given_bank or DEFAULT_BANK
+
+    def settings(self) -> api.BankSettings:
+        given = {name: value for name, value in vars(self).items() if name not in ("given_bank", "router_layers")}
+        return api.BankSettings(router_layers=integers(self.router_layers, "--router-layers", _INT32), **given)
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    """What it takes to run a cluster on this machine."""
+
+    model: ModelOptions
+    node: NodeOptions
+    bank: BankOptions
+    data: Annotated[Path | None, flag("Where banks and keys are kept. Default: in the user's data folder.")] = None
+    corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
+    catalog: Catalog = None
+
+    @property
+    def reindexes(self) -> bool:
+        """A corpus's default data folder follows the flags: another model or other settings encode it again."""
+        return bool(self.corpus and not self.data and not self.catalog)
+
+    def catalog_in(self, data: Path) -> Path | str:
+        return self.catalog or catalog_file(data)
+
+    def data_folder(self, checkpoint: Checkpoint) -> Path:
+        if self.data:
+            return self.data.expanduser()
+        return default_data(checkpoint, self.corpus)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A server to talk to, or else what to run embedded."""
+
+    local: LocalOptions
+    credentials: Credentials
+    server: Annotated[
+        str | None, flag("A running gateway. Without it, the model runs in this process.", metavar="HOST:PORT")
+    ] = None
+
+    @property
+    def bank(self) -> str:
+        return self.local.bank.bank
+
+
+def integers(text: str | None, name: str, largest: int) -> list[int]:
+    parts = (text or "").replace(",", " ").split()
+    if not all(part.isdecimal() and len(part) < 20 and int(part) <= largest for part in parts):
+        raise typer.BadParameter("it takes whole numbers with commas between, such as 0,1,2", param_hint=name)
+    return [int(part) for part in parts]

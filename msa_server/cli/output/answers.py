@@ -1,0 +1,88 @@
+"""Answers as they are printed for people."""
+
+import sys
+from collections import defaultdict
+from contextlib import aclosing
+from itertools import groupby
+
+from msa_core.proto import api
+from msa_server.cli.output.formats import duration, excerpt, finish_reason, plural
+from msa_server.cli.output.tables import print_table
+from msa_server.services import Api
+from msa_server.terminal import safe, say
+
+_STAGES = ("routing", "prefill", "decode")
+_UNFINISHED = {
+    "nothing_relevant": "no passage has enough of the question's words; --min-relevance 0 asks the model anyway",
+    "length": "the answer was cut short by --max-tokens or by the model's context",
+    "no_answer": "the model ended without an answer",
+    "max_rounds": "no answer within --max-rounds",
+    "max_injected_tokens": "no answer within --max-injected-tokens",
+}
+
+
+async def stream_answer(gateway: Api, request: api.AskRequest) -> api.Answer:
+    """Reasoning goes to standard error."""
+    thinking = False
+    async with aclosing(gateway.ask(request)) as events:
+        async for event in events:
+            if event.notice:
+                say(f"note: {event.notice}")
+            elif event.reasoning and not event.choice:
+                print(safe(event.reasoning), end="", file=sys.stderr, flush=True)
+                thinking = True
+            elif event.text and not event.choice:
+                print(end="\n\n" * thinking, file=sys.stderr)
+                thinking = False
+                print(safe(event.text), end="", flush=True)
+    print(end="\n" * thinking, file=sys.stderr)
+    conclude(event.answer)
+    return event.answer
+
+
+def conclude(answer: api.Answer) -> None:
+    """What follows an answer's text."""
+    if answer.text:
+        print(flush=True)
+    for number, choice in enumerate(answer.choices[1:], 2):
+        print(f"({number}) {safe(choice.text)}", flush=True)
+    if reason := _UNFINISHED.get(finish_reason(answer)):
+        say(f"note: {reason}")
+    for citation in answer.citations:
+        print(f"  {source(citation)}", flush=True)
+    if any(routed.HasField("timings") for routed in answer.rounds):
+        _explain(answer)
+
+
+def source(passage: api.Citation | api.SearchHit) -> str:
+    page = f", page {passage.page}" if passage.page else ""
+    return f"[{passage.number}] {excerpt(passage.id)}{page}: {excerpt(passage.text, 70)}"
+
+
+def _explain(answer: api.Answer) -> None:
+    cited, usage, timings = {citation.number for citation in answer.citations}, answer.usage, answer.timings
+    for index, routed in enumerate(answer.rounds, 1):
+        stages = (f"{stage} {duration(getattr(routed.timings, f'{stage}_seconds'))}" for stage in _STAGES)
+        print(f"\nRound {index}: {', '.join(stages)}")
+        chosen: defaultdict[tuple[int, str], dict[int, float]] = defaultdict(dict)
+        for selection in routed.selections:
+            for hit in selection.hits:
+                chosen[hit.number, hit.id][selection.layer] = hit.score
+        print_table(
+            ("passage", "document", "chosen by layers", "best score", "cited"),
+            [
+                (number, excerpt(id), _ranges(sorted(scores)), f"{max(scores.values()):.3f}", "yes" * (number in cited))
+                for (number, id), scores in sorted(chosen.items(), key=lambda item: -max(item[1].values()))
+            ],
+        )
+    print(
+        f"\n{duration(timings.total_seconds)} in all, first token after {duration(timings.first_token_seconds)}; "
+        f"{plural(usage.prompt_tokens, 'token')} in ({usage.cached_tokens:,} cached), {usage.completion_tokens:,} out",
+        flush=True,
+    )
+
+
+def _ranges(numbers: list[int]) -> str:
+    """As 0-2,4."""
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -1,0 +1,1 @@
+"""The public calls: a small class for each group of them."""

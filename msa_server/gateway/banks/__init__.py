@@ -1,0 +1,1 @@
+"""What answering and indexing both need to know of banks."""

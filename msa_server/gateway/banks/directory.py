@@ -1,0 +1,63 @@
+"""Finds and creates banks by name, for the model that this gateway serves."""
+
+import re
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.errors import InvalidArgument, quoted
+from msa_core.proto import api
+from msa_server import limits
+from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog.bank_settings import BankSettings
+from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.services import DEFAULT_BANK
+
+_BANK_NAME = re.compile(limits.NAME_PATTERN)
+
+
+def bank_name(name: str) -> str:
+    if not _BANK_NAME.fullmatch(name or DEFAULT_BANK):
+        raise InvalidArgument(f"{quoted(name)} can't name a bank: use up to 64 letters, digits, '.', '_' and '-'")
+    return name or DEFAULT_BANK
+
+
+class BankDirectory:
+    def __init__(self, catalog: Database, cluster: Cluster, checkpoint: Checkpoint) -> None:
+        self._catalog = catalog
+        self._cluster = cluster
+        self._checkpoint = checkpoint
+
+    async def bank(self, name: str) -> Bank:
+        """The default bank always exists: until its first document, it reads as empty."""
+        if name and name != DEFAULT_BANK:
+            return await self._catalog.read(banks.get, name)
+        return await self.bank_or_empty(DEFAULT_BANK)
+
+    async def bank_or_empty(self, name: str) -> Bank:
+        stored = await self._catalog.read(banks.find, name)
+        return stored or Bank(name, "", self._cluster.fingerprint, BankSettings.defaults(self._checkpoint))
+
+    async def create(self, name: str, chosen: api.BankSettings) -> Bank:
+        """Returns the bank of that name, if there already is one with these settings."""
+        return await self._catalog.write(
+            banks.ensure,
+            bank_name(name),
+            await self.fingerprint(),
+            BankSettings.defaults(self._checkpoint),
+            lambda settings: settings.overridden_by(chosen, self._checkpoint),
+        )
+
+    def serves(self, bank: Bank) -> bool:
+        """False if another model encoded the bank."""
+        return not bank.fingerprint.differences(self._cluster.fingerprint)
+
+    def require_served(self, bank: Bank) -> None:
+        banks.require_model(bank, self._cluster.fingerprint)
+
+    async def fingerprint(self) -> Fingerprint:
+        """The model's, with the precision that the nodes encode in. A new bank records it."""
+        if not self._cluster.fingerprint.dtype:
+            await self._cluster.require("prefill")
+        return self._cluster.fingerprint

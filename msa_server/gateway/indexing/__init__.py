@@ -1,0 +1,1 @@
+"""Brings the shards up to their banks' logs."""

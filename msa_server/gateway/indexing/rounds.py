@@ -1,0 +1,62 @@
+"""A background loop that callers can wake and wait on."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from msa_server.gateway.indexing.trouble import Trouble
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 1.0
+# While somebody waits, for work that another gateway or another loop is doing.
+WATCHED_SECONDS = 0.1
+
+
+class Rounds:
+    def __init__(self, work: Callable[[], Awaitable[bool]]) -> None:
+        """`work` returns True to be run again at once."""
+        self.trouble = Trouble()
+        # Held throughout a round, so whoever else holds it acts between two.
+        self.turn = asyncio.Lock()
+        self._work = work
+        self._wake = asyncio.Event()
+        self._news = asyncio.Event()
+        self._watched = asyncio.Event()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def notify(self) -> None:
+        """Lets the waiters look before the round ends."""
+        self._news.set()
+        self._news = asyncio.Event()
+
+    async def next(self) -> None:
+        """Until there may be news."""
+        self._watched.set()
+        await self._news.wait()
+
+    async def run(self) -> None:
+        while True:
+            self._wake.clear()
+            busy, earlier = False, str(self.trouble)
+            with self.trouble.noting():
+                async with self.turn:
+                    busy = await self._work()
+            if self.trouble.error and str(self.trouble) != earlier:
+                log.warning("%s", self.trouble)
+            self._watched.clear()
+            self.notify()
+            if not busy:
+                await self._rest()
+
+    async def _rest(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(IDLE_SECONDS):
+                while True:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._wake.wait(), WATCHED_SECONDS)
+                    if self._wake.is_set() or self._watched.is_set():
+                        return

@@ -1,0 +1,1 @@
+"""Background work on whole banks: purging, moving, reindexing and warming caches."""

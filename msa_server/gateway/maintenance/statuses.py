@@ -1,0 +1,52 @@
+"""A bank's state as the API reports it, with how its background work stands."""
+
+from msa_core.proto import api
+from msa_server.gateway.banks.directory import BankDirectory
+from msa_server.gateway.banks.routers import Routers
+from msa_server.gateway.catalog import banks, log, reading, rebuilding
+from msa_server.gateway.catalog.banks import Bank, Stage
+from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.indexing.indexer import Indexer
+from msa_server.gateway.maintenance.keeper import Keeper
+
+
+class BankStatuses:
+    def __init__(
+        self, catalog: Database, directory: BankDirectory, routers: Routers, indexer: Indexer, keeper: Keeper
+    ) -> None:
+        self._catalog = catalog
+        self._directory = directory
+        self._routers = routers
+        self._indexer = indexer
+        self._keeper = keeper
+
+    async def of_all(self) -> list[api.BankStatus]:
+        return [await self.of(bank) for bank in await self._catalog.read(banks.every) if bank.stage == Stage.SERVING]
+
+    async def of(self, bank: Bank) -> api.BankStatus:
+        catalog, state = self._catalog, self._indexer.states[bank.uuid]
+        troubles = [state.trouble, self._keeper.troubles[bank.uuid], state.repair_trouble]
+        progress = state.progress if state.progress and state.progress.total_tokens else None
+        if successor := await catalog.read(rebuilding.successor, bank):
+            building = self._indexer.states[successor.uuid]
+            troubles += [building.trouble, self._keeper.troubles[successor.uuid]]
+            work = building.progress if building.progress and building.progress.stage == "encoding" else api.Progress()
+            progress = api.Progress(stage="reindexing", done_tokens=work.done_tokens, total_tokens=work.total_tokens)
+        return api.BankStatus(
+            name=bank.name,
+            uuid=bank.uuid,
+            settings=bank.settings.to_proto(),
+            documents=bank.documents,
+            passages=bank.passages,
+            pending_passages=await catalog.read(log.pending, bank),
+            failed_passages=await catalog.read(reading.failed_passages, bank),
+            version=bank.version,
+            visible_version=bank.visible_version,
+            router=bank.router,
+            progress=progress,
+            problem=next(filter(None, map(str, troubles)), ""),
+            model=bank.fingerprint.model,
+            needs_reindex=not self._directory.serves(bank),
+            lagging_replicas=state.lagging,
+            router_outgrown=await self._routers.outgrown(bank),
+        )

@@ -1,0 +1,76 @@
+"""Keeps the configured system prompts cached on every prefill node, for each bank and each key that reads it."""
+
+import asyncio
+from collections.abc import Sequence
+from itertools import islice, product
+
+from msa_core.kv.keys import digest
+from msa_core.proto import api, node
+from msa_server.gateway.access.keyring import Keyring
+from msa_server.gateway.answering.adapted import answer_prompt
+from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.view import Views
+from msa_server.gateway.banks.directory import BankDirectory
+from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog.banks import Stage
+from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.indexing.rounds import Rounds
+from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.nodes.dispatch import Dispatcher
+from msa_server.gateway.text.interleave import Interleave
+
+# Neither banks nor keys share a cache, so each pair costs a prefill. The others' first requests cache them as usual.
+_MAX_PAIRS = 16
+
+
+class Warmer:
+    def __init__(
+        self,
+        catalog: Database,
+        cluster: Cluster,
+        nodes: Dispatcher,
+        directory: BankDirectory,
+        views: Views,
+        keyring: Keyring,
+        system_prompts: Sequence[str],
+    ) -> None:
+        self.rounds = Rounds(self.warm)
+        self._catalog = catalog
+        self._cluster = cluster
+        self._nodes = nodes
+        self._directory = directory
+        self._views = views
+        self._keyring = keyring
+        self._system_prompts = system_prompts
+        self._lock = asyncio.Lock()
+        # Each node's cache epoch, with the bank's UUID and the salt of a pair that it has been given.
+        self._warmed: set[tuple[int, str, str]] = set()
+
+    async def warm(self) -> bool:
+        """Does what is missing: at start-up, for a new bank or node, and after a restart or a reset."""
+        if not self._system_prompts:
+            return False
+        async with self._lock:
+            every = [
+                b
+                for b in await self._catalog.read(banks.every)
+                if b.stage == Stage.SERVING and self._directory.serves(b)
+            ]
+            pairs = ((bank, salt) for bank in every for salt in self._keyring.cache_salts(bank.name))
+            for member, (bank, salt) in product(self._cluster.healthy("prefill"), islice(pairs, _MAX_PAIRS)):
+                if (key := (member.epoch, bank.uuid, salt)) not in self._warmed:
+                    for text in self._system_prompts:
+                        await self._nodes.warm(member, await self._prompt(bank.name, text, salt))
+                    self._warmed.add(key)
+        return False
+
+    async def _prompt(self, bank: str, system: str, salt: str) -> node.Prompt:
+        """That of a real request, whose question is all that will differ."""
+        view, question = await self._views.open(bank, api.Routing()), Question("?", system=system)
+        if view.native:
+            prompt = await view.prompt(*Interleave(view.model.tokenizer, question.flattened).begin_round())
+        else:
+            prompt = await answer_prompt(view, question, [])
+        prompt.salt = salt
+        prompt.session.id = f"system:{bank}:{salt}:{digest(system.encode()).hex()}"
+        return prompt

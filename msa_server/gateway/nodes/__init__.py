@@ -1,0 +1,1 @@
+"""Which nodes there are, and calls to them that survive a failure."""

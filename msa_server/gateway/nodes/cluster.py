@@ -1,0 +1,208 @@
+"""Which nodes there are, and whether they are fit to serve."""
+
+import asyncio
+import contextlib
+import random
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Final
+
+from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size
+from msa_core.errors import Mismatch, MsaError, Unavailable
+from msa_core.proto import api, node
+from msa_core.rpc.peers import Peers
+from msa_core.runtime.tasks import all_of, cancel
+from msa_core.runtime.waits import Waits
+from msa_server.gateway.catalog.topology import ShardRecord, State
+from msa_server.gateway.nodes.discovery import Discovery
+from msa_server.gateway.nodes.member import Member
+
+_PROBE_SECONDS = 10
+_PROBE_INTERVAL_SECONDS = 1.0
+_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats", "memory_stats")
+
+
+class Cluster:
+    """Nodes are given by address alone, and say what role and shard they have."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        targets: Sequence[str],
+        fingerprint: Fingerprint,
+        read_shards: Callable[[], Awaitable[dict[int, ShardRecord]]],
+    ) -> None:
+        self.members: list[Member] = []
+        # As of the last refresh.
+        self.shards: dict[int, ShardRecord] = {}
+        # The dtype and the block size, unless set, are those of the first node to report them.
+        self.fingerprint = fingerprint
+        # Work that any memory node may have a part in. It is given up when one gets stuck, to be redone without it.
+        self.memory_work = Waits()
+        self._block_size = 0
+        self._discovery = Discovery(targets)
+        self._read_shards = read_shards
+        self._peers = peers
+
+    async def watch(self) -> None:
+        """Each node is probed on its own, so that a silent one delays nobody's verdict."""
+
+        async def every_interval(work: Callable[[], Awaitable[object]]) -> None:
+            while True:
+                await asyncio.sleep(_PROBE_INTERVAL_SECONDS)
+                await work()
+
+        try:
+            await all_of([every_interval(self._refresh), every_interval(self._begin_probes)])
+        finally:
+            await cancel(*(member.probe for member in self.members if member.probe))
+
+    @contextlib.contextmanager
+    def calling(self, member: Member) -> Iterator[None]:
+        """Counts the call as load. After a failure the node is probed at once: a dead one fails its
+        calls so quickly that it would otherwise look the least loaded."""
+        member.calls += 1
+        try:
+            yield
+        except Unavailable:
+            self._begin_probe(member)
+            raise
+        finally:
+            member.calls -= 1
+
+    def meet(self, addresses: Sequence[str]) -> None:
+        """Adds nodes for good. The next probe tells what they are."""
+        self._discovery.fixed += addresses
+
+    async def identify(self, address: str) -> api.NodeStatus:
+        try:
+            return (await self._ask(address)).status
+        except TimeoutError as error:
+            raise Unavailable(str(error)) from None
+
+    async def probe(self) -> None:
+        """All of them, afresh."""
+        await self._refresh()
+        await all_of(map(self._probe, self.members))
+
+    def gap(self) -> MsaError | None:
+        """Why the cluster can't answer, if it can't."""
+        shards = [shard for shard, record in self.shards.items() if record.state != State.DRAINED]
+        needs = [("prefill", None), ("decode", None), *(("memory", shard) for shard in shards)]
+        return next((self._lack(*need) for need in needs if not self.healthy(*need)), None)
+
+    def healthy(self, role: str, shard: int | None = None) -> list[Member]:
+        return [member for member in self._known(role, shard) if member.status.healthy]
+
+    def adapters(self) -> dict[str, str]:
+        """The digests, by name, of those that both a prefill and a decode node have. Healthy nodes go first."""
+        found: dict[str, str] = {}
+        for among in (self._known, self.healthy):
+            prefill, decode = (
+                {a for m in among(role, None) for a in m.adapters.items()} for role in ("prefill", "decode")
+            )
+            found.update(sorted(prefill & decode))
+        return found
+
+    def differences(self) -> list[str]:
+        """One for each role whose healthy nodes don't all compute alike."""
+        found = []
+        for role in ("prefill", "decode"):
+            kinds: defaultdict[str, list[str]] = defaultdict(list)
+            for member in self.healthy(role):
+                kinds[member.status.arithmetic].append(member.address)
+            if len(kinds) > 1:
+                each = "; ".join(f"{kind} at {', '.join(addresses)}" for kind, addresses in kinds.items())
+                found.append(
+                    f"the {role} nodes differ, so their answers may, and no request moves between them: {each}"
+                )
+        return found
+
+    async def require(self, role: str, shard: int | None = None) -> list[Member]:
+        """The healthy nodes of a role. It looks again before giving up, so one failure is no ban."""
+        if not self.healthy(role, shard):
+            if not self._known(role, shard):
+                await self._refresh()
+            probes = {self._begin_probe(m) for m in self.members if not m.status.role or m in self._known(role, shard)}
+            while probes and not self.healthy(role, shard):
+                _, probes = await asyncio.wait(probes, return_when=asyncio.FIRST_COMPLETED)
+        if members := self.healthy(role, shard):
+            return members
+        raise self._lack(role, shard)
+
+    async def replicas(self, shard: int) -> node.Shard:
+        """In random order, to spread the reads. Last come those that are down, which may be back when needed."""
+        members = await self.require("memory", shard)
+        members = random.sample(members, len(members)) + [m for m in self._known("memory", shard) if m not in members]
+        return node.Shard(index=shard, addresses=[member.address for member in members])
+
+    async def _refresh(self) -> None:
+        with contextlib.suppress(MsaError):  # Without the catalog, the shards are those we know.
+            self.shards = await self._read_shards()
+        added = [a for record in self.shards.values() if record.state != State.DRAINED for a in record.nodes or ()]
+        addresses = dict.fromkeys([*await self._discovery.addresses(), *added])
+        known = {member.address: member for member in self.members}
+        self.members = [known.get(address) or Member(address) for address in addresses]
+
+    async def _begin_probes(self) -> None:
+        for member in self.members:
+            self._begin_probe(member)
+
+    def _begin_probe(self, member: Member) -> asyncio.Task[None]:
+        if member.probe is None or member.probe.done():
+            member.probe = asyncio.create_task(self._probe(member))
+        return member.probe
+
+    async def _probe(self, member: Member) -> None:
+        began, calls, reply, problem, stuck = time.monotonic(), member.calls, None, "", False
+        try:
+            reply = await self._ask(member.address, member.caught_up_epoch)
+            problem, stuck = reply.status.problem, bool(reply.status.problem)
+            self._admit(reply, f"the {reply.status.role} node at {member.address}")
+        except (MsaError, TimeoutError) as error:
+            problem, stuck = str(error), isinstance(error, TimeoutError)
+        if began < member.probed_at:
+            return
+        was_healthy = member.status.healthy
+        member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
+        if reply:
+            member.status, member.epoch, member.adapters = reply.status, reply.epoch, dict(reply.adapters)
+            member.calls_then = max(calls, member.calls)
+            if (stats := member.status.stats).prefix_cache_queries:
+                stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
+        for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.
+            member.status.ClearField(gauge)
+        member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
+        if stuck:
+            member.waits.give_up(reason := f"the {member.status.role} node at {member.address} is stuck: {problem}")
+            if was_healthy and member.status.role == "memory":
+                self.memory_work.give_up(reason)
+
+    async def _ask(self, address: str, caught_up_epoch: int = 0) -> node.InfoResponse:
+        try:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                return await self._peers.node(address).info(node.InfoRequest(caught_up_epoch=caught_up_epoch))
+        except TimeoutError:
+            raise TimeoutError(f"{address} didn't answer in {_PROBE_SECONDS} s") from None
+
+    def _admit(self, info: node.InfoResponse, name: str) -> None:
+        if info.status.role == "memory":
+            if not info.epoch:  # It would store writes without their stamps, and then be rebuilt.
+                raise Mismatch(f"{name} runs an older release")
+            return
+        theirs = Fingerprint.from_proto(info.fingerprint)
+        self.fingerprint.require(theirs, "the cluster", name)
+        require_block_size(self._block_size or info.block_size, info.block_size, "the cluster", name)
+        self.fingerprint, self._block_size = replace(self.fingerprint, dtype=theirs.dtype), info.block_size
+
+    def _known(self, role: str, shard: int | None) -> list[Member]:
+        return [m for m in self.members if m.status.role == role and shard in (None, m.status.shard)]
+
+    def _lack(self, role: str, shard: int | None) -> MsaError:
+        suspects = self._known(role, shard) or [member for member in self.members if not member.status.role]
+        what = f"no {role} node is serving" + ("" if shard is None else f" shard {shard}")
+        if not suspects:
+            return Unavailable(what)
+        return (Mismatch if suspects[0].mismatched else Unavailable)(f"{what}: {suspects[0].status.problem}")
