@@ -5,16 +5,7 @@ from typing import Any
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
 
-from msa_core.proto import api
 from msa_server.metadata import plain
-
-# The ways to finish without an answer, in words.
-UNANSWERED = {
-    api.FINISH_REASON_NOTHING_RELEVANT: "no passage is relevant, so the model wasn't asked",
-    api.FINISH_REASON_NO_ANSWER: "the model ended without an answer",
-    api.FINISH_REASON_MAX_ROUNDS: "no answer within the most rounds allowed",
-    api.FINISH_REASON_MAX_INJECTED_TOKENS: "no answer within the most passage text allowed",
-}
 
 
 def fields(message: Message) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Finds nodes by address."""
 
-from typing import cast
+from typing import Any
 
 from msa_core.proto import node
-from msa_core.rpc.remote import Remote
+from msa_core.rpc.channel import Channel
+from msa_core.rpc.remote_node import RemoteNode
 from msa_core.rpc.services import DecodeService, MemoryService, NodeService, PrefillService
 from msa_core.rpc.tls import Tls
 
@@ -14,29 +15,33 @@ class Peers:
     def __init__(self, tls: Tls | None = None, secret: str = "") -> None:
         self._tls = tls
         self._secret = secret
-        self._known: dict[str, object] = {}
+        # Only its address says which role each has.
+        self._local: dict[str, Any] = {}
+        self._remote: dict[str, RemoteNode] = {}
+        self._channels: list[Channel] = []
 
     def add(self, address: str, service: object) -> None:
-        self._known[address] = service
+        self._local[address] = service
 
     def node(self, address: str) -> NodeService:
-        return cast(NodeService, self._find(address))
+        return self._local.get(address) or self._connect(address)
 
     def memory(self, address: str) -> MemoryService:
-        return cast(MemoryService, self._find(address))
+        return self._local.get(address) or self._connect(address)
 
     def prefill(self, address: str) -> PrefillService:
-        return cast(PrefillService, self._find(address))
+        return self._local.get(address) or self._connect(address)
 
     def decode(self, address: str) -> DecodeService:
-        return cast(DecodeService, self._find(address))
+        return self._local.get(address) or self._connect(address)
 
     async def aclose(self) -> None:
-        for service in self._known.values():
-            if isinstance(service, Remote):
-                await service.close()
+        for channel in self._channels:
+            await channel.close()
 
-    def _find(self, address: str) -> object:
-        if address not in self._known:
-            self._known[address] = Remote(address, node.DESCRIPTOR.services_by_name.values(), self._tls, self._secret)
-        return self._known[address]
+    def _connect(self, address: str) -> RemoteNode:
+        if address not in self._remote:
+            channel = Channel(address, node.DESCRIPTOR.services_by_name.values(), self._tls, self._secret)
+            self._channels.append(channel)
+            self._remote[address] = RemoteNode(channel)
+        return self._remote[address]

@@ -13,7 +13,7 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.rpc.tls import Tls, TlsFiles
 from msa_server.client import sourcing
-from msa_server.client.connection import connect, repeating
+from msa_server.client.connection import connect
 from msa_server.client.link import Link
 from msa_server.client.options import (
     AskOptions,
@@ -27,6 +27,7 @@ from msa_server.client.options import (
     struct_option,
 )
 from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, event_of, result_of
+from msa_server.client.retries import repeating
 from msa_server.client.uploading import streamed, warn_of
 from msa_server.files.corpus import Corpus, Reading
 from msa_server.services import DEFAULT_ADDRESS, DEFAULT_BANK, Api

@@ -1,89 +1,68 @@
-"""Reaches a gateway over gRPC, and tries again where that is safe."""
+"""Reaches a gateway over gRPC."""
 
 import contextlib
-import random
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, TypeAlias, TypeVar, cast
+from collections.abc import AsyncIterator
 
-from google.protobuf.descriptor import MethodDescriptor
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, wait_exponential
-
-from msa_core.errors import Abandoned, Exhausted, MsaError, Unavailable
 from msa_core.proto import api
-from msa_core.rpc.remote import Remote
-from msa_core.rpc.services import Stream, python_name
+from msa_core.rpc.channel import Channel
 from msa_core.rpc.tls import Tls
+from msa_server.client.retries import Retries
 from msa_server.services import Api
 
-Result = TypeVar("Result")
-_Kinds: TypeAlias = tuple[type[MsaError], ...]
-
-_RETRIED: _Kinds = (Exhausted, Unavailable)
 # A gateway that answers no ping for so long is gone. On a slow link, a ping waits behind an upload.
 SILENCE_SECONDS = 20
-_LONGEST_PAUSE_SECONDS = 30.0
-_BACKOFF = wait_exponential(multiplier=0.2, max=_LONGEST_PAUSE_SECONDS)
-# These may have taken effect though the answer was lost, and a second try would then fail or do it twice.
-_ONCE_ONLY = frozenset(("DeleteDocuments", "DeleteBank", "ReindexBank", "AddShard", "CreateKey", "DeleteKey"))
 
 
 @contextlib.asynccontextmanager
 async def connect(address: str, key: str = "", tls: Tls | None = None, attempts: int = 3) -> AsyncIterator[Api]:
-    services = api.DESCRIPTOR.services_by_name.values()
-    remote = Remote(address, services, tls, key, SILENCE_SECONDS)
-    # A stream of requests can't be read again, so its caller decides.
-    for method in (method for service in services for method in service.methods if not method.client_streaming):
-        setattr(remote, python_name(method), _retrying(method, getattr(remote, python_name(method)), attempts))
+    channel = Channel(address, api.DESCRIPTOR.services_by_name.values(), tls, key, SILENCE_SECONDS)
     try:
-        yield cast(Api, remote)
+        yield RemoteGateway(channel, Retries(attempts))
     finally:
-        await remote.close()
+        await channel.close()
 
 
-async def repeating(call: Callable[[], Awaitable[Result]], attempts: int, retried: _Kinds = _RETRIED) -> Result:
-    def is_worth_repeating(error: BaseException) -> bool:
-        return (
-            isinstance(error, retried) and not isinstance(error, Abandoned) and _hint(error) <= _LONGEST_PAUSE_SECONDS
+class RemoteGateway:
+    """A stream of requests can't be read again, so whether to repeat such a call is left to its caller."""
+
+    def __init__(self, channel: Channel, retries: Retries) -> None:
+        self.ask = retries.until_begun(channel.server_streaming(api.AskRequest, api.AskResponse))
+        self.batch_ask = retries.until_begun(channel.server_streaming(api.BatchAskRequest, api.BatchAskResponse))
+        self.search = retries.always(channel.unary(api.SearchRequest, api.SearchResponse))
+        self.generate = retries.until_begun(channel.server_streaming(api.GenerateRequest, api.GenerateResponse))
+
+        self.put_documents = channel.client_streaming(api.PutDocumentsRequest, api.PutDocumentsResponse)
+        self.get_document = retries.always(channel.unary(api.GetDocumentRequest, api.GetDocumentResponse))
+        self.list_documents = retries.until_begun(
+            channel.server_streaming(api.ListDocumentsRequest, api.ListDocumentsResponse)
+        )
+        self.delete_documents = retries.if_refused(
+            channel.unary(api.DeleteDocumentsRequest, api.DeleteDocumentsResponse)
         )
 
-    async def attempt() -> Result:
-        return await call()
+        self.create_bank = retries.always(channel.unary(api.CreateBankRequest, api.CreateBankResponse))
+        self.list_banks = retries.always(channel.unary(api.ListBanksRequest, api.ListBanksResponse))
+        self.delete_bank = retries.if_refused(channel.unary(api.DeleteBankRequest, api.DeleteBankResponse))
+        self.compact_bank = retries.always(channel.unary(api.CompactBankRequest, api.CompactBankResponse))
+        self.reindex_bank = retries.if_refused(channel.unary(api.ReindexBankRequest, api.ReindexBankResponse))
+        self.adapt_bank = retries.always(channel.unary(api.AdaptBankRequest, api.AdaptBankResponse))
+        self.export_router = retries.until_begun(
+            channel.server_streaming(api.ExportRouterRequest, api.ExportRouterResponse)
+        )
+        self.import_router = channel.client_streaming(api.ImportRouterRequest, api.ImportRouterResponse)
+        self.snapshot_bank = retries.until_begun(
+            channel.server_streaming(api.SnapshotBankRequest, api.SnapshotBankResponse)
+        )
+        self.restore_bank = channel.client_streaming(api.RestoreBankRequest, api.RestoreBankResponse)
 
-    retrying = AsyncRetrying(
-        retry=retry_if_exception(is_worth_repeating), stop=stop_after_attempt(attempts), wait=_pause, reraise=True
-    )
-    return await retrying(attempt)
+        self.status = retries.always(channel.unary(api.StatusRequest, api.StatusResponse))
+        self.add_shard = retries.if_refused(channel.unary(api.AddShardRequest, api.AddShardResponse))
+        self.drain_shard = retries.always(channel.unary(api.DrainShardRequest, api.DrainShardResponse))
 
+        self.get_cache_stats = retries.always(channel.unary(api.GetCacheStatsRequest, api.GetCacheStatsResponse))
+        self.reset_cache = retries.always(channel.unary(api.ResetCacheRequest, api.ResetCacheResponse))
+        self.evict_session = retries.always(channel.unary(api.EvictSessionRequest, api.EvictSessionResponse))
 
-def _retrying(method: MethodDescriptor, call: Callable[[Any], Any], attempts: int) -> Callable[[Any], Any]:
-    """A refusal for overload has done nothing, so any call is tried again after it."""
-    retried = (Exhausted,) if method.name in _ONCE_ONLY else _RETRIED
-
-    async def single(request: Any) -> Any:
-        return await repeating(lambda: call(request), attempts, retried)
-
-    async def streamed(request: Any) -> Stream[Any]:
-        """Only as far as its first response: what has been delivered can't be taken back."""
-
-        async def begin() -> tuple[Stream[Any], Any]:
-            responses = call(request)
-            return responses, await anext(responses, None)
-
-        responses, first = await repeating(begin, attempts, retried)
-        async with contextlib.aclosing(responses):
-            if first is not None:
-                yield first
-            async for response in responses:
-                yield response
-
-    return streamed if method.server_streaming else single
-
-
-def _pause(state: RetryCallState) -> float:
-    assert state.outcome
-    return max(_hint(state.outcome.exception()), _BACKOFF(state)) * random.uniform(1, 1.5)
-
-
-def _hint(error: BaseException | None) -> float:
-    """How long the server asked us to wait."""
-    return error.retry_seconds if isinstance(error, Exhausted) else 0.0
+        self.create_key = retries.if_refused(channel.unary(api.CreateKeyRequest, api.CreateKeyResponse))
+        self.list_keys = retries.always(channel.unary(api.ListKeysRequest, api.ListKeysResponse))
+        self.delete_key = retries.if_refused(channel.unary(api.DeleteKeyRequest, api.DeleteKeyResponse))

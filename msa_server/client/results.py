@@ -168,6 +168,7 @@ class Answer:
     prompt: PromptScores | None = field(repr=False)
     reasoning: str = field(repr=False)
     refusal: str = field(default="", repr=False)
+    finish_note: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return self.text

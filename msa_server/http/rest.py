@@ -71,7 +71,7 @@ class Deleted:
 def question_routes(guard: Guard) -> APIRouter:
     routes, client = (
         APIRouter(prefix="/v1/banks/{bank}", tags=["Questions"], dependencies=_STRICT),
-        client_of(guard.api),
+        client_of(guard),
     )
 
     @routes.post("/search")
@@ -93,7 +93,7 @@ def question_routes(guard: Guard) -> APIRouter:
 def document_routes(guard: Guard) -> APIRouter:
     routes, client = (
         APIRouter(prefix="/v1/banks/{bank}", tags=["Documents"], dependencies=_STRICT),
-        client_of(guard.api),
+        client_of(guard),
     )
 
     @routes.post("/documents")
@@ -125,7 +125,7 @@ def document_routes(guard: Guard) -> APIRouter:
         )
         upload = Upload([(part.filename or "", part.file) for part in file], reading)
         head = api.PutDocumentsRequest(bank=bank, background=not wait)
-        return (await sourcing.add(guard.api, head, [upload], replace)).added([upload])
+        return (await sourcing.add(guard, head, [upload], replace)).added([upload])
 
     @routes.get("/documents")
     async def list_documents(
@@ -139,7 +139,7 @@ def document_routes(guard: Guard) -> APIRouter:
         matching = struct_of(json_object(filter, "'filter'"))
         with fitting("`after`"):
             request = api.ListDocumentsRequest(bank=bank, limit=limit, after=after, ids_only=ids_only, filter=matching)
-        async with aclosing(guard.api.list_documents(request)) as pages:
+        async with aclosing(guard.list_documents(request)) as pages:
             page = await anext(pages, api.ListDocumentsResponse(last=True))
         return Page([result_of(Document, document) for document in page.documents], None if page.last else page.cursor)
 
@@ -166,7 +166,7 @@ def document_routes(guard: Guard) -> APIRouter:
 
 
 def bank_routes(guard: Guard, catalog: Database) -> APIRouter:
-    routes, client = APIRouter(prefix="/v1", tags=["Banks"], dependencies=_STRICT), client_of(guard.api)
+    routes, client = APIRouter(prefix="/v1", tags=["Banks"], dependencies=_STRICT), client_of(guard)
 
     @routes.get("/banks")
     async def list_banks() -> Banks:

@@ -12,7 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from msa_core.engine.executor import Executor
 from msa_core.errors import Exhausted, InvalidArgument, MsaError, PermissionDenied, Unauthenticated, Unavailable
 from msa_core.proto import api, node
-from msa_core.rpc import remote
+from msa_core.rpc import channel as channel_module
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_core.rpc.services import python_name
@@ -140,7 +140,7 @@ async def test_nodes_take_only_their_own_authoritys_certificates_and_follow_a_ro
                 return bool(await peers.node(server.address).info(node.InfoRequest()))
         return False
 
-    monkeypatch.setattr(remote, "_ROTATION_SECONDS", 0)
+    monkeypatch.setattr(channel_module, "_ROTATION_SECONDS", 0)
     files, stranger = issue(tmp_path / "ours"), issue(tmp_path / "theirs")
     server, old = Server("127.0.0.1", 0, Tls(files, NODE_NAME)), TlsFiles(*map(tmp_path.joinpath, "cka"))
     for copy, path in zip(vars(old).values(), vars(files).values(), strict=True):

@@ -74,7 +74,7 @@ def _unmet_constraint(request: api.AskRequest, answer: api.Answer) -> str:
     """Why a program that parses the answer can't, if it can't."""
     if not request.decoding.WhichOneof("constraint") or answer.finish_reason == api.FINISH_REASON_STOP:
         return ""
-    return f"there is no answer of the form asked for: {answer.refusal or 'it was cut short; raise --max-tokens'}"
+    return f"there is no answer of the form asked for: {answer.finish_note}"
 
 
 async def _batch(gateway: Api, request: api.BatchAskRequest, as_json: bool) -> None:

@@ -6,18 +6,18 @@ from contextlib import aclosing
 from itertools import groupby
 
 from msa_core.proto import api
-from msa_server.cli.output.formats import duration, excerpt, finish_reason, plural
+from msa_server.cli.output.formats import duration, excerpt, plural
 from msa_server.cli.output.tables import print_table
 from msa_server.services import Api
 from msa_server.terminal import safe, say
 
 _STAGES = ("routing", "prefill", "decode")
-_UNFINISHED = {
-    "nothing_relevant": "no passage has enough of the question's words; --min-relevance 0 asks the model anyway",
-    "length": "the answer was cut short by --max-tokens or by the model's context",
-    "no_answer": "the model ended without an answer",
-    "max_rounds": "no answer within --max-rounds",
-    "max_injected_tokens": "no answer within --max-injected-tokens",
+# By finish reason, what the command's user can do about it.
+_REMEDIES = {
+    api.FINISH_REASON_NOTHING_RELEVANT: "; --min-relevance 0 asks it anyway",
+    api.FINISH_REASON_LENGTH: " by --max-tokens or by the model's context",
+    api.FINISH_REASON_MAX_ROUNDS: "; raise --max-rounds",
+    api.FINISH_REASON_MAX_INJECTED_TOKENS: "; raise --max-injected-tokens",
 }
 
 
@@ -46,8 +46,8 @@ def conclude(answer: api.Answer) -> None:
         print(flush=True)
     for number, choice in enumerate(answer.choices[1:], 2):
         print(f"({number}) {safe(choice.text)}", flush=True)
-    if reason := _UNFINISHED.get(finish_reason(answer)):
-        say(f"note: {reason}")
+    if answer.finish_note:
+        say(f"note: {answer.finish_note}{_REMEDIES.get(answer.finish_reason, '')}")
     for citation in answer.citations:
         print(f"  {source(citation)}", flush=True)
     if any(routed.HasField("timings") for routed in answer.rounds):

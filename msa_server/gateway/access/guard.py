@@ -2,101 +2,153 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Any, cast
+from typing import TypeAlias, TypeVar
 
-from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from msa_core.errors import InvalidArgument, PermissionDenied, quoted
 from msa_core.kv.keys import digest
 from msa_core.proto import api
 from msa_core.rpc.server import BEARER
-from msa_core.rpc.services import Stream, python_name
+from msa_core.rpc.services import Response, SingleCall, Stream, StreamedCall
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.catalog.keys import EVERY_BANK, allows
 from msa_server.gateway.monitoring import Monitor
 from msa_server.services import DEFAULT_BANK, Api
 
-_READ, _WRITE, _ADMIN = api.SCOPE_READ, api.SCOPE_WRITE, api.SCOPE_ADMIN
+Sent = TypeVar("Sent", bound=Message)
+# The banks that a request needs its scope on.
+BanksOf: TypeAlias = Callable[[Sent], Iterable[str]]
 
-# For each call, the scope that it needs and the banks that it needs it on. With no banks, any key will do.
-_RULES: dict[str, tuple["api.Scope", Callable[[Any], Iterable[str]]]] = {
-    **dict.fromkeys(("Ask", "Search", "GetDocument", "ListDocuments"), (_READ, lambda r: [r.bank])),
-    "BatchAsk": (_READ, lambda r: {ask.bank for ask in r.requests}),
-    "Generate": (_READ, lambda r: [r.memory.bank] if r.HasField("memory") else []),
-    **dict.fromkeys(("ListBanks", "Status", "EvictSession"), (_READ, lambda _: [])),
-    **dict.fromkeys(("PutDocuments", "DeleteDocuments"), (_WRITE, lambda r: [r.bank])),
-    "CreateBank": (_WRITE, lambda r: [r.name]),
-    **dict.fromkeys(("DeleteBank", "CompactBank", "ReindexBank", "SnapshotBank"), (_ADMIN, lambda r: [r.name])),
-    **dict.fromkeys(("AdaptBank", "ExportRouter", "ImportRouter"), (_ADMIN, lambda r: [r.name])),
-    "RestoreBank": (_ADMIN, lambda r: [r.name or EVERY_BANK]),  # The snapshot could name any.
-    **dict.fromkeys(
-        ("AddShard", "DrainShard", "GetCacheStats", "ResetCache", "CreateKey", "ListKeys", "DeleteKey"),
-        (_ADMIN, lambda _: [EVERY_BANK]),
-    ),
-}
+_READ = api.SCOPE_READ
+_WRITE = api.SCOPE_WRITE
+_ADMIN = api.SCOPE_ADMIN
 
 
 class Guard:
-    """Has each of the API's calls. The caller's secret comes from `BEARER`."""
+    """Has each of the API's calls, with the scope that it needs. The caller's secret comes from `BEARER`."""
 
     def __init__(self, gateway: Api, keyring: Keyring, monitor: Monitor) -> None:
-        self.api = cast(Api, self)
         self._keyring = keyring
         self._monitor = monitor
-        for service in api.DESCRIPTOR.services_by_name.values():
-            for method in service.methods:
-                setattr(self, python_name(method), self._guarded(method, getattr(gateway, python_name(method))))
+
+        self.ask = self._streamed("Ask", gateway.ask, _READ, lambda r: [r.bank])
+        self.batch_ask = self._streamed(
+            "BatchAsk", gateway.batch_ask, _READ, lambda r: {ask.bank for ask in r.requests}
+        )
+        self.search = self._single("Search", gateway.search, _READ, lambda r: [r.bank])
+        self.generate = self._streamed(
+            "Generate", gateway.generate, _READ, lambda r: [r.memory.bank] if r.HasField("memory") else []
+        )
+
+        self.put_documents = self._upload("PutDocuments", gateway.put_documents, _WRITE, lambda r: [r.bank])
+        self.get_document = self._single("GetDocument", gateway.get_document, _READ, lambda r: [r.bank])
+        self.list_documents = self._streamed("ListDocuments", gateway.list_documents, _READ, lambda r: [r.bank])
+        self.delete_documents = self._single("DeleteDocuments", gateway.delete_documents, _WRITE, lambda r: [r.bank])
+
+        self.create_bank = self._single("CreateBank", gateway.create_bank, _WRITE, lambda r: [r.name])
+        self.list_banks = self._single("ListBanks", gateway.list_banks, _READ, _no_bank)
+        self.delete_bank = self._single("DeleteBank", gateway.delete_bank, _ADMIN, lambda r: [r.name])
+        self.compact_bank = self._single("CompactBank", gateway.compact_bank, _ADMIN, lambda r: [r.name])
+        self.reindex_bank = self._single("ReindexBank", gateway.reindex_bank, _ADMIN, lambda r: [r.name])
+        self.adapt_bank = self._single("AdaptBank", gateway.adapt_bank, _ADMIN, lambda r: [r.name])
+        self.export_router = self._streamed("ExportRouter", gateway.export_router, _ADMIN, lambda r: [r.name])
+        self.import_router = self._upload("ImportRouter", gateway.import_router, _ADMIN, lambda r: [r.name])
+        self.snapshot_bank = self._streamed("SnapshotBank", gateway.snapshot_bank, _ADMIN, lambda r: [r.name])
+        # With no name given, the snapshot could name any bank.
+        self.restore_bank = self._upload("RestoreBank", gateway.restore_bank, _ADMIN, lambda r: [r.name or EVERY_BANK])
+
+        self.status = self._single("Status", gateway.status, _READ, _no_bank)
+        self.add_shard = self._single("AddShard", gateway.add_shard, _ADMIN, _every_bank)
+        self.drain_shard = self._single("DrainShard", gateway.drain_shard, _ADMIN, _every_bank)
+
+        self.get_cache_stats = self._single("GetCacheStats", gateway.get_cache_stats, _ADMIN, _every_bank)
+        self.reset_cache = self._single("ResetCache", gateway.reset_cache, _ADMIN, _every_bank)
+        self.evict_session = self._single("EvictSession", gateway.evict_session, _READ, _no_bank)
+
+        self.create_key = self._single("CreateKey", gateway.create_key, _ADMIN, _every_bank)
+        self.list_keys = self._single("ListKeys", gateway.list_keys, _ADMIN, _every_bank)
+        self.delete_key = self._single("DeleteKey", gateway.delete_key, _ADMIN, _every_bank)
 
     def require(self, scope: "api.Scope", bank: str) -> None:
         """For work that comes before a call."""
         if key := self._keyring.identify(BEARER.get()):
             _require(key, scope, bank)
 
-    def _guarded(self, method: MethodDescriptor, call: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        scope, banks_of = _RULES[method.name]
+    def _single(
+        self, name: str, call: SingleCall[Sent, Response], scope: "api.Scope", banks_of: BanksOf[Sent]
+    ) -> SingleCall[Sent, Response]:
+        async def guarded(request: Sent) -> Response:
+            with self._identified(name) as key:
+                self._admit(key, request, scope, banks_of(request))
+                return _redact(key, await call(request))
 
-        def admit(key: api.Key | None, request: Any) -> Any:
-            _salt_caches(self._keyring, request)
-            if key is None:
-                return request
-            for name in banks_of(request):
-                _require(key, scope, name or DEFAULT_BANK)
-            # Progress bars poll ListBanks, and mustn't starve the call that they show.
-            self._keyring.charge(
-                key, len(request.requests) if method.name == "BatchAsk" else method.name != "ListBanks"
-            )
-            _own_sessions(key, request)
-            return request
+        return guarded
 
-        async def admit_stream(key: api.Key | None, requests: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    def _streamed(
+        self, name: str, call: StreamedCall[Sent, Response], scope: "api.Scope", banks_of: BanksOf[Sent]
+    ) -> StreamedCall[Sent, Response]:
+        async def guarded(request: Sent) -> Stream[Response]:
+            with self._identified(name) as key:
+                self._admit(key, request, scope, banks_of(request))
+                async with contextlib.aclosing(call(request)) as responses:
+                    async for response in responses:
+                        yield response
+
+        return guarded
+
+    def _upload(
+        self, name: str, call: SingleCall[AsyncIterator[Sent], Response], scope: "api.Scope", banks_of: BanksOf[Sent]
+    ) -> SingleCall[AsyncIterator[Sent], Response]:
+        async def admitted(key: api.Key | None, requests: AsyncIterator[Sent]) -> AsyncIterator[Sent]:
             if (first := await anext(requests, None)) is None:
-                raise InvalidArgument(f"{method.name} needs at least one message")
-            yield admit(key, first)
+                raise InvalidArgument(f"{name} needs at least one message")
+            self._admit(key, first, scope, banks_of(first))
+            yield first
             async for request in requests:
                 _require_same_call(first, request)
                 yield request
 
-        @contextlib.contextmanager
-        def identified() -> Iterator[api.Key | None]:
-            with self._monitor.calling(method.name) as fields:
-                if key := self._keyring.identify(BEARER.get()):
-                    fields["key"] = key.name
-                yield key
+        async def guarded(requests: AsyncIterator[Sent]) -> Response:
+            with self._identified(name) as key:
+                return await call(admitted(key, requests))
 
-        async def single(request: Any) -> Any:
-            with identified() as key:
-                admitted = admit_stream(key, request) if method.client_streaming else admit(key, request)
-                return _redact(key, await call(admitted))
+        return guarded
 
-        async def streamed(request: Any) -> Stream[Any]:
-            with identified() as key:
-                async with contextlib.aclosing(call(admit(key, request))) as responses:
-                    async for response in responses:
-                        yield response
+    @contextlib.contextmanager
+    def _identified(self, name: str) -> Iterator[api.Key | None]:
+        """Counts and logs the call. None is the key of a server that has none."""
+        with self._monitor.calling(name) as fields:
+            if key := self._keyring.identify(BEARER.get()):
+                fields["key"] = key.name
+            yield key
 
-        return streamed if method.server_streaming else single
+    def _admit(self, key: api.Key | None, request: Message, scope: "api.Scope", banks: Iterable[str]) -> None:
+        """Checks the key's scope and rate, and makes the request's caches and sessions that key's own."""
+        _salt_caches(self._keyring, request)
+        if key is None:
+            return
+        for bank in banks:
+            _require(key, scope, bank or DEFAULT_BANK)
+        self._keyring.charge(key, _cost(request))
+        _own_sessions(key, request)
+
+
+def _no_bank(_: Message) -> list[str]:
+    """Any key will do."""
+    return []
+
+
+def _every_bank(_: Message) -> list[str]:
+    return [EVERY_BANK]
+
+
+def _cost(request: Message) -> int:
+    """Towards a key's rate. Progress bars poll ListBanks, and mustn't starve the call that they show."""
+    if isinstance(request, api.ListBanksRequest):
+        return 0
+    return len(request.requests) if isinstance(request, api.BatchAskRequest) else 1
 
 
 def _require(key: api.Key, scope: "api.Scope", bank: str) -> None:
@@ -120,14 +172,14 @@ def _require_same_call(first: Message, later: Message) -> None:
             )
 
 
-def _salt_caches(keyring: Keyring, request: Any) -> None:
+def _salt_caches(keyring: Keyring, request: Message) -> None:
     for each in request.requests if isinstance(request, api.BatchAskRequest) else [request]:
         if isinstance(each, api.AskRequest | api.GenerateRequest | api.SearchRequest):
             limits.require_short("cache_salt", each.cache_salt, limits.NAME_CHARACTERS)
             each.cache_salt = keyring.cache_salt(BEARER.get(), each.cache_salt)
 
 
-def _own_sessions(key: api.Key, request: Any) -> None:
+def _own_sessions(key: api.Key, request: Message) -> None:
     """Gives each key's sessions names of their own."""
     asks = request.requests if isinstance(request, api.BatchAskRequest) else [request]
     for named in (getattr(ask, "session", ask) for ask in asks):
@@ -136,7 +188,7 @@ def _own_sessions(key: api.Key, request: Any) -> None:
             named.id = digest(f"{key.name}/{named.id}".encode()).hex()
 
 
-def _redact(key: api.Key | None, response: Any) -> Any:
+def _redact(key: api.Key | None, response: Response) -> Response:
     """Leaves out the banks that the key can't read, and for all but an admin the nodes."""
     if key and isinstance(response, api.ListBanksResponse | api.StatusResponse):
         readable = [bank for bank in response.banks if allows(key, _READ, bank.name)]

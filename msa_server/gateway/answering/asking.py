@@ -11,7 +11,14 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.nodes.dispatch import Dispatcher
-from msa_server.messages import UNANSWERED
+
+_FINISH_NOTES = {
+    api.FINISH_REASON_LENGTH: "the answer was cut short",
+    api.FINISH_REASON_NOTHING_RELEVANT: "no passage is relevant, so the model wasn't asked",
+    api.FINISH_REASON_NO_ANSWER: "the model ended without an answer",
+    api.FINISH_REASON_MAX_ROUNDS: "no answer within the most rounds allowed",
+    api.FINISH_REASON_MAX_INJECTED_TOKENS: "no answer within the most passage text allowed",
+}
 
 
 class AnswerLoop(Protocol):
@@ -54,8 +61,9 @@ async def _gathered(
                 case "answer":
                     answer.text = "".join(texts)
                     answer.reasoning = "".join(thoughts)
-                    if run.modes.rules.grammar:
-                        answer.refusal = UNANSWERED.get(event.answer.finish_reason, "")
+                    answer.finish_note = _FINISH_NOTES.get(event.answer.finish_reason, "")
+                    if run.modes.rules.grammar and event.answer.finish_reason != api.FINISH_REASON_LENGTH:
+                        answer.refusal = answer.finish_note
                     answer.missing_shards.extend(sorted(view.missing_shards))
                     for notice in view.partial_notices():
                         answer.notices.append(notice)

@@ -13,7 +13,6 @@ from msa_server.client.results import Citation, result_of
 from msa_server.http.events import event
 from msa_server.http.openai import logprobs
 from msa_server.http.openai.bodies import StreamOptions
-from msa_server.messages import UNANSWERED
 
 _ENDED = (api.FINISH_REASON_STOP, api.FINISH_REASON_NO_ANSWER, api.FINISH_REASON_NOTHING_RELEVANT)
 
@@ -48,7 +47,12 @@ async def answered(responses: Stream[api.AskResponse]) -> Stream[Piece | End]:
                 yield Piece(response.usage, response.choice, response.text, response.reasoning, response.tokens)
             elif response.HasField("answer"):
                 answer = response.answer
-                end = _end(answer, [result_of(Citation, cited) for cited in answer.citations], list(answer.notices))
+                notices = list(answer.notices)
+                if (
+                    answer.finish_note and answer.finish_reason != api.FINISH_REASON_LENGTH
+                ):  # OpenAI has a word for that.
+                    notices.append(answer.finish_note)
+                end = _end(answer, [result_of(Citation, cited) for cited in answer.citations], notices)
                 yield replace(end, refusal=answer.refusal)
 
 
@@ -118,7 +122,6 @@ class Reply:
 
 def _end(result: api.Answer | api.Completion, citations: list[Citation], notices: list[str]) -> End:
     reasons = [choice.finish_reason for choice in result.choices] or [result.finish_reason]
-    notices = [*notices, UNANSWERED[reasons[0]]] if reasons[0] in UNANSWERED else notices
     extra = {"citations": citations, "notices": notices, "missing_shards": list(result.missing_shards)}
     return End(result.usage, ["stop" if each in _ENDED else "length" for each in reasons], result.prompt.tokens, extra)
 

@@ -20,7 +20,6 @@ from msa_server.http.openai.replies import Reply, answered, generated
 
 
 def openai_routes(guard: Guard, served: ServedModel, cluster: Cluster, memories: Memories) -> APIRouter:
-    gateway = guard.api
     routes, name = APIRouter(prefix="/v1", tags=["OpenAI"]), served.checkpoint.name
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "msa-server"}
     card["max_model_len"] = served.checkpoint.max_positions
@@ -47,9 +46,9 @@ def openai_routes(guard: Guard, served: ServedModel, cluster: Cluster, memories:
         body: Body, request: api.AskRequest | api.GenerateRequest, notices: Sequence[str] = ()
     ) -> dict[str, Any] | Response:
         if isinstance(request, api.AskRequest):
-            pieces = answered(gateway.ask(request))
+            pieces = answered(guard.ask(request))
         else:
-            pieces = generated(gateway.generate(request), notices)
+            pieces = generated(guard.generate(request), notices)
         model, scored = request.decoding.adapter or name, request.decoding.HasField("logprobs")
         writer = Reply(model, isinstance(body, ChatBody), scored, served.tokenizer.decode)
         if body.stream:

@@ -5,14 +5,6 @@ import { read } from "./documents.js";
 import { byId, element, note } from "./dom.js";
 import { showRouting } from "./rounds.js";
 
-const UNFINISHED = {
-  nothing_relevant: "no passage has enough of the question's words",
-  length: "the answer was cut short",
-  no_answer: "the model ended without an answer",
-  max_rounds: "no answer within the most rounds allowed",
-  max_injected_tokens: "no answer within the most passage text allowed",
-};
-
 let asking = null;
 
 async function ask(question, signal) {
@@ -27,7 +19,7 @@ async function ask(question, signal) {
       showRouting(sofar);
     }
     if (name === "answer") {
-      if (data.finish_reason in UNFINISHED) byId("notices").append(note(UNFINISHED[data.finish_reason]));
+      if (data.finish_note) byId("notices").append(note(data.finish_note));
       return showRouting(data);
     }
   }

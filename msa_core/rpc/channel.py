@@ -1,20 +1,25 @@
-"""Calls a service behind a port as if it were a plain object."""
+"""A connection to a server, whose calls are plain async functions."""
 
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncIterator, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from msa_core import errors
-from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, Stream, python_name
+from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, SingleCall, Stream, StreamedCall
 from msa_core.rpc.tls import Tls
 from msa_core.runtime.tasks import cancel, running
 from msa_core.telemetry import tracing
+
+Sent = TypeVar("Sent", bound=Message)
+Received = TypeVar("Received", bound=Message)
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
@@ -35,8 +40,8 @@ _BY_NAME = {
 }
 
 
-class Remote:
-    """Has a method for each RPC of the given services. Failures are raised as MsaError."""
+class Channel:
+    """It knows an RPC by its request's type, which no two share. Failures are raised as MsaError."""
 
     def __init__(
         self,
@@ -59,10 +64,24 @@ class Remote:
         ]
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._retiring: set[asyncio.Task[None]] = set()
+        self._methods = {method.input_type.full_name: method for service in services for method in service.methods}
         self._connect()
-        for service in services:
-            for method in service.methods:
-                setattr(self, python_name(method), self._bind(method))
+
+    def unary(self, request: type[Sent], response: type[Received]) -> SingleCall[Sent, Received]:
+        return partial(self._single, self._method(request, response))
+
+    def client_streaming(
+        self, request: type[Sent], response: type[Received]
+    ) -> SingleCall[AsyncIterator[Sent], Received]:
+        return partial(self._single, self._method(request, response))
+
+    def server_streaming(self, request: type[Sent], response: type[Received]) -> StreamedCall[Sent, Received]:
+        return partial(self._streamed, self._method(request, response))
+
+    def bidirectional(
+        self, request: type[Sent], response: type[Received]
+    ) -> StreamedCall[AsyncIterator[Sent], Received]:
+        return partial(self._streamed, self._method(request, response))
 
     async def close(self) -> None:
         await cancel(*self._retiring)
@@ -95,17 +114,19 @@ class Remote:
             )
         return self._stubs[method.full_name]
 
-    def _bind(self, method: MethodDescriptor) -> Callable[[Any], Any]:
-        async def single(request: Any) -> Any:
-            async with self._call(request, method) as call:
-                return await call
+    def _method(self, request: type[Message], response: type[Message]) -> MethodDescriptor:
+        method = self._methods[request.DESCRIPTOR.full_name]
+        assert method.output_type.full_name == response.DESCRIPTOR.full_name
+        return method
 
-        async def streamed(request: Any) -> Stream[Any]:
-            async with self._call(request, method) as call:
-                while (response := await call.read()) is not grpc.aio.EOF:
-                    yield response
+    async def _single(self, method: MethodDescriptor, request: object) -> Any:
+        async with self._call(request, method) as call:
+            return await call
 
-        return streamed if method.server_streaming else single
+    async def _streamed(self, method: MethodDescriptor, request: object) -> Stream[Any]:
+        async with self._call(request, method) as call:
+            while (response := await call.read()) is not grpc.aio.EOF:
+                yield response
 
     @contextlib.asynccontextmanager
     async def _call(self, request: Any, method: MethodDescriptor) -> AsyncIterator[Any]:

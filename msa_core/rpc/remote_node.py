@@ -1,0 +1,33 @@
+"""A node behind a port, with the same calls as one in this process."""
+
+from msa_core.proto import node
+from msa_core.rpc.channel import Channel
+
+
+class RemoteNode:
+    """It has the calls of every role. The node answers those of its own."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.info = channel.unary(node.InfoRequest, node.InfoResponse)
+        self.evict = channel.unary(node.EvictRequest, node.EvictResponse)
+
+        self.position = channel.unary(node.PositionRequest, node.PositionResponse)
+        self.append = channel.client_streaming(node.AppendRequest, node.AppendResponse)
+        self.copy = channel.unary(node.CopyRequest, node.CopyResponse)
+        self.export = channel.server_streaming(node.ExportRequest, node.ExportResponse)
+        self.compact = channel.unary(node.CompactRequest, node.CompactResponse)
+        self.score = channel.client_streaming(node.ScoreRequest, node.ScoreResponse)
+        self.fetch = channel.server_streaming(node.FetchRequest, node.FetchResponse)
+        self.drop = channel.unary(node.DropRequest, node.DropResponse)
+
+        self.encode = channel.unary(node.EncodeRequest, node.EncodeResponse)
+        self.route = channel.unary(node.RouteRequest, node.RouteResponse)
+        self.warm = channel.unary(node.WarmRequest, node.WarmResponse)
+        self.prefill = channel.server_streaming(node.PrefillRequest, node.PrefillResponse)
+        self.fit_router = channel.server_streaming(node.FitRouterRequest, node.FitRouterResponse)
+        self.tune_router = channel.server_streaming(node.TuneRouterRequest, node.TuneRouterResponse)
+        self.rerank = channel.unary(node.RerankRequest, node.RerankResponse)
+        self.load_router = channel.client_streaming(node.LoadRouterRequest, node.LoadRouterResponse)
+
+        self.generate = channel.bidirectional(node.GenerateRequest, node.GenerateResponse)
+        self.feed = channel.server_streaming(node.FeedRequest, node.FeedResponse)
