@@ -159,7 +159,7 @@ async def test_a_replica_that_hangs_holds_up_no_write(call, tmp_path, monkeypatc
     monkeypatch.setattr(cluster_module, "_PROBE_INTERVAL_SECONDS", 0.05)
 
     async def stuck(_):
-        return node.InfoResponse(status=api.NodeStatus(role="memory", shard=0, problem="it hangs"))
+        return node.InfoResponse(status=api.NodeStatus(role="memory", shard=0, problem="it hangs"), epoch=1)
 
     async with start_cluster(tmp_path, replicas=2, grpc=False) as cluster:
         began, _ = hold(monkeypatch, cluster.memory[0], call)

@@ -153,11 +153,11 @@ async def test_nodes_take_only_their_own_authoritys_certificates_and_follow_a_ro
 
         files.key.write_bytes(stranger.key.read_bytes())  # Halfway through a rotation.
         assert await reaches(Tls(old, NODE_NAME))
-        channel = lasting.node(server.address)._channel
+        channel = lasting._channels[0]._channel
         issue(tmp_path / "ours")
         assert await reaches(Tls(files, NODE_NAME)) and not await reaches(Tls(old, NODE_NAME))
         assert await lasting.node(server.address).info(node.InfoRequest())
-        assert lasting.node(server.address)._channel is not channel
+        assert lasting._channels[0]._channel is not channel
 
 
 @pytest.mark.long
