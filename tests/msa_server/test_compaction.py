@@ -13,10 +13,10 @@ from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank_native
-from msa_server.gateway.catalog import schema
+from msa_server.gateway.catalog import banks, schema
 from msa_server.gateway.maintenance import compactor, keeper
 from tests.support import tiny
-from tests.support.cluster import compact, delete, eventually, put, scores, start_cluster
+from tests.support.cluster import ask, compact, delete, eventually, put, scores, start_cluster
 from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import segments
 
@@ -126,3 +126,17 @@ async def test_a_compaction_that_dies_among_its_deletions_loses_and_revives_noth
         async with start_cluster(tmp_path, grpc=False) as cluster:
             await put(cluster.api, {})
             assert await scores(cluster.api) == pytest.approx(expected, abs=1e-5)
+
+
+async def test_a_gateway_that_stops_finishes_a_purge_that_the_catalog_has_done(tmp_path):
+    async def purged():
+        bank = await gateway.catalog.read(banks.get, "default")
+        return bank.horizon == bank.version
+
+    async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False, one_engine=True) as cluster:
+        gateway, pool = cluster.gateway, cluster.decode[0].engine.core.scheduler.pool
+        await ask(cluster.api, CASE["question"])
+        await delete(cluster.api, "0")
+        await gateway._keeper.until(purged, "can't purge")
+        await gateway.purge_before_stopping()
+        assert 0 not in stored_numbers(tmp_path) and not pool.cached

@@ -9,7 +9,7 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.ranking import rank_native
 from prefill_node.encoding import ingest
 from tests.support import tiny
-from tests.support.cluster import ask, bank_status, eventually, hold, put, search, start_cluster
+from tests.support.cluster import ask, bank_status, delete, eventually, hold, put, search, start_cluster
 
 CASE = tiny.CASES[12]
 
@@ -169,3 +169,13 @@ async def test_the_last_of_an_id_in_one_message_wins(stocked):
     assert (outcome.added, outcome.replaced, outcome.unchanged) == (1, 2, 1)
     assert await found(stocked.api, "repeats") == {2: "a"}
     assert (await bank_status(stocked.api, "repeats")).documents == 1
+
+
+@pytest.mark.parametrize("change", ["delete", "replace"])
+async def test_a_passage_is_gone_at_the_very_version_that_removes_it(stocked, change):
+    bank = f"gone-{change}"
+    await put(stocked.api, ["First.", "Second."], bank)
+    with (await stocked.gateway.views.open(bank, api.Routing())).pinned():  # So that it isn't purged.
+        await (delete(stocked.api, "0", bank=bank) if change == "delete" else put(stocked.api, ["Other."], bank))
+        view = await stocked.gateway.views.open(bank, api.Routing())
+        assert set(await view.passages([0, 1])) == {1}

@@ -27,7 +27,7 @@ from msa_server.gateway.catalog import keys
 from msa_server.gateway.monitoring import Monitor
 from tests.support import tiny
 from tests.support.certificates import issue
-from tests.support.cluster import ask, eventually, generate, put, search, start_cluster
+from tests.support.cluster import ask, eventually, generate, put, restore, search, snapshot, start_cluster
 from tests.support.command import daemon, msa, msa_json
 
 METHODS = {m.name: m for service in api.DESCRIPTOR.services_by_name.values() for m in service.methods}
@@ -240,3 +240,13 @@ async def test_the_operators_key_follows_its_secret_and_a_weak_one_is_refused(tm
     with pytest.raises(InvalidArgument, match="at least 16"):
         async with start_cluster(tmp_path, grpc=False, gateway={"admin_key": "short"}):
             pass
+
+
+async def test_a_restore_that_names_no_bank_needs_admin_on_all_of_them(tmp_path):
+    async with start_cluster(tmp_path) as cluster:
+        await put(cluster.api, ["Text."], "other")
+        data = await snapshot(cluster.api, "other")
+        await new_key(cluster.gateway, "root", ("admin", "*"))
+        async with connect(cluster.address, await new_key(cluster.gateway, "one", ("admin", "default"))) as client:
+            with pytest.raises(PermissionDenied, match="every bank"):
+                await restore(client, data, replace=True)
