@@ -11,10 +11,10 @@ from torch import Tensor
 
 from benchmarks.timing import SMOL
 from msa_core.checkpoint import Checkpoint
-from msa_core.proto import node
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.settings import NodeSettings
 from msa_server.gateway.app import Gateway
+from msa_server.gateway.nodes.requests import Decoding, Prompt, Report
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
@@ -25,18 +25,14 @@ PROMPTS, PROMPT_TOKENS, STEPS = 8, 192, 64
 
 async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
     """The decode node's logits after each token that follows the prompt."""
-    one, rows = Stopping(1), []
-    start = node.Start(
-        prompt=node.Prompt(token_ids=token_ids[:PROMPT_TOKENS]),
-        sampling=Sampling().to_proto(),
-        stopping=one.to_proto(),
-        report=node.Report(logits=True),
-    )
-    async with gateway.nodes.generate(start) as generation:
+    one = Stopping(1)
+    rows = []
+    decoding = Decoding(Sampling(), one, report=Report(logits=True))
+    async with gateway.generations.start(Prompt(token_ids[:PROMPT_TOKENS]), decoding, {}) as generation:
         await anext(generation.batches())
         for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
             await generation.rewind(keep, [token], one)
-            rows.append(torch.tensor(list((await anext(generation.batches())).details[0].scores.logits)))
+            rows.append(torch.tensor(list((await anext(generation.batches())).scores[0].logits)))
     return torch.stack(rows)
 
 

@@ -2,9 +2,9 @@
 
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, repeat
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeAlias
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api, node
@@ -28,9 +28,13 @@ class Reductions:
                     f"the {axis} reduce method must be one of {', '.join(allowed)}, not {quoted(str(method))}"
                 )
 
+    @staticmethod
+    def methods_in(message: api.Reductions) -> dict[str, str]:
+        """By axis, the methods that the message specifies."""
+        return {field.name: _METHODS.get(value, str(value)) for field, value in message.ListFields()}
+
     def overridden_by(self, message: api.Reductions) -> Self:
-        given = {axis: value for axis in _ALLOWED if (value := getattr(message, axis))}
-        return type(self)(**vars(self) | {axis: _METHODS.get(v, str(v)) for axis, v in given.items()})
+        return replace(self, **self.methods_in(message))
 
     def to_proto(self) -> api.Reductions:
         return api.Reductions(**{axis: f"REDUCE_{method.upper()}" for axis, method in vars(self).items()})
@@ -39,6 +43,10 @@ class Reductions:
 class Hit(NamedTuple):
     number: int
     score: float
+
+
+# What each router layer selected, the best first.
+Selections: TypeAlias = Mapping[int, Sequence[Hit]]
 
 
 def best(rankings: Iterable[Iterable[Hit]], count: int) -> list[Hit]:
@@ -53,8 +61,13 @@ def combine_layers(rankings: Sequence[Sequence[Hit]], count: int, weights: Itera
     """
     weighted = zip(rankings, chain(weights, repeat(1.0)), strict=False)
     layers = [(dict(hits), hits[-1].score, weight) for hits, weight in weighted if hits]
-    numbers, total = {number for scores, *_ in layers for number in scores}, sum(weight for *_, weight in layers)
-    means = (Hit(n, sum(scores.get(n, floor) * weight for scores, floor, weight in layers) / total) for n in numbers)
+    numbers = {hit.number for hits in rankings for hit in hits}
+    total_weight = sum(weight for _, _, weight in layers)
+
+    def mean_score(number: int) -> float:
+        return sum(scores.get(number, floor) * weight for scores, floor, weight in layers) / total_weight
+
+    means = (Hit(number, mean_score(number)) for number in numbers)
     return best([means], count)
 
 
@@ -64,6 +77,10 @@ def hits_of(selection: api.Selection) -> list[Hit]:
 
 def selection_of(layer: int, hits: Iterable[Hit]) -> api.Selection:
     return api.Selection(layer=layer, hits=[api.Hit(number=hit.number, score=hit.score) for hit in hits])
+
+
+def selections_of(routed: api.Round) -> Selections:
+    return {selection.layer: hits_of(selection) for selection in routed.selections}
 
 
 def round_of(selections: Mapping[int, Iterable[Hit]]) -> api.Round:

@@ -20,6 +20,7 @@ from msa_core.settings import NodeSettings
 from msa_core.transport.tensors import TensorReader
 from msa_server.cli.options.conditions import parse_conditions
 from msa_server.gateway.catalog.filters import Group, Test, parse_filter
+from msa_server.metadata import plain
 from tests.support import stored
 from tests.support.segments import segments
 
@@ -101,7 +102,7 @@ def test_filters(filter):
     struct = Struct()
     struct.update(filter)
     with contextlib.suppress(InvalidArgument):
-        assert isinstance(parse_filter(struct), Test | Group)
+        assert isinstance(parse_filter(plain(struct)), Test | Group)
 
 
 @many

@@ -80,6 +80,14 @@ class Penalties:
         repetition = message.repetition_penalty if message.HasField("repetition_penalty") else 1.0
         return cls(repetition, message.presence_penalty, message.frequency_penalty, dict(message.logit_bias))
 
+    def to_proto(self) -> api.Sampling:
+        return api.Sampling(
+            repetition_penalty=self.repetition,
+            presence_penalty=self.presence,
+            frequency_penalty=self.frequency,
+            logit_bias=self.bias,
+        )
+
 
 @dataclass(frozen=True)
 class Stopping:

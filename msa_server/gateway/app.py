@@ -20,6 +20,7 @@ from msa_server.gateway.access.admission import Admission
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.gateway.answering.run import Runs
+from msa_server.gateway.answering.strategy import Strategies
 from msa_server.gateway.answering.view import Views
 from msa_server.gateway.api.banks import BankCalls
 from msa_server.gateway.api.caches import CacheCalls
@@ -47,8 +48,14 @@ from msa_server.gateway.maintenance.reindexing import Reindexer
 from msa_server.gateway.maintenance.statuses import BankStatuses
 from msa_server.gateway.maintenance.warmer import Warmer
 from msa_server.gateway.monitoring import Monitor
+from msa_server.gateway.nodes.affinity import Affinity
+from msa_server.gateway.nodes.attempts import Attempts
 from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.nodes.decode_stream import DecodeStreams
 from msa_server.gateway.nodes.dispatch import Dispatcher
+from msa_server.gateway.nodes.feeds import Feeds
+from msa_server.gateway.nodes.generation import Generations
+from msa_server.gateway.nodes.prefill_calls import PrefillCaller
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.gateway.snapshots.restoring import Restorer
 from msa_server.gateway.snapshots.taking import SnapshotTaker
@@ -70,17 +77,24 @@ class Gateway:
         model: ServedModel,
         catalog: Database,
         cluster: Cluster,
-        nodes: Dispatcher,
+        peers: Peers,
         settings: GatewaySettings,
         start_shard: StartShard | None,
     ) -> None:
         self.model = model
         self.catalog = catalog
         self.cluster = cluster
-        self.nodes = nodes
         self.monitor = Monitor()
         self.keyring = Keyring(catalog)
         self.requests = Admission("requests", settings.max_requests)
+
+        # Calls to the nodes.
+        affinity = Affinity()
+        attempts = partial(Attempts, cluster, affinity, settings)
+        prefills = PrefillCaller(cluster, peers, catalog)
+        self.nodes = nodes = Dispatcher(cluster, peers, prefills, attempts)
+        streams = DecodeStreams(cluster, Feeds(peers), prefills)
+        self.generations = Generations(streams, attempts, settings.stream_tokens)
 
         # What is known of banks.
         self._directory = directory = BankDirectory(catalog, cluster, model.checkpoint)
@@ -90,8 +104,9 @@ class Gateway:
 
         # Answering. Questions that wait for a token go before documents that wait to be split.
         questions = Precedence()
-        self.views = Views(catalog, cluster, directory, presence, model, filters, routers)
-        runs = Runs(model, cluster, nodes, self.monitor, questions)
+        views = Views(catalog, cluster, presence, model, filters, routers)
+        self.strategies = strategies = Strategies(directory, views, nodes, model)
+        runs = Runs(model, cluster, self.generations)
 
         # Indexing.
         replicas = Replicas(catalog, cluster, nodes)
@@ -102,13 +117,13 @@ class Gateway:
         # Maintenance.
         compactor = Compactor(catalog, cluster, nodes)
         self._keeper = keeper = Keeper(catalog, cluster, directory, presence, model, indexer, compactor)
-        self.warmer = Warmer(catalog, cluster, nodes, directory, self.views, self.keyring, settings.system_prompts)
+        self.warmer = Warmer(catalog, cluster, nodes, directory, strategies, self.keyring, settings.system_prompts)
         self._statuses = statuses = BankStatuses(catalog, directory, routers, indexer, keeper)
         reindexer = Reindexer(catalog, directory, keeper)
         taker = SnapshotTaker(catalog, nodes, presence, replicas)
         restorer = Restorer(catalog, cluster, nodes, model, indexer)
 
-        inference = InferenceCalls(nodes, self.views, runs, self.requests, questions)
+        inference = InferenceCalls(model, strategies, runs, self.monitor, self.requests, questions)
         self.ask = inference.ask
         self.batch_ask = inference.batch_ask
         self.search = inference.search
@@ -144,7 +159,7 @@ class Gateway:
         self.add_shard = self._shards.add_shard
         self.drain_shard = self._shards.drain_shard
 
-        caches = CacheCalls(cluster, nodes)
+        caches = CacheCalls(cluster, nodes, affinity)
         self.get_cache_stats = caches.get_cache_stats
         self.reset_cache = caches.reset_cache
         self.evict_session = caches.evict_session
@@ -252,6 +267,6 @@ async def open_gateway(
             await catalog.write(keys.install, settings.admin_key)
 
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
-        gateway = Gateway(model, catalog, cluster, Dispatcher(cluster, peers, catalog, settings), settings, start_shard)
+        gateway = Gateway(model, catalog, cluster, peers, settings, start_shard)
         async with gateway.background():
             yield gateway

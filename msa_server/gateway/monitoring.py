@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from msa_core.errors import MsaError
-from msa_core.proto import api
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +40,10 @@ class Monitor:
         self._rounds = Histogram("msa_request_rounds", "Their rounds.", registry=registry, buckets=(1, 2, 3, 4, 6, 8))
         self._calls = counter("requests", "Calls of the API, over gRPC or HTTP, by how they ended.", "call", "code")
 
-    def finished(self, timings: api.Timings, rounds: int) -> None:
-        self._total.observe(timings.total_seconds)
-        self._queue.observe(timings.queue_seconds)
-        self._routing.observe(timings.routing_seconds)
+    def finished(self, total_seconds: float, queue_seconds: float, routing_seconds: float, rounds: int) -> None:
+        self._total.observe(total_seconds)
+        self._queue.observe(queue_seconds)
+        self._routing.observe(routing_seconds)
         self._rounds.observe(rounds)
 
     @contextlib.contextmanager

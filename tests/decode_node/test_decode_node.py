@@ -13,14 +13,19 @@ from msa_core.proto import api, api_pb2_grpc, node
 from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.sampling.sampler import Sampled
+from msa_server.gateway.nodes.requests import Prompt
 from prefill_node.routing.router import NativeRouter
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, record_batches, stall_prompts, start_cluster
 from tests.support.reference import assert_logits_of
-from tests.support.steps import greedy, start_of, take
+from tests.support.steps import greedy, stepping
 
 ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
 CASE = tiny.CASES[12]
+
+
+def start_of(token_ids, max_tokens):
+    return node.Start(prompt={"token_ids": token_ids}, sampling={"seed": 0}, stopping={"max_tokens": max_tokens})
 
 
 async def test_more_requests_than_the_pool_holds_all_finish_unchanged(tmp_path):
@@ -76,7 +81,7 @@ async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_nex
 
     async with start_cluster(tmp_path, grpc=False) as cluster:
         engine = cluster.decode[0].engine
-        gone, heir = [await read_start(start_of(node.Prompt(token_ids=[t] * 8), 1), engine, None) for t in (5, 6)]
+        gone, heir = [await read_start(start_of([t] * 8, 1), engine, None) for t in (5, 6)]
         gone.remote = heir.remote = True
         with engine.holding(gone):
             first = await gone.needs.get()
@@ -95,7 +100,7 @@ async def test_what_arrives_for_a_request_that_has_since_begun_again_is_dropped(
 
     async with start_cluster(tmp_path, grpc=False) as cluster:
         engine = cluster.decode[0].engine
-        request = await read_start(start_of(node.Prompt(token_ids=[5] * 8), 4), engine, None)
+        request = await read_start(start_of([5] * 8, 4), engine, None)
         request.remote = True
         with engine.holding(request):
             old = await request.needs.get()
@@ -151,7 +156,7 @@ async def test_a_step_that_runs_out_of_memory_before_its_upload_loses_no_block_t
         return upload(runner, inputs)
 
     async def both():
-        prompts = [node.Prompt(token_ids=[token] * 8) for token in (5, 6)]
+        prompts = [Prompt([token] * 8) for token in (5, 6)]
         return await asyncio.gather(*(greedy(cluster.gateway, prompt, 30) for prompt in prompts))
 
     async with start_cluster(tmp_path, grpc=False, one_engine=True, block_size=1, speculation=False) as cluster:
@@ -211,14 +216,14 @@ async def test_a_seed_fixes_the_text_whatever_runs_beside_it(loaded):
 @pytest.mark.parametrize("overshoot", [0, 1, 9])
 async def test_a_rewind_leaves_no_trace_in_the_cache_or_the_sampler(loaded, overshoot):
     async def after_rewind(extra):
-        start = start_of(node.Prompt(token_ids=[5, 6, 7]), 4 + extra)
-        start.sampling.CopyFrom(Sampling(temperature=3, seed=4).to_proto())
-        async with loaded.gateway.nodes.generate(start) as generation:
-            before, _ = await take(generation, 4 + extra)
+        async with stepping(
+            loaded.gateway, Prompt([5, 6, 7]), 4 + extra, Sampling(temperature=3, seed=4)
+        ) as generation:
+            before, _ = await generation.take(4 + extra)
             await generation.rewind(4, [8, 9], Stopping(10))
-            return before[:4], *await take(generation, 10)
+            return before[:4], *await generation.take(10)
 
     (before, ids, logits), (_, expected_ids, _) = await after_rewind(overshoot), await after_rewind(3)
     assert ids == expected_ids
-    _, fresh = await greedy(loaded.gateway, node.Prompt(token_ids=[5, 6, 7, *before, 8, 9, *ids[:-1]]), 1)
+    _, fresh = await greedy(loaded.gateway, Prompt([5, 6, 7, *before, 8, 9, *ids[:-1]]), 1)
     torch.testing.assert_close(logits[-1:], fresh, **tiny.TOLERANCE)

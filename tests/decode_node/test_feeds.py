@@ -12,8 +12,8 @@ from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_server.gateway.nodes import feeds as gateway_feeds
 from msa_server.gateway.nodes.decode_stream import DecodeStream
-from msa_server.gateway.nodes.inbox import TokenBatch
 from msa_server.gateway.nodes.member import Member
+from msa_server.gateway.nodes.results import TokenBatch
 from tests.support.cluster import eventually, one_by_one
 
 LAST = node.Event(token=node.Token(id=9, finish_reason=api.FINISH_REASON_LENGTH))
@@ -166,7 +166,7 @@ async def test_a_reader_may_wait_for_several_tokens_but_not_past_the_last(link):
         assert stream.take_tokens() == TokenBatch([1, 2, 3])
         sender.send(LAST)
         await stream.wait(3)
-        assert stream.take_tokens() == TokenBatch.of([LAST.token])
+        assert stream.take_tokens() == TokenBatch([LAST.token.id], is_last=True)
 
 
 async def test_a_slow_gateway_gets_what_gathered_in_bounded_messages_and_stalls_no_other():

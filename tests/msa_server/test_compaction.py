@@ -12,13 +12,13 @@ from memory_node.storage.segment import map_segment
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank_native
 from msa_server.gateway.catalog import banks, schema
 from msa_server.gateway.maintenance import compactor, keeper
 from tests.support import tiny
 from tests.support.cluster import ask, compact, delete, eventually, put, scores, start_cluster
 from tests.support.reference import assert_stored_kv_is_right
 from tests.support.segments import segments
+from tests.support.steps import open_strategy
 
 CASE = tiny.CASES[0]
 SECRET = "xyzzy-plugh"
@@ -79,16 +79,16 @@ async def test_a_running_request_keeps_what_it_reads_from_being_purged(reader, t
         cluster.another_gateway() as other,
     ):
         gateway = other if reader == "another gateway" else cluster.gateway
-        view = await gateway.views.open("", api.Routing())
-        with view.pinned():
+        strategy = await open_strategy(gateway)
+        with strategy.view.pinned():
             await delete(cluster.api, "0")
             compacting = asyncio.create_task(compact(cluster.api))
             await asyncio.sleep(keeper.HURRIED_GRACE_SECONDS + 0.5)
-            assert not compacting.done() and len((await rank_native(gateway.nodes, view, Question("q"), 9))[0]) == 2
-            assert len(await view.passages([0, 1])) == 2
+            assert not compacting.done() and len((await strategy.search(Question("q"), 9)).hits) == 2
+            assert len(await strategy.view.passages([0, 1])) == 2
         await compacting
         with pytest.raises(Unavailable, match="has purged version 2"):
-            await rank_native(gateway.nodes, view, Question("q"), 9)
+            await strategy.search(Question("q"), 9)
 
 
 async def test_an_answer_under_way_is_unchanged_by_a_purge(tmp_path):

@@ -6,10 +6,10 @@ from msa_core.proto import api
 from msa_core.runtime.tasks import stream_of
 from msa_server.client.uploading import put_requests
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import rank_native
 from prefill_node.encoding import ingest
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, delete, eventually, hold, put, search, start_cluster
+from tests.support.steps import open_strategy
 
 CASE = tiny.CASES[12]
 
@@ -50,11 +50,11 @@ async def test_a_deleted_passage_is_neither_injected_nor_cited_though_the_model_
 
 async def test_a_request_reads_one_version_while_the_bank_changes(stocked):
     await put(stocked.api, {"long": tiny.CORPUS[22]}, "versions", passage_tokens=16)
-    view = await stocked.gateway.views.open("versions", api.Routing())
+    strategy = await open_strategy(stocked.gateway, "versions")
     old = set(await found(stocked.api, "versions"))
     await put(stocked.api, {"long": tiny.CORPUS[39]}, "versions")
-    hits, _ = await rank_native(stocked.gateway.nodes, view, Question("anything"), 100)
-    assert {hit.number for hit in hits} == old == set(await view.passages(range(100)))
+    hits = (await strategy.search(Question("anything"), 100)).hits
+    assert {hit.number for hit in hits} == old == set(await strategy.view.passages(range(100)))
     assert len(old) > 2 and not old & set(await found(stocked.api, "versions"))
 
 
@@ -175,7 +175,7 @@ async def test_the_last_of_an_id_in_one_message_wins(stocked):
 async def test_a_passage_is_gone_at_the_very_version_that_removes_it(stocked, change):
     bank = f"gone-{change}"
     await put(stocked.api, ["First.", "Second."], bank)
-    with (await stocked.gateway.views.open(bank, api.Routing())).pinned():  # So that it isn't purged.
+    with (await open_strategy(stocked.gateway, bank)).view.pinned():  # So that it isn't purged.
         await (delete(stocked.api, "0", bank=bank) if change == "delete" else put(stocked.api, ["Other."], bank))
-        view = await stocked.gateway.views.open(bank, api.Routing())
+        view = (await open_strategy(stocked.gateway, bank)).view
         assert set(await view.passages([0, 1])) == {1}

@@ -16,7 +16,7 @@ from msa_server import limits
 from msa_server.evaluation import judge, metrics, paper, retrievers
 from msa_server.evaluation.needles import Haystack
 from msa_server.evaluation.report import Scores, interval, report
-from msa_server.gateway.answering.question import Question
+from msa_server.gateway.api import requests
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose
 from tests.support import tiny
@@ -151,8 +151,8 @@ async def test_the_papers_table_and_the_needles_get_banks_of_their_own(loaded, t
 
 @pytest.mark.parametrize(("flags", "rounds"), [((), limits.ROUNDS), (("--max-rounds=3",), 3)])
 async def test_the_papers_benchmarks_run_as_the_paper_ran_them(loaded, tmp_path, monkeypatch, flags, rounds):
-    asked, from_proto = [], Question.from_proto
-    monkeypatch.setattr(Question, "from_proto", lambda request: asked.append(request) or from_proto(request))
+    asked, read_question = [], requests.read_question
+    monkeypatch.setattr(requests, "read_question", lambda request: asked.append(request) or read_question(request))
     (tmp_path / "dureader").mkdir()
     write(tmp_path / "dureader/qdata_dureader.pkl", pickle.dumps([{"query": QUESTION, "answer": "Orla Venn"}]))
     write(tmp_path / "dureader/mdata_dureader.pkl", pickle.dumps([*tiny.CORPUS, "x " * 2100]))

@@ -34,7 +34,7 @@ from tests.support.cluster import (
 )
 from tests.support.postgres import find_programs, running_postgres
 from tests.support.reference import ROUNDS, assert_every_steps_logits
-from tests.support.steps import memory_prompt, start_of, take
+from tests.support.steps import memory_prompt, stepping
 
 CASE = tiny.CASES[12]
 ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
@@ -79,10 +79,10 @@ async def test_every_steps_logits_survive_a_move(doubled, after, monkeypatch):
 
 async def test_a_rewind_may_reach_back_before_a_move(doubled, monkeypatch):
     async def rewound():
-        async with doubled.gateway.nodes.generate(start_of(prompt, 20)) as generation:
-            await take(generation, 8)
+        async with stepping(doubled.gateway, prompt, 20) as generation:
+            await generation.take(8)
             await generation.rewind(2, [5, 6], Stopping(5))
-            return await take(generation, 9)
+            return await generation.take(9)
 
     prompt = await memory_prompt(doubled.gateway, CASE["rounds"][0])
     expected = await rewound()

@@ -5,6 +5,7 @@ import pytest
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api, node
 from msa_server.gateway.answering.adapted import default_relevance
+from msa_server.gateway.nodes.wire import rerank_message
 from msa_server.gateway.text.words import sentences_of, words_of
 from msa_server.prose import prose
 from tests.support.cluster import ask, put, search, start_cluster
@@ -141,7 +142,9 @@ async def test_reranking_moves_to_another_node(cluster, monkeypatch):
     "damage", [{"word_lengths": [1]}, {"word_token_ids": [-1]}, {"questions": [{"indices": [9]}]}, {"read": 1}]
 )
 async def test_a_node_refuses_a_malformed_reranking(cluster, damage):
-    request = cluster.gateway.model.templates.lexicon.request(["a"], ["a b"])
+    words = cluster.gateway.model.templates.lexicon.index(["a"], ["a b"])
+    request = rerank_message(cluster.gateway.cluster.fingerprint, words, None)
+    await cluster.prefill[0].rerank(request)
     request.MergeFrom(node.RerankRequest(**damage))
     with pytest.raises(InvalidArgument):
         await cluster.prefill[0].rerank(request)

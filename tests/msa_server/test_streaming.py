@@ -14,6 +14,7 @@ from msa_core.proto import api
 from msa_core.runtime.watchdog import Watchdog
 from msa_server.gateway.nodes.inbox import Inbox
 from msa_server.gateway.nodes.pacer import Pacer
+from msa_server.gateway.nodes.wire import read_tokens
 from msa_server.gateway.text.streaming import Detokenizer
 from tests.support import tiny
 from tests.support.cluster import eventually, generate, start_cluster
@@ -62,11 +63,15 @@ async def outcome(cluster, request):
     }
 
 
+def take_one_token(inbox):
+    item = inbox.items.popleft()
+    return read_tokens([item if isinstance(item, int) else item.token])
+
+
 @pytest.mark.parametrize("request_", REQUESTS.values(), ids=REQUESTS)
 async def test_one_batch_gives_what_single_tokens_do(holding, request_, monkeypatch):
     few_events, together = await outcome(holding, request_)
-    take_tokens = Inbox.take_tokens
-    monkeypatch.setattr(Inbox, "take_tokens", lambda inbox, _: take_tokens(inbox, 1))
+    monkeypatch.setattr(Inbox, "take_tokens", take_one_token)
     many_events, singly = await outcome(holding, request_)
     assert together == singly
     assert few_events <= many_events

@@ -7,6 +7,7 @@ from msa_core.errors import InvalidArgument, Mismatch
 from msa_core.models.llama import LlamaLayer
 from msa_core.proto import node
 from msa_core.transport.tensors import TensorReader
+from msa_server.gateway.nodes.wire import prompt_message
 from tests.support import tiny
 from tests.support.cluster import ask, start_cluster
 from tests.support.steps import memory_prompt
@@ -28,7 +29,9 @@ async def test_a_batch_makes_one_call_per_shard_and_layer(tmp_path, monkeypatch)
             for name in ("score", "fetch"):
                 real = getattr(memory, name)
                 monkeypatch.setattr(memory, name, lambda r, real=real, name=name: calls.append(name) or real(r))
-        prompts = [await memory_prompt(cluster.gateway, case["rounds"][0]) for case in tiny.CASES[:12]]
+        prompts = [
+            await prompt_message(await memory_prompt(cluster.gateway, case["rounds"][0])) for case in tiny.CASES[:12]
+        ]
         await asyncio.gather(*(drain(cluster.prefill[0].prefill(prefill_request(cluster, p))) for p in prompts))
     assert calls.count("score") == calls.count("fetch") == 2 * 2
 
@@ -70,7 +73,7 @@ async def test_a_mismatched_decode_node_is_refused_by_name(loaded, fields, diffe
 
 
 async def test_a_bad_prompt_does_not_fail_its_neighbours(loaded):
-    good = await memory_prompt(loaded.gateway, tiny.CASES[0]["rounds"][0])
+    good = await prompt_message(await memory_prompt(loaded.gateway, tiny.CASES[0]["rounds"][0]))
     bad = [node.Prompt.FromString(good.SerializeToString()) for _ in range(4)]
     bad[0].token_ids.append(608)
     bad[1].memory.routing_indices.append(999)

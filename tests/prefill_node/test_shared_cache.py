@@ -6,7 +6,8 @@ import signal
 import pytest
 import torch
 
-from msa_core.proto import api, node
+from msa_core.proto import api
+from msa_server.gateway.nodes.requests import Prompt
 from prefill_node.shared_cache import store as shared_cache
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, compact, delete, eventually, generate, put, start_cluster, stats
@@ -14,7 +15,7 @@ from tests.support.redis_server import PROGRAM, RedisServer
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import greedy
 
-PROMPT = node.Prompt(token_ids=range(5, 105))
+PROMPT = Prompt(range(5, 105))
 CASE = tiny.CASES[13]
 
 

@@ -8,7 +8,9 @@ from torch.testing import assert_close
 
 from memory_node.storage.segment import map_segment
 from msa_core.proto import api
+from msa_core.routing import selections_of
 from msa_core.settings import NodeSettings
+from msa_server.gateway.nodes.requests import Urgency
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
@@ -16,7 +18,7 @@ from tests.support import oracle, tiny
 from tests.support.cluster import ask, put, start_cluster
 from tests.support.reference import ROUNDS, assert_every_steps_logits, each
 from tests.support.segments import segments
-from tests.support.steps import greedy, memory_prompt, start_of, take
+from tests.support.steps import greedy, memory_prompt, stepping
 
 LAYOUTS = [
     pytest.param((Layout(), 1, "cpu"), id="embedded"),
@@ -37,12 +39,12 @@ async def gateway(request, tmp_path_factory):
         yield gateway
 
 
-def assert_selects(routed, golden_routing):
-    assert {str(selection.layer) for selection in routed.selections} == set(golden_routing)
-    for selection in routed.selections:
-        expected = golden_routing[str(selection.layer)]
+def assert_selects(selections, golden_routing):
+    assert set(map(str, selections)) == set(golden_routing)
+    for layer, hits in selections.items():
+        expected = golden_routing[str(layer)]
         scores = dict(zip(expected["doc_ids"], expected["scores"], strict=True))
-        assert {hit.number: hit.score for hit in selection.hits} == pytest.approx(scores, abs=1e-3)
+        assert dict(hits) == pytest.approx(scores, abs=1e-3)
 
 
 def assert_answers(answer, case):
@@ -57,11 +59,11 @@ def assert_answers(answer, case):
 
 
 async def assert_scores(gateway, prompt, tensors, name):
-    routed = await gateway.nodes.route(prompt, depth=len(tiny.CORPUS))
-    assert [selection.layer for selection in routed.selections] == [2, 3]
-    for selection in routed.selections:
-        scores = torch.tensor([hit.score for hit in sorted(selection.hits, key=lambda hit: hit.number)])
-        assert_close(scores, tensors[f"{name}.layer{selection.layer}.doc_scores"], **tiny.TOLERANCE)
+    selections = await gateway.nodes.route(prompt, len(tiny.CORPUS), Urgency())
+    assert list(selections) == [2, 3]
+    for layer, hits in selections.items():
+        scores = torch.tensor([hit.score for hit in sorted(hits)])
+        assert_close(scores, tensors[f"{name}.layer{layer}.doc_scores"], **tiny.TOLERANCE)
 
 
 @pytest.mark.parametrize("at_once", [False, True])
@@ -74,7 +76,7 @@ async def test_transcripts_answers_citations_and_selections_match(gateway, at_on
             (str(c.number), tiny.CORPUS[c.number]) for c in answer.citations
         ]
         for routed, golden in zip(answer.rounds, case["rounds"], strict=True):
-            assert_selects(routed, golden["routing"])
+            assert_selects(selections_of(routed), golden["routing"])
     assert sum(node.kv_blocks_in_use for node in (await gateway.status(api.StatusRequest())).nodes) == 0
 
 
@@ -142,9 +144,9 @@ async def check_variant(gateway, variant, case, **routing):
     prompt = await memory_prompt(gateway, tiny.CASES[case["index"]]["rounds"][0], **routing)
     assert prompt.first_position == case["first_position"]
     await assert_scores(gateway, prompt, tensors, name)
-    async with gateway.nodes.generate(start_of(prompt, 1)) as generation:
-        ids, logits = await take(generation, 1)
-    assert_selects(generation.prefilled.round, case["routing"])
+    async with stepping(gateway, prompt, 1) as generation:
+        ids, logits = await generation.take(1)
+    assert_selects(generation.prefilled.selections, case["routing"])
     assert ids == [case["next_token"]]
     assert_close(logits[0], tensors[f"{name}.logits"], **tiny.TOLERANCE)
 

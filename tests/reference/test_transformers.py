@@ -13,8 +13,9 @@ from msa_core.checkpoint.config import DecoderConfig
 from msa_core.kernels.quantization import round_rows
 from msa_core.models import packed
 from msa_core.models.loader import load_model
-from msa_core.proto import api, node
+from msa_core.proto import api
 from msa_core.settings import NodeSettings
+from msa_server.gateway.nodes.requests import Prompt
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose
 from tests.support import tiny
@@ -49,7 +50,7 @@ async def test_logits_match_at_every_step(name, device, tmp_path):
     assert len(checkpoint.weight_files) > 1
     prompts = [torch.randint(590, (length,)).tolist() for length in (1, 16, 37, 700)]
     async with start_cluster(tmp_path, checkpoint, device=device, kv_tokens=4096) as cluster:
-        results = await asyncio.gather(*(greedy(cluster.gateway, node.Prompt(token_ids=p), 20) for p in prompts))
+        results = await asyncio.gather(*(greedy(cluster.gateway, Prompt(p), 20) for p in prompts))
     for prompt, (ids, logits) in zip(prompts, results, strict=True):
         with torch.no_grad():
             expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
@@ -66,7 +67,7 @@ async def test_int8_weights_give_the_logits_of_the_rounded_model(name, build, tm
             module.weight.data = torch.mul(*round_rows(module.weight.data))
     checkpoint, prompts = Checkpoint.open(str(tmp_path / "model")), [[7], torch.randint(590, (210,)).tolist()]
     async with start_cluster(tmp_path, checkpoint, grpc=False, weights="int8", kv_tokens=4096) as cluster:
-        results = await asyncio.gather(*(greedy(cluster.gateway, node.Prompt(token_ids=p), 20) for p in prompts))
+        results = await asyncio.gather(*(greedy(cluster.gateway, Prompt(p), 20) for p in prompts))
     for prompt, (ids, logits) in zip(prompts, results, strict=True):
         with torch.no_grad():
             expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]

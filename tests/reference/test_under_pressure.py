@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from msa_core.proto import api, node
-from msa_core.sampling.params import Stopping
+from msa_core.sampling.params import Sampling, Stopping
+from msa_server.gateway.nodes.requests import Prompt
 from tests.support import oracle, tiny
 from tests.support.cluster import ask, delete, put, start_cluster, stats
 from tests.support.reference import ROUNDS, assert_every_steps_logits, assert_logits_of, each
-from tests.support.steps import greedy, memory_prompt, start_of, take
+from tests.support.steps import greedy, memory_prompt, stepping
 
 SMALL = {"kv_tokens": 448, "block_size": 4, "kv_watermark": 0}
 
@@ -73,7 +74,7 @@ async def test_every_mix_of_warm_and_cold_caches_changes_nothing(tmp_path):
 @pytest.mark.parametrize("memory", ["none", "given"])
 async def test_a_wholly_cached_prompt_gives_the_same_logits(loaded, memory, length):
     token_ids, chosen = (tiny.CASES[13]["rounds"][1]["input_ids"] * 2)[length : 2 * length], {2: [22, 3], 3: [8]}
-    prompt = node.Prompt(token_ids=token_ids)
+    prompt = Prompt(token_ids)
     if memory == "given":
         selections = {"layers": {layer: {"numbers": numbers} for layer, numbers in chosen.items()}}
         golden = {"input_ids": token_ids[3:], "routing_query_indices": [0]}
@@ -104,39 +105,34 @@ async def test_requests_whose_selections_differ_reuse_only_the_lower_layers(othe
 
     async def begin(selections, bank=""):
         routing = {"selections": {"layers": {n: {"numbers": s} for n, s in selections.items()}}} if selections else {}
-        return start_of(await memory_prompt(cluster.gateway, golden, bank, **routing), 4)
+        return stepping(cluster.gateway, await memory_prompt(cluster.gateway, golden, bank, **routing), 4)
 
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, block_size=4, grpc=False, one_engine=one_engine) as cluster:
         await put(cluster.api, tiny.CORPUS, "twin")
-        nodes = cluster.gateway.nodes
         second_start = await (begin(chosen, "twin") if other == "another bank" else begin(other))
-        async with nodes.generate(await begin(chosen)), nodes.generate(second_start) as second:
-            ids, logits = await take(second, 4)
+        async with await begin(chosen), second_start as second:
+            ids, logits = await second.take(4)
             tables = [set(each.blocks.token_blocks) for each in cluster.decode[0].engine.core.scheduler.admitted]
             assert bool(set.intersection(*tables)) == (reused_layers == 4)
         assert second.prefilled.cached_slots == (len(golden["input_ids"]) + 2) // 4 * 4 * reused_layers
-    selections = {
-        selection.layer: [hit.number for hit in selection.hits] for selection in second.prefilled.round.selections
-    }
+    selections = {layer: [hit.number for hit in hits] for layer, hits in second.prefilled.selections.items()}
     expected = oracle.logits(golden["input_ids"] + ids, golden["first_position"], selections)
     torch.testing.assert_close(logits, expected[len(golden["input_ids"]) - 1 : -1], **tiny.TOLERANCE)
 
 
 async def test_a_recompute_replays_the_selections_and_the_seed_though_the_bank_has_changed(tmp_path, monkeypatch):
     async def sampled(preempt):
-        start = start_of(prompt, 12)
-        start.sampling.temperature, start.sampling.seed = 2, 5
-        async with cluster.gateway.nodes.generate(start) as generation:
-            before, _ = await take(generation, 12)
+        async with stepping(cluster.gateway, prompt, 12, Sampling(temperature=2, seed=5)) as generation:
+            before, _ = await generation.take(12)
             if preempt:
                 await delete(
-                    cluster.api, *{str(h.number) for s in generation.prefilled.round.selections for h in s.hits}
+                    cluster.api, *{str(h.number) for hits in generation.prefilled.selections.values() for h in hits}
                 )
                 monkeypatch.setattr(cluster.memory[0], "score", None)
                 scheduler = cluster.decode[0].engine.core.scheduler
                 await cluster.decode[0].engine.call(lambda: scheduler._preempt(scheduler.admitted[0]))
             await generation.rewind(9, [5, 6], Stopping(8))
-            return before, *await take(generation, 8)
+            return before, *await generation.take(8)
 
     async with start_cluster(tmp_path, corpus=tiny.CORPUS, grpc=False, swap_tokens=0, prefix_cache=False) as cluster:
         prompt = await memory_prompt(cluster.gateway, tiny.CASES[0]["rounds"][0])

@@ -9,7 +9,7 @@ from msa_core.proto import api
 from msa_core.sampling.params import Stopping
 from tests.support import oracle, tiny
 from tests.support.cluster import ask
-from tests.support.steps import memory_prompt, start_of, take
+from tests.support.steps import memory_prompt, stepping
 
 ROUNDS = [(case["index"], r, golden) for case in tiny.CASES for r, golden in enumerate(case["rounds"])]
 
@@ -28,13 +28,13 @@ async def assert_every_steps_logits(gateway, index, r, golden, tolerance=tiny.TO
     segments, prompt = golden["segments"], await memory_prompt(gateway, golden)
     assert prompt.first_position == golden["first_position"]
     # No stop tokens, so the node runs on past the marker, and the rewind has something to drop.
-    async with gateway.nodes.generate(start_of(prompt, 60)) as generation:
-        ids, logits = await take(generation, len(segments[0]["ids"]))
+    async with stepping(gateway, prompt, 60) as generation:
+        ids, logits = await generation.take(len(segments[0]["ids"]))
         sampled = list(range(len(ids)))
         if len(segments) == 3:
-            await take(generation, 3)
+            await generation.take(3)
             await generation.rewind(len(ids), segments[1]["ids"], Stopping(40))
-            more, more_logits = await take(generation, len(segments[2]["ids"]))
+            more, more_logits = await generation.take(len(segments[2]["ids"]))
             ids += segments[1]["ids"]
             sampled += range(len(ids), len(ids) + len(more))
             ids, logits = ids + more, torch.cat([logits, more_logits])

@@ -10,7 +10,7 @@ from google.protobuf.struct_pb2 import Struct
 from msa_core.errors import InvalidArgument, quoted
 from msa_server.cli.options.flags import flag
 from msa_server.gateway.catalog.filters import parse_filter
-from msa_server.metadata import struct_of, typed
+from msa_server.metadata import plain, struct_of, typed
 
 Conditions = Annotated[
     list[str] | None,
@@ -36,7 +36,7 @@ def parse_conditions(texts: Iterable[str]) -> Struct:
     """One filter that holds if all of them do."""
     filters = [filter for filter in map(_condition, texts) if filter]
     struct = struct_of({"$and": filters} if filters else {})
-    parse_filter(struct)
+    parse_filter(plain(struct))
     return struct
 
 

@@ -1,40 +1,85 @@
-"""Ask with a native checkpoint: runs the Memory Interleave loop on the nodes."""
+"""A native checkpoint's strategy: the model retrieves for itself, in the Memory Interleave loop."""
 
 from contextlib import aclosing
+from dataclasses import replace
 
-from msa_core.proto import api, node
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import InvalidArgument
 from msa_core.rpc.services import Stream
+from msa_server.gateway.answering.events import Cited, Completion, Delta, Event, Finish, Finished, Routed
+from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.ranking import Found, rank
+from msa_server.gateway.answering.routing import AskedRouting, Routing
 from msa_server.gateway.answering.run import Run
-from msa_server.gateway.answering.view import View, citation_of
-from msa_server.gateway.answering.writing import Writing, ask_events
+from msa_server.gateway.answering.view import View
+from msa_server.gateway.answering.writing import Writing
+from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.generation import Generation
+from msa_server.gateway.nodes.requests import Prompt, Urgency
 from msa_server.gateway.text.interleave import Interleave, Marker, Step
 from msa_server.gateway.text.streaming import AnswerText
 from msa_server.gateway.text.templates import Passage
 
 
-class NativeLoop:
+class Native:
+    def __init__(self, view: View, nodes: Dispatcher) -> None:
+        self.view = view
+        self._nodes = nodes
+
+    @staticmethod
+    def routing(asked: AskedRouting, checkpoint: Checkpoint) -> Routing:
+        if asked.rerank or asked.min_relevance:
+            raise InvalidArgument(
+                "rerank and min_relevance are for adapted checkpoints; a native one chooses for itself"
+            )
+        if asked.highlight:
+            raise InvalidArgument("highlight needs an adapted checkpoint's reranking, which is what finds the sentence")
+        trained = checkpoint.native
+        assert trained
+        top_k = asked.top_k or trained.top_k
+        # The checkpoint was trained with top-k empty positions after the prefix, whatever is selected.
+        return Routing(top_k, replace(trained.reductions, **asked.reductions), position_gap=top_k)
+
+    def fitted(self, modes: Modes) -> Modes:
+        if modes.thinks:
+            raise InvalidArgument("a native checkpoint answers without thinking")
+        if not modes.max_tokens:
+            raise InvalidArgument("a native checkpoint needs max_tokens to retrieve with")
+        return replace(modes, after_marker=True)
+
+    async def search(self, question: Question, count: int) -> Found:
+        prompt = self.opening_prompt(question)
+        hits, selections = await rank(self._nodes, self.view, [prompt], [1.0], count, Urgency())
+        return Found(hits, [selections], hits, relevance=bool(hits))
+
+    def opening_prompt(self, question: Question) -> Prompt:
+        return self.view.prompt(*Interleave(self.view.model.tokenizer, question.flattened).begin_round())
+
+    def answer(self, question: Question, run: Run) -> Stream[Event]:
+        return _Loop(self.view, run, question).events()
+
+
+class _Loop:
     def __init__(self, view: View, run: Run, question: Question) -> None:
         self._view = view
         self._run = run
         self._question = question
         self._interleave = Interleave(view.model.tokenizer, question.flattened)
-        self._answer = AnswerText(run.modes.stops)
+        self._answer = AnswerText(run.modes.stop_strings)
         # True if the answer is written by forks of the generation that retrieves.
         self._forks = not run.modes.plain
         self._cited: dict[int, Passage] = {}
-        self._finish = api.FINISH_REASON_UNSPECIFIED
-        self._choices: list[api.Choice] = []
+        self._finish: Finish | None = None
+        self._completions: list[Completion] = []
 
-    async def events(self) -> Stream[api.AskResponse]:
+    async def events(self) -> Stream[Event]:
         interleave = self._interleave
         while not self._finish:
             self._run.begin_round()
-            prompt = await self._view.prompt(*interleave.begin_round())
-            end = prompt.first_position + len(prompt.token_ids)
-            if interleave.rounds > 1 and end > self._view.model.checkpoint.max_positions:
-                self._finish = api.FINISH_REASON_LENGTH
+            prompt = self._view.prompt(*interleave.begin_round())
+            if interleave.rounds > 1 and prompt.end_position > self._view.model.checkpoint.max_positions:
+                self._finish = Finish.LENGTH
                 break
             async with aclosing(self._round(prompt)) as events:
                 async for event in events:
@@ -43,33 +88,34 @@ class NativeLoop:
         # A model may answer without ever ending its retrieval.
         late = self._answer.feed(interleave.find_answer()) if interleave.retrieving else ""
         if text := late + self._answer.flush():
-            yield api.AskResponse(text=text)
-        if self._finish == api.FINISH_REASON_STOP and not interleave.answering:
-            self._finish = api.FINISH_REASON_NO_ANSWER
-        answer = api.Answer(finish_reason=self._finish, transcript=interleave.transcript, choices=self._choices)
-        yield api.AskResponse(answer=answer)
+            yield Delta(text)
+        if self._finish == Finish.STOP and not interleave.answering:
+            self._finish = Finish.NO_ANSWER
+        yield Finished(self._finish, interleave.transcript, self._completions)
 
-    async def _round(self, prompt: node.Prompt) -> Stream[api.AskResponse]:
+    async def _round(self, prompt: Prompt) -> Stream[Event]:
         """Sets `_finish`, or leaves the transcript ready for another round."""
-        interleave, run = self._interleave, self._run
+        interleave = self._interleave
+        run = self._run
         question_ids = interleave.question_ids
         async with run.generate(prompt, run.stopping(interleave.passages_token.id)) as generation:
-            yield api.AskResponse(round=generation.prefilled.round)
+            yield Routed(generation.prefilled.selections)
             async for batch in generation.batches():
                 token_ids = run.text_ids(batch)
                 step = self._read(token_ids)
                 for passage in await self._cite(step.numbers):
-                    yield api.AskResponse(citation=citation_of(passage))
+                    yield Cited(passage)
                 if step.marker is Marker.ANSWER:
                     async with aclosing(self._branch(generation)) as events:
                         async for event in events:
                             yield event
                     return
                 if step.answer:
-                    yield api.AskResponse(text=step.answer)
+                    yield Delta(step.answer)
 
-                if self._answer.stopped or (len(token_ids) < len(batch.ids) and not step.marker):
-                    self._finish = api.FINISH_REASON_STOP
+                has_stop_token = len(token_ids) < len(batch.ids)
+                if self._answer.stopped or (has_stop_token and not step.marker):
+                    self._finish = Finish.STOP
                     return
                 if step.marker is Marker.PASSAGES and run.tokens_left:
                     self._inject_passages()
@@ -77,7 +123,7 @@ class NativeLoop:
                 if step.marker is Marker.QUESTION and run.tokens_left:
                     await generation.rewind(len(interleave.round_ids), question_ids, run.stopping())
                     interleave.inject_question()
-        self._finish = api.FINISH_REASON_LENGTH
+        self._finish = Finish.LENGTH
 
     def _read(self, token_ids: list[int]) -> Step:
         """What the tokens complete, as far as the first marker or stop string. Those after it are dropped."""
@@ -91,10 +137,10 @@ class NativeLoop:
             texts.append("" if marker else self._answer.feed(step.answer))
             if marker or self._answer.stopped:
                 break
-        self._run.count_tokens(len(texts))
+        self._run.spend(len(texts))
         return Step(numbers, "".join(texts), marker)
 
-    async def _branch(self, generation: Generation) -> Stream[api.AskResponse]:
+    async def _branch(self, generation: Generation) -> Stream[Event]:
         """Writes the choices. The transcript and the citations follow the first."""
         await generation.hold(len(self._interleave.round_ids))
         self._interleave.stop_at_answer()
@@ -104,10 +150,10 @@ class NativeLoop:
             async for delta in deltas:
                 steps = () if delta.choice else map(self._interleave.feed, delta.token_ids)
                 for passage in await self._cite([number for step in steps for number in step.numbers]):
-                    yield api.AskResponse(citation=citation_of(passage))
-                for event in ask_events(delta):
-                    yield event
-        self._finish, self._choices = writing.first.result.finish_reason, writing.results
+                    yield Cited(passage)
+                yield delta
+        self._finish = writing.first.completion.finish
+        self._completions = writing.completions
 
     async def _cite(self, numbers: list[int]) -> list[Passage]:
         """The passages that exist among those named for the first time, in the order written."""
@@ -119,13 +165,14 @@ class NativeLoop:
         return [found[number] for number in new if number in found]
 
     def _inject_passages(self) -> None:
-        interleave, usage = self._interleave, self._run.usage
+        interleave = self._interleave
+        usage = self._run.meter.usage
         injection = interleave.injection(self._cited[number] for number in interleave.wanted if number in self._cited)
         tokens = len(self._view.model.tokenizer.ids(injection))
         if interleave.rounds >= self._question.max_rounds:
-            self._finish = api.FINISH_REASON_MAX_ROUNDS
+            self._finish = Finish.MAX_ROUNDS
         elif usage.injected_tokens + tokens > self._question.max_injected_tokens:
-            self._finish = api.FINISH_REASON_MAX_INJECTED_TOKENS
+            self._finish = Finish.MAX_INJECTED_TOKENS
         else:
             interleave.inject(injection)
             usage.injected_tokens += tokens

@@ -1,15 +1,10 @@
-"""An Ask request, checked and with its defaults filled in."""
+"""A question with its conversation, checked against the limits."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 from msa_core.errors import InvalidArgument
-from msa_core.proto import api
 from msa_server import limits
 from msa_server.gateway.text.tokenizer import Turn
-
-_ROLES = {api.ROLE_USER: "user", api.ROLE_ASSISTANT: "assistant"}
 
 
 @dataclass(frozen=True)
@@ -35,16 +30,3 @@ class Question:
         turns = [*self.history, Turn("user", self.text)]
         spoken = "\n".join(f"{role.title()}: {text}" for role, text in turns) if self.history else self.text
         return f"{self.system}\n\n{spoken}" if self.system else spoken
-
-    @classmethod
-    def from_proto(cls, request: api.AskRequest) -> Self:
-        caps = {
-            name: getattr(request, name) for name in ("max_rounds", "max_injected_tokens") if request.HasField(name)
-        }
-        return cls(request.question, system=request.system, history=turns_of(request.history), **caps)
-
-
-def turns_of(history: Sequence[api.Turn]) -> tuple[Turn, ...]:
-    if any(turn.role not in _ROLES for turn in history):
-        raise InvalidArgument("each earlier turn needs a role: user or assistant")
-    return tuple(Turn(_ROLES[turn.role], turn.text) for turn in history)

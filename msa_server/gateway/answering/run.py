@@ -1,215 +1,123 @@
-"""Starts one request's rounds on the nodes, and keeps its accounts over all of them."""
+"""Starts one request's generations, within its budget of tokens."""
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 
-from msa_core.errors import InvalidArgument
-from msa_core.proto import api, node
-from msa_core.runtime.precedence import Precedence
+from msa_core.errors import NotFound, quoted
 from msa_core.sampling.params import Stopping
-from msa_server import limits
+from msa_server.gateway.answering.meter import Meter
 from msa_server.gateway.answering.modes import Modes
-from msa_server.gateway.answering.view import View
-from msa_server.gateway.monitoring import Monitor
-from msa_server.gateway.nodes.attempts import Pins, Refresh
+from msa_server.gateway.nodes.attempts import Pins
 from msa_server.gateway.nodes.cluster import Cluster
-from msa_server.gateway.nodes.dispatch import Dispatcher
-from msa_server.gateway.nodes.generation import Generation
-from msa_server.gateway.nodes.inbox import TokenBatch
+from msa_server.gateway.nodes.generation import Generation, Generations
+from msa_server.gateway.nodes.requests import Decoding, Prompt, Rules, Urgency
+from msa_server.gateway.nodes.results import Scores, TokenBatch
+from msa_server.gateway.text.constraints import grammar_of
 from msa_server.gateway.text.model import ServedModel
-
-_DEFAULT_SESSION_SECONDS = 600
 
 
 class Run:
     def __init__(
-        self,
-        model: ServedModel,
-        nodes: Dispatcher,
-        monitor: Monitor,
-        questions: Precedence,
-        request: api.AskRequest | api.GenerateRequest,
-        modes: Modes,
-        refresh: Refresh | None,
-        began: float,
+        self, model: ServedModel, generations: Generations, modes: Modes, meter: Meter, grammar: str, adapter: str
     ) -> None:
+        """`grammar` and `adapter` are the modes' constraint and adapter, as the nodes know them."""
         self.model = model
         self.modes = modes
-        # Of the last round.
-        self.prompt_ids: list[int] = []
-        self.prompt_scores: api.PromptScores | None = None
-        self.usage = api.Usage()
-        self.rounds: list[api.RoundTimings] = []
-        self._nodes = nodes
-        self._monitor = monitor
-        self._questions = questions
-        self._refresh = refresh
-        self._priority = limits.require_between("priority", request.priority, -limits.PRIORITY, limits.PRIORITY)
-        self._session = _session(request.session)
-        self._cache_salt = request.cache_salt
+        self.meter = meter
+        # The last round's prompt, and if they were asked for, the scores of all but its first token.
+        self.prompt_ids: Sequence[int] = ()
+        self.prompt_scores: Sequence[Scores] = ()
+        self._generations = generations
+        self._grammar = grammar
+        self._adapter = adapter
+        self._end_token_ids = frozenset(modes.stop_token_ids).union(() if modes.ignore_eos else model.eos_token_ids)
         self._pins: Pins = {}
-        self._max_round_tokens = request.stopping.max_round_tokens or modes.max_tokens
-        # Generated before this round.
-        self._earlier_tokens = 0
-        self._cached_slots = 0
-        self._is_one_stream = modes.choices == 1 and not modes.asked.beams
-        self._timings = api.Timings()
-        self._began = began
-        self._last_token = 0.0
+        self._tokens_before_round = 0
 
     @property
     def tokens_left(self) -> int:
-        """Of the request's budget and of this round's, which all choices share until they fork."""
-        budget = min(self.modes.max_tokens, self._earlier_tokens + self._max_round_tokens)
-        return budget - self.usage.completion_tokens
+        """Tokens left in the budgets of the request and of this round, which all choices share until they fork."""
+        budget = self.modes.max_tokens
+        if self.modes.max_round_tokens:
+            budget = min(budget, self._tokens_before_round + self.modes.max_round_tokens)
+        return budget - self.meter.usage.completion_tokens
 
     def begin_round(self) -> None:
         """Renews the budget of a round."""
-        self._earlier_tokens = self.usage.completion_tokens
+        self._tokens_before_round = self.meter.usage.completion_tokens
 
-    def urgency(self) -> node.Urgency:
-        age, begun = time.perf_counter() - self._began, bool(self._timings.first_token_seconds)
-        return node.Urgency(priority=self._priority, age_seconds=age, begun=begun)
+    def spend(self, tokens: int) -> None:
+        self.meter.count_tokens(tokens, one_stream=self.modes.choice_count == 1 and not self.modes.beams)
 
-    def stopping(self, *also: int) -> Stopping:
-        return Stopping(self.tokens_left, self.modes.stop_token_ids.union(also))
+    def urgency(self) -> Urgency:
+        return Urgency(self.modes.priority, self.meter.age_seconds, self.meter.has_first_token)
 
-    def for_fork(self, settings: node.Start, max_tokens: int) -> node.Start:
-        """Adds when the fork stops, and how urgent it is."""
-        stopping = Stopping(max_tokens, self.modes.stop_token_ids)
-        settings.MergeFrom(node.Start(stopping=stopping.to_proto(), urgency=self.urgency()))
-        return settings
+    def stopping(self, *also_at: int) -> Stopping:
+        return Stopping(self.tokens_left, self._end_token_ids.union(also_at))
 
     def text_ids(self, batch: TokenBatch) -> list[int]:
-        """Without a stop token, which is no part of the text. A node sends nothing after one."""
-        return batch.ids[:-1] if batch.ids[-1] in self.modes.stop_token_ids else batch.ids
-
-    def count_tokens(self, count: int) -> None:
-        """For generated tokens that came together, and are kept. No time passed between them."""
-        if not count:
-            return
-        monitor = self._monitor
-        now = time.perf_counter()
-        if self._is_one_stream:
-            if self.usage.completion_tokens:
-                monitor.between_tokens.observe(now - self._last_token)
-            for _ in range(count - 1):
-                monitor.between_tokens.observe(0)
-        monitor.generated_tokens.inc(count)
-        self.usage.completion_tokens += count
-        self._last_token = now
-
-    def spelled(self, token: api.ScoredToken) -> api.ScoredToken:
-        """Gives it and its alternatives their text."""
-        token.text = self.model.tokenizer.decode([token.id])
-        for alternative in token.top:
-            alternative.text = self.model.tokenizer.decode([alternative.id])
-        return token
+        """The batch without its stop token, which is no part of the text. A node sends nothing after one."""
+        return batch.ids[:-1] if batch.ids[-1] in self._end_token_ids else batch.ids
 
     @contextlib.asynccontextmanager
-    async def generate(self, prompt: node.Prompt, stopping: Stopping | None = None) -> AsyncIterator[Generation]:
+    async def generate(self, prompt: Prompt, stopping: Stopping | None = None) -> AsyncIterator[Generation]:
         """By default it runs to the end if the request is plain, and otherwise only waits to be forked."""
-        modes, self.prompt_ids = self.modes, list(prompt.token_ids)
-        self.model.checkpoint.require_positions(prompt.first_position + len(prompt.token_ids))
+        modes = self.modes
+        self.model.checkpoint.require_positions(prompt.end_position)
         modes.require_small(self.model.checkpoint, len(prompt.token_ids))
-        start = node.Start(
-            prompt=prompt,
-            sampling=modes.sampling.to_proto(),
-            stopping=(stopping or (self.stopping() if modes.plain else Stopping(1))).to_proto(),
-            urgency=self.urgency(),
-            prompt_logprobs=modes.prompt_logprobs,
-        )
-        start.prompt.MergeFrom(node.Prompt(session=self._session, adapter=modes.adapter, salt=self._cache_salt))
+        prompt = replace(prompt, session=modes.session, adapter=self._adapter, salt=modes.cache_salt)
+        stopping = stopping or (self.stopping() if modes.plain else Stopping(1))
+        decoding = Decoding(modes.sampling, stopping, self.urgency(), prompt_logprobs=modes.prompt_logprobs)
+
         async with contextlib.AsyncExitStack() as stack:
-            with self.prefilling() as timings:
-                generation = await stack.enter_async_context(self._nodes.generate(start, self._refresh, self._pins))
-            self._count_round(prompt, generation.prefilled, timings)
-            if modes.prompt_logprobs is not None:
-                self.prompt_scores = await asyncio.to_thread(self._score_prompt, generation.prefilled)
-            began = time.perf_counter()
+            with self.meter.prefilling() as timings:
+                generation = await stack.enter_async_context(self._generations.start(prompt, decoding, self._pins))
+            self.meter.count_prefill(prompt, generation.prefilled, timings)
+            self.prompt_ids = prompt.token_ids
+            self.prompt_scores = generation.prefilled.prompt_scores
             try:
-                yield generation
+                with self.meter.decoding(timings):
+                    yield generation
             finally:
-                timings.decode_seconds = time.perf_counter() - began
-                self.usage.moves += generation.family.moves
-                self._monitor.migrations.inc(generation.family.moves)
+                self.meter.count_moves(generation.family.moves)
 
-    @contextlib.contextmanager
-    def prefilling(self) -> Iterator[api.RoundTimings]:
-        """What it yields has the block's time afterwards."""
-        began, timings = time.perf_counter(), api.RoundTimings()
-        with self._questions.urgent():
-            yield timings
-        timings.prefill_seconds = time.perf_counter() - began
-        self._timings.prefill_seconds += timings.prefill_seconds
+    def thinking(self, choice: int, after: int, max_tokens: int) -> Decoding:
+        """For the fork in which a choice thinks, which begins `after` so many tokens past the prompt."""
+        sampling = self.modes.sampling
+        return Decoding(
+            sampling=replace(sampling, seed=(sampling.seed + choice) % 2**64),
+            stopping=Stopping(max_tokens, self._end_token_ids),
+            urgency=self.urgency(),
+            rules=Rules(after, self.modes.penalties),
+        )
 
-    def count_routing(self, rounds: int, seconds: float) -> None:
-        """For an adapted checkpoint, whose rounds share their time, and only the last of which may generate."""
-        self.rounds[:0] = [api.RoundTimings() for _ in range(rounds - len(self.rounds))]
-        for timings in self.rounds:
-            timings.routing_seconds += seconds / rounds
-
-    def finish(self) -> api.Timings:
-        self._timings.total_seconds = time.perf_counter() - self._began
-        self._timings.routing_seconds = sum(timings.routing_seconds for timings in self.rounds)
-        self._timings.decode_seconds = self._timings.total_seconds - self._timings.prefill_seconds
-        self._monitor.finished(self._timings, len(self.rounds))
-        return self._timings
-
-    def _score_prompt(self, prefilled: node.Prefilled) -> api.PromptScores:
-        logprobs = [token.logprob for token in prefilled.prompt]
-        tokens = map(self.spelled, [api.ScoredToken(id=self.prompt_ids[0]), *prefilled.prompt])
-        return api.PromptScores(tokens=tokens, loss=-sum(logprobs) / len(logprobs) if logprobs else None)
-
-    def _count_round(self, prompt: node.Prompt, prefilled: node.Prefilled, timings: api.RoundTimings) -> None:
-        monitor, tokens = self._monitor, len(prompt.prefix_ids) + len(prompt.token_ids)
-        timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
-        timings.prefill_seconds -= timings.routing_seconds
-        self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
-        self.usage.prompt_tokens += tokens
-        monitor.prompt_tokens.inc(tokens)
-        self._cached_slots += prefilled.cached_slots
-        self.usage.cached_tokens = self._cached_slots // self.model.checkpoint.depth
-        if not self.rounds:
-            self._timings.first_token_seconds = time.perf_counter() - self._began
-            monitor.first_token.observe(self._timings.first_token_seconds)
-        self.rounds.append(timings)
+    def answering(self, choice: int, after: int, max_tokens: int) -> Decoding:
+        """For the fork in which a choice answers. Only that one is constrained and scored."""
+        rules = Rules(after, self.modes.penalties, self.modes.min_tokens, self._grammar)
+        return replace(self.thinking(choice, after, max_tokens), rules=rules, report=self.modes.report)
 
 
 class Runs:
-    def __init__(
-        self, model: ServedModel, cluster: Cluster, nodes: Dispatcher, monitor: Monitor, questions: Precedence
-    ) -> None:
+    def __init__(self, model: ServedModel, cluster: Cluster, generations: Generations) -> None:
         self._model = model
         self._cluster = cluster
-        self._nodes = nodes
-        self._monitor = monitor
-        self._questions = questions
+        self._generations = generations
 
-    async def begin(self, request: api.AskRequest | api.GenerateRequest, view: View | None, began: float) -> Run:
-        """Checks how the request decodes. `view` is the bank that it reads, and `began` when it arrived."""
-        native = isinstance(request, api.AskRequest) and view is not None and view.native
-        modes = await Modes.of(self._model, self._cluster, request, native)
-        refresh = view.refresh if view else None
-        return Run(self._model, self._nodes, self._monitor, self._questions, request, modes, refresh, began)
+    async def begin(self, modes: Modes, meter: Meter) -> Run:
+        """Raises if the constraint doesn't compile, or the nodes lack the adapter."""
+        grammar = await asyncio.to_thread(grammar_of, modes.constraint, modes.after_marker) if modes.constraint else ""
+        adapter = await self._digest_of(modes.adapter) if modes.adapter else ""
+        return Run(self._model, self._generations, modes, meter, grammar, adapter)
 
-
-def session_name(id: str) -> str:
-    """On the nodes, where cached system prompts are sessions too."""
-    if not id:
-        raise InvalidArgument("a session needs an id")
-    limits.require_short("a session's id", id, limits.NAME_CHARACTERS)
-    return f"caller:{id}"
-
-
-def _session(given: api.Session) -> api.Session:
-    if not given.id and not given.HasField("ttl_seconds"):
-        return given
-    seconds = given.ttl_seconds if given.HasField("ttl_seconds") else _DEFAULT_SESSION_SECONDS
-    if not 0 < seconds <= limits.SESSION_SECONDS:
-        raise InvalidArgument(
-            f"a session's time limit must be above 0 and at most {limits.SESSION_SECONDS} s, not {seconds:g}"
-        )
-    return api.Session(id=session_name(given.id), ttl_seconds=seconds)
+    async def _digest_of(self, adapter: str) -> str:
+        if adapter not in self._cluster.adapters():
+            # If a role is down, that is the cause to report.
+            await self._cluster.require("prefill")
+            await self._cluster.require("decode")
+        known = self._cluster.adapters()
+        if adapter not in known:
+            names = ", ".join(sorted(known)) or "none"
+            raise NotFound(f"there is no adapter {quoted(adapter)}; the prefill and decode nodes share {names}")
+        return known[adapter]

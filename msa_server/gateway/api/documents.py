@@ -13,7 +13,7 @@ from msa_core.rpc.services import Stream
 from msa_core.runtime.precedence import Precedence
 from msa_server import limits
 from msa_server.gateway.access.admission import Admission
-from msa_server.gateway.answering.view import citation_of
+from msa_server.gateway.api.responses import citation_message
 from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.banks.drafting import Drafter
 from msa_server.gateway.banks.filtering import Filters
@@ -23,6 +23,7 @@ from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.listing import Detail, Listing
 from msa_server.gateway.indexing.indexer import Indexer
 from msa_server.gateway.text.model import ServedModel
+from msa_server.metadata import plain
 from msa_server.services import DEFAULT_BANK
 
 
@@ -80,7 +81,7 @@ class DocumentCalls:
             page = api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
             if request.passages:
                 passages = await self._catalog.read(reading.passages_of, bank, [row.id for row in sent])
-                page.passages.extend(map(citation_of, passages))
+                page.passages.extend(map(citation_message, passages))
             yield page
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
@@ -101,7 +102,7 @@ class DocumentCalls:
             detail=Detail.WHOLE if request.passages else detail,
             source=request.source if request.HasField("source") else None,
             files=list(request.files),
-            allowed=await self._filters.allowed(bank, request.filter),
+            allowed=await self._filters.allowed(bank, plain(request.filter)),
         )
 
     async def _store(

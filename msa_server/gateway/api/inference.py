@@ -3,22 +3,23 @@
 import asyncio
 import time
 from collections import deque
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 
 from msa_core.errors import Exhausted, InvalidArgument, describe, reported
 from msa_core.proto import api
-from msa_core.routing import selection_of
 from msa_core.rpc.services import Stream
 from msa_core.runtime.precedence import Precedence
 from msa_core.runtime.tasks import cancel
 from msa_server import limits
 from msa_server.gateway.access.admission import Admission
-from msa_server.gateway.answering import asking, raw
+from msa_server.gateway.answering import raw
+from msa_server.gateway.answering.meter import Meter
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.retrieval import retrieve
 from msa_server.gateway.answering.run import Runs
-from msa_server.gateway.answering.view import Views, search_hit_of
-from msa_server.gateway.nodes.dispatch import Dispatcher
+from msa_server.gateway.answering.strategy import Strategies
+from msa_server.gateway.api import requests, responses
+from msa_server.gateway.monitoring import Monitor
+from msa_server.gateway.text.model import ServedModel
 
 _DEFAULT_CONCURRENCY = 16
 _DEFAULT_HITS = 16
@@ -28,23 +29,34 @@ _BATCH_PATIENCE_SECONDS = 60
 
 
 class InferenceCalls:
-    def __init__(self, nodes: Dispatcher, views: Views, runs: Runs, requests: Admission, questions: Precedence) -> None:
-        self._nodes = nodes
-        self._views = views
+    def __init__(
+        self,
+        model: ServedModel,
+        strategies: Strategies,
+        runs: Runs,
+        monitor: Monitor,
+        admission: Admission,
+        questions: Precedence,
+    ) -> None:
+        self._model = model
+        self._strategies = strategies
         self._runs = runs
-        self._requests = requests
+        self._monitor = monitor
+        self._admission = admission
         self._questions = questions
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
-        with self._requests.admitting():
-            began = time.perf_counter()
-            question = Question.from_proto(request)
-            view = await self._views.open(request.bank, request.routing, request.filter, request.cache_salt)
-            with view.pinned():
-                run = await self._runs.begin(request, view, began)
-                async with aclosing(asking.answer(self._nodes, view, run, question, request.explain)) as events:
-                    async for event in events:
-                        yield event
+        with self._admission.admitting():
+            meter = Meter(self._monitor, self._questions, self._model.checkpoint.depth)
+            question = requests.read_question(request)
+            modes = requests.read_modes(request, self._model.checkpoint)
+            strategy = await self._strategies.open(requests.read_scope(request, request.cache_salt))
+            with strategy.view.pinned():
+                run = await self._runs.begin(strategy.fitted(modes), meter)
+                writer = responses.AskWriter(question, strategy.view, run, request.explain)
+                async with aclosing(writer.messages(strategy.answer(question, run))) as messages:
+                    async for message in messages:
+                        yield message
 
     async def batch_ask(self, request: api.BatchAskRequest) -> Stream[api.BatchAskResponse]:
         concurrency = request.concurrency if request.HasField("concurrency") else _DEFAULT_CONCURRENCY
@@ -67,30 +79,26 @@ class InferenceCalls:
         limits.require_between("limit", count, 1, limits.SEARCH_HITS)
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
-        with self._requests.admitting(), self._questions.urgent():
-            view = await self._views.open(request.bank, request.routing, request.filter, request.cache_salt)
-            with view.pinned():
-                found, response = await retrieve(self._nodes, view, question, count), api.SearchResponse()
-                passages = await view.passages([hit.number for hit in found.hits])
-                if request.explain:
-                    routed = selection_of(0, found.routed)
-                    await view.name_documents(routed, *(layer for each in found.rounds for layer in each.selections))
-                    response = api.SearchResponse(rounds=found.rounds, router_hits=routed.hits)
-        response.hits.extend(search_hit_of(passages[n], score) for n, score in found.hits if n in passages)
-        response.notices.extend(view.notices + view.partial_notices())
-        response.missing_shards.extend(sorted(view.missing_shards))
-        return response
+        with self._admission.admitting(), self._questions.urgent():
+            strategy = await self._strategies.open(requests.read_scope(request, request.cache_salt))
+            with strategy.view.pinned():
+                found = await strategy.search(question, count)
+                return await responses.search_message(strategy.view, found, request.explain)
 
     async def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
-        with self._requests.admitting():
-            began = time.perf_counter()
-            memory, view = request.memory, None
+        with self._admission.admitting(), ExitStack() as stack:
+            meter = Meter(self._monitor, self._questions, self._model.checkpoint.depth)
+            modes = requests.read_modes(request, self._model.checkpoint)
+            given = requests.read_raw_prompt(request, self._model.checkpoint)
+            view = None
             if request.HasField("memory"):
-                view = await self._views.open(memory.bank, memory.routing, memory.filter)
-            run = await self._runs.begin(request, view, began)
-            async with aclosing(raw.generate(request, view, run)) as events:
-                async for event in events:
-                    yield event
+                view = (await self._strategies.open(requests.read_scope(request.memory, request.cache_salt))).view
+                stack.enter_context(view.pinned())
+            run = await self._runs.begin(modes, meter)
+            writer = responses.GenerateWriter(view, run)
+            async with aclosing(writer.messages(raw.generate(given, view, run))) as messages:
+                async for message in messages:
+                    yield message
 
     async def _answer_when_admitted(self, request: api.AskRequest) -> api.Answer:
         """A batch's caller can't send one question again, so it waits out an overload for a while."""

@@ -1,7 +1,9 @@
 """Works out which passages a request's filter allows, once per filter and version of the bank."""
 
+import json
+from typing import Any
+
 from cachetools import LRUCache
-from google.protobuf.struct_pb2 import Struct
 
 from msa_server.gateway.catalog import labels
 from msa_server.gateway.catalog.banks import Bank
@@ -14,13 +16,13 @@ _KEPT = 64
 class Filters:
     def __init__(self, catalog: Database) -> None:
         self._catalog = catalog
-        self._recent: LRUCache[tuple[str, int, int, bytes], bytes] = LRUCache(_KEPT)
+        self._recent: LRUCache[tuple[str, int, int, str], bytes] = LRUCache(_KEPT)
 
-    async def allowed(self, bank: Bank, filter: Struct) -> bytes | None:
+    async def allowed(self, bank: Bank, filter: dict[str, Any]) -> bytes | None:
         """A bit per passage number, or None for the empty filter."""
-        if not filter.fields:
+        if not filter:
             return None
-        key = (bank.uuid, bank.version, bank.visible_mark, filter.SerializeToString(deterministic=True))
+        key = (bank.uuid, bank.version, bank.visible_mark, json.dumps(filter))
         if (bits := self._recent.get(key)) is None:
             bits = await self._catalog.read(labels.allowed, bank, parse_filter(filter))
             self._recent[key] = bits

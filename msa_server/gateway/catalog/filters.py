@@ -4,11 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from google.protobuf.struct_pb2 import Struct
-
 from msa_core.errors import InvalidArgument, quoted
 from msa_server import limits
-from msa_server.metadata import Scalar, plain
+from msa_server.metadata import Scalar
 
 _RANGES = ("$gt", "$gte", "$lt", "$lte")
 _OPERATORS = ("$eq", "$ne", *_RANGES, "$in", "$nin", "$exists", "$not")
@@ -34,8 +32,8 @@ class Group:
 Filter: TypeAlias = Test | Group
 
 
-def parse_filter(struct: Struct) -> Filter:
-    filter = _filter(plain(struct))
+def parse_filter(clauses: dict[str, Any]) -> Filter:
+    filter = _filter(clauses)
     tests = list(_tests_in(filter))
     limits.require_between("the number of a filter's tests", len(tests), 0, limits.FILTER_TESTS)
     values = sum(len(test.values) for test in tests)

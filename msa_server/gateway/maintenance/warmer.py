@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice, product
 
 from msa_core.kv.keys import digest
-from msa_core.proto import api, node
 from msa_server.gateway.access.keyring import Keyring
-from msa_server.gateway.answering.adapted import answer_prompt
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.view import Views
+from msa_server.gateway.answering.strategy import Strategies
+from msa_server.gateway.answering.view import Scope
 from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.banks import Stage
@@ -17,7 +17,7 @@ from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.rounds import Rounds
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.dispatch import Dispatcher
-from msa_server.gateway.text.interleave import Interleave
+from msa_server.gateway.nodes.requests import Prompt, Session
 
 # Neither banks nor keys share a cache, so each pair costs a prefill. The others' first requests cache them as usual.
 _MAX_PAIRS = 16
@@ -30,7 +30,7 @@ class Warmer:
         cluster: Cluster,
         nodes: Dispatcher,
         directory: BankDirectory,
-        views: Views,
+        strategies: Strategies,
         keyring: Keyring,
         system_prompts: Sequence[str],
     ) -> None:
@@ -39,7 +39,7 @@ class Warmer:
         self._cluster = cluster
         self._nodes = nodes
         self._directory = directory
-        self._views = views
+        self._strategies = strategies
         self._keyring = keyring
         self._system_prompts = system_prompts
         self._lock = asyncio.Lock()
@@ -51,26 +51,19 @@ class Warmer:
         if not self._system_prompts:
             return False
         async with self._lock:
-            every = [
-                b
-                for b in await self._catalog.read(banks.every)
-                if b.stage == Stage.SERVING and self._directory.serves(b)
-            ]
-            pairs = ((bank, salt) for bank in every for salt in self._keyring.cache_salts(bank.name))
+            stored = await self._catalog.read(banks.every)
+            served = [bank for bank in stored if bank.stage == Stage.SERVING and self._directory.serves(bank)]
+            pairs = ((bank, salt) for bank in served for salt in self._keyring.cache_salts(bank.name))
             for member, (bank, salt) in product(self._cluster.healthy("prefill"), islice(pairs, _MAX_PAIRS)):
-                if (key := (member.epoch, bank.uuid, salt)) not in self._warmed:
+                key = (member.epoch, bank.uuid, salt)
+                if key not in self._warmed:
                     for text in self._system_prompts:
                         await self._nodes.warm(member, await self._prompt(bank.name, text, salt))
                     self._warmed.add(key)
         return False
 
-    async def _prompt(self, bank: str, system: str, salt: str) -> node.Prompt:
-        """That of a real request, whose question is all that will differ."""
-        view, question = await self._views.open(bank, api.Routing()), Question("?", system=system)
-        if view.native:
-            prompt = await view.prompt(*Interleave(view.model.tokenizer, question.flattened).begin_round())
-        else:
-            prompt = await answer_prompt(view, question, [])
-        prompt.salt = salt
-        prompt.session.id = f"system:{bank}:{salt}:{digest(system.encode()).hex()}"
-        return prompt
+    async def _prompt(self, bank: str, system: str, salt: str) -> Prompt:
+        """The prompt of a real request, whose question is all that will differ."""
+        strategy = await self._strategies.open(Scope(bank))
+        session = Session(f"system:{bank}:{salt}:{digest(system.encode()).hex()}")
+        return replace(strategy.opening_prompt(Question("?", system=system)), salt=salt, session=session)

@@ -9,15 +9,45 @@ from collections.abc import AsyncIterator
 
 from msa_core.errors import Unavailable
 from msa_core.proto import node
+from msa_core.rpc.services import PrefillService
 from msa_core.runtime.tasks import running
+from msa_server.gateway.nodes.attempts import Attempts
+from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.feeds import Feed, Feeds
-from msa_server.gateway.nodes.inbox import Inbox, TokenBatch
+from msa_server.gateway.nodes.inbox import Inbox
 from msa_server.gateway.nodes.member import Member
+from msa_server.gateway.nodes.prefill_calls import PrefillCaller
+from msa_server.gateway.nodes.results import TokenBatch
+
+
+class DecodeStreams:
+    def __init__(self, cluster: Cluster, feeds: Feeds, prefills: PrefillCaller) -> None:
+        self._cluster = cluster
+        self._feeds = feeds
+        self._prefills = prefills
+
+    async def open(self, start: node.Start, attempts: Attempts, stack: contextlib.AsyncExitStack) -> "DecodeStream":
+        """Picks a decode and a prefill node, and waits until the prompt is prefilled. The call ends with `stack`."""
+        decode = await attempts.choose("decode", start.prompt)
+        prefill = await attempts.choose("prefill", start.prompt)
+        stack.enter_context(self._cluster.calling(decode))
+        sent = node.Start(prefill_address=prefill.address)
+        sent.MergeFrom(start)
+
+        async def begin(_: PrefillService) -> DecodeStream:
+            stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
+            stream.prefilled = (await stream.next()).prefilled
+            return stream
+
+        stream = await self._prefills.call(prefill, start.prompt.memory.bank.router, begin)
+        attempts.pin(decode, prefill)
+        return stream
 
 
 class DecodeStream:
     def __init__(self, member: Member, inbox: Inbox) -> None:
         self.member = member
+        self.prefilled = node.Prefilled()
         self._inbox = inbox
         self._commands: asyncio.Queue[node.GenerateRequest | None] = asyncio.Queue()
         self._ended = asyncio.Event()
@@ -45,11 +75,11 @@ class DecodeStream:
         return node.Event(token=node.Token(id=item)) if isinstance(item, int) else item
 
     async def wait(self, tokens: int) -> None:
-        """Until so many have arrived, or the last."""
+        """Returns once so many tokens have arrived, or the last one has."""
         await self._inbox.wait(tokens)
 
-    def take_tokens(self, most: int | None = None) -> TokenBatch:
-        return self._inbox.take_tokens(most)
+    def take_tokens(self) -> TokenBatch:
+        return self._inbox.take_tokens()
 
     def fail(self, error: Exception) -> None:
         self._inbox.fail(error)

@@ -2,26 +2,10 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass, field
 
 from msa_core.proto import node
-
-
-@dataclass
-class TokenBatch:
-    """Consecutive tokens of one request, which arrived before it next read."""
-
-    ids: list[int] = field(default_factory=list)
-    # Those that came with scores or a finish reason: with a Report all of them, and otherwise at most the last.
-    details: list[node.Token] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, tokens: list[node.Token]) -> "TokenBatch":
-        return cls([token.id for token in tokens], tokens)
-
-    @property
-    def is_last(self) -> bool:
-        return bool(self.details and self.details[-1].finish_reason)
+from msa_server.gateway.nodes import wire
+from msa_server.gateway.nodes.results import TokenBatch
 
 
 class Inbox:
@@ -70,16 +54,10 @@ class Inbox:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
 
-    def take_tokens(self, most: int | None = None) -> TokenBatch:
-        """Only while every item is a token."""
-        batch = TokenBatch()
-        for _ in range(len(self.items) if most is None else min(most, len(self.items))):
-            item = self.items.popleft()
-            if isinstance(item, int):
-                batch.ids.append(item)
-            else:
-                batch.ids.append(item.token.id)
-                batch.details.append(item.token)
+    def take_tokens(self) -> TokenBatch:
+        """Empties the inbox, whose items must all be tokens."""
+        batch = wire.read_tokens(item if isinstance(item, int) else item.token for item in self.items)
+        self.items.clear()
         return batch
 
     def discard(self) -> None:

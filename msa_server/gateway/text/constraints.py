@@ -2,11 +2,11 @@
 
 import json
 import re
+from typing import Literal, NamedTuple
 
 from llguidance import LLMatcher
 
 from msa_core.errors import InvalidArgument, quoted
-from msa_core.proto import api
 from msa_server import limits
 from msa_server.metadata import json_object
 
@@ -16,25 +16,26 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _ABOUT_GRAMMAR = re.compile(r"^at \d+\(\d+\): |^ *(\d* *\|.*|\^+$)", re.MULTILINE)
 
 
-def grammar_of(decoding: api.Decoding, after_marker: bool) -> str:
-    """Empty without a constraint. An answer that follows a marker on the same line may open with a space."""
-    if not (kind := decoding.WhichOneof("constraint")):
-        return ""
-    limits.require_short(f"the {kind}", getattr(decoding, kind), limits.CONSTRAINT_CHARACTERS)
+class Constraint(NamedTuple):
+    kind: Literal["json_schema", "regex"]
+    text: str
+
+
+def grammar_of(constraint: Constraint, after_marker: bool) -> str:
+    """An answer that follows a marker on the same line may open with a space."""
+    kind, text = constraint
+    limits.require_short(f"the {kind}", text, limits.CONSTRAINT_CHARACTERS)
     if kind == "regex":
-        _require_valid(kind, grammar := LLMatcher.grammar_from_regex(decoding.regex))
-        if after_marker:
-            _require_valid(kind, grammar := LLMatcher.grammar_from_regex(f" ?(?:{decoding.regex})"))
-        return grammar
-    schema = json_object(decoding.json_schema, "the json_schema")
-    opening = '" "? ' * after_marker
-    _require_valid(kind, grammar := f"start: {opening}body\nbody: %json {json.dumps(schema | {'x-guidance': _LAYOUT})}")
-    return grammar
+        grammar = _valid(kind, LLMatcher.grammar_from_regex(text))
+        return _valid(kind, LLMatcher.grammar_from_regex(f" ?(?:{text})")) if after_marker else grammar
+    schema = json_object(text, "the json_schema") | {"x-guidance": _LAYOUT}
+    opening = '" "? ' if after_marker else ""
+    return _valid(kind, f"start: {opening}body\nbody: %json {json.dumps(schema)}")
 
 
-def _require_valid(kind: str, grammar: str) -> None:
+def _valid(kind: str, grammar: str) -> str:
     failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if failed:
-        raise InvalidArgument(
-            f"the {kind} can't be used: {quoted(' '.join(_ABOUT_GRAMMAR.sub('', messages[0]).split()), 300)}"
-        )
+        reason = " ".join(_ABOUT_GRAMMAR.sub("", messages[0]).split())
+        raise InvalidArgument(f"the {kind} can't be used: {quoted(reason, 300)}")
+    return grammar

@@ -3,10 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 
-from msa_core.proto import node
 from msa_server.gateway.text.tokenizer import Tokenizer
 
 # Thai, Lao, Burmese, Khmer, kana and Han have no spaces, so each of their characters is a word.
@@ -29,20 +28,26 @@ def sentences_of(text: str) -> list[str]:
     return [sentence for part in _SENTENCE_END.split(text) if (sentence := part.strip())]
 
 
+@dataclass(frozen=True)
+class IndexedWords:
+    # The tokens of each distinct word.
+    token_ids: list[list[int]]
+    # Each text, as indices into `token_ids`.
+    questions: list[list[int]]
+    passages: list[list[int]]
+
+
 class Lexicon:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokens = lru_cache(_WORDS_KEPT)(lambda word: tokenizer.ids(f" {word}") or [0])
 
-    def request(self, questions: Iterable[str], passages: Iterable[str]) -> node.RerankRequest:
-        """Without case, which a model's tokens would tell apart."""
+    def index(self, questions: Iterable[str], passages: Iterable[str]) -> IndexedWords:
+        """Case is folded, because a model's tokens would tell it apart."""
         known: dict[str, int] = {}
 
-        def indices(words: Sequence[str]) -> node.Indices:
-            return node.Indices(indices=[known.setdefault(word, len(known)) for word in words])
+        def indices(words: Sequence[str]) -> list[int]:
+            return [known.setdefault(word, len(known)) for word in words]
 
         asked = [indices(words_of(text.casefold())[-_QUESTION_WORDS:]) for text in questions]
         read = [indices(words_of(text.casefold())[:_PASSAGE_WORDS]) for text in passages]
-        tokens = list(map(self._tokens, known))
-        return node.RerankRequest(
-            word_lengths=map(len, tokens), word_token_ids=chain(*tokens), questions=asked, passages=read
-        )
+        return IndexedWords(list(map(self._tokens, known)), asked, read)

@@ -1,0 +1,128 @@
+"""Counts and times one request over all its rounds, for its caller and for the metrics."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msa_core.runtime.precedence import Precedence
+from msa_server.gateway.monitoring import Monitor
+from msa_server.gateway.nodes.requests import Prompt
+from msa_server.gateway.nodes.results import Prefilled
+
+
+@dataclass
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    injected_tokens: int = 0
+    cached_tokens: int = 0
+    moves: int = 0
+    reasoning_tokens: int = 0
+
+
+@dataclass
+class RoundTimings:
+    routing_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass
+class Timings:
+    first_token_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    total_seconds: float = 0.0
+    queue_seconds: float = 0.0
+    routing_seconds: float = 0.0
+
+
+class Meter:
+    """Made when the request arrives."""
+
+    def __init__(self, monitor: Monitor, questions: Precedence, layers: int) -> None:
+        self.usage = Usage()
+        self.rounds: list[RoundTimings] = []
+        self._monitor = monitor
+        self._questions = questions
+        self._layers = layers
+        self._timings = Timings()
+        self._cached_slots = 0
+        self._began = time.perf_counter()
+        self._last_token = 0.0
+
+    @property
+    def age_seconds(self) -> float:
+        return time.perf_counter() - self._began
+
+    @property
+    def has_first_token(self) -> bool:
+        return bool(self._timings.first_token_seconds)
+
+    @contextlib.contextmanager
+    def prefilling(self) -> Iterator[RoundTimings]:
+        """Counts the block as prefill, during which documents wait. What it yields has the block's time afterwards."""
+        began = time.perf_counter()
+        timings = RoundTimings()
+        with self._questions.urgent():
+            yield timings
+        timings.prefill_seconds = time.perf_counter() - began
+        self._timings.prefill_seconds += timings.prefill_seconds
+
+    @contextlib.contextmanager
+    def decoding(self, timings: RoundTimings) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            yield
+        finally:
+            timings.decode_seconds = time.perf_counter() - began
+
+    def count_prefill(self, prompt: Prompt, prefilled: Prefilled, timings: RoundTimings) -> None:
+        """Adds a round, whose wait for the prefill is in `timings`."""
+        timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
+        timings.prefill_seconds -= timings.routing_seconds
+        self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
+
+        tokens = len(prompt.prefix_ids) + len(prompt.token_ids)
+        self.usage.prompt_tokens += tokens
+        self._monitor.prompt_tokens.inc(tokens)
+        self._cached_slots += prefilled.cached_slots
+        self.usage.cached_tokens = self._cached_slots // self._layers
+
+        if not self.has_first_token:
+            self._timings.first_token_seconds = self.age_seconds
+            self._monitor.first_token.observe(self._timings.first_token_seconds)
+        self.rounds.append(timings)
+
+    def count_routing(self, rounds: int, seconds: float) -> None:
+        """For rounds that routed before any prompt was built. They share the time, and only the last generates."""
+        self.rounds[:0] = [RoundTimings() for _ in range(rounds - len(self.rounds))]
+        for timings in self.rounds:
+            timings.routing_seconds += seconds / rounds
+
+    def count_tokens(self, count: int, one_stream: bool) -> None:
+        """For generated tokens that came together, and are kept. Only a lone stream has gaps worth measuring."""
+        if not count:
+            return
+        now = time.perf_counter()
+        if one_stream:
+            if self.usage.completion_tokens:
+                self._monitor.between_tokens.observe(now - self._last_token)
+            for _ in range(count - 1):
+                self._monitor.between_tokens.observe(0)
+        self._monitor.generated_tokens.inc(count)
+        self.usage.completion_tokens += count
+        self._last_token = now
+
+    def count_moves(self, moves: int) -> None:
+        self.usage.moves += moves
+        self._monitor.migrations.inc(moves)
+
+    def finish(self) -> Timings:
+        timings = self._timings
+        timings.total_seconds = self.age_seconds
+        timings.routing_seconds = sum(each.routing_seconds for each in self.rounds)
+        timings.decode_seconds = timings.total_seconds - timings.prefill_seconds
+        self._monitor.finished(timings.total_seconds, timings.queue_seconds, timings.routing_seconds, len(self.rounds))
+        return timings

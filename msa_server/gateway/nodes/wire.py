@@ -1,0 +1,111 @@
+"""Between the gateway's values and the node protocol."""
+
+from collections.abc import Iterable
+from itertools import chain
+
+from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.proto import api, node
+from msa_core.routing import Hit, selection_of, selections_of
+from msa_server.gateway.nodes.requests import Decoding, Memory, Prompt, Urgency
+from msa_server.gateway.nodes.results import Beam, Prefilled, TokenBatch
+from msa_server.gateway.text.words import IndexedWords
+
+
+async def prompt_message(prompt: Prompt) -> node.Prompt:
+    """Raises if a shard that it needs has no replica up."""
+    message = node.Prompt(
+        prefix_ids=prompt.prefix_ids,
+        token_ids=prompt.token_ids,
+        first_position=prompt.first_position,
+        scope=prompt.scope,
+        adapter=prompt.adapter,
+        salt=prompt.salt,
+    )
+    if prompt.session:
+        message.session.CopyFrom(api.Session(id=prompt.session.name, ttl_seconds=prompt.session.ttl_seconds))
+    if prompt.memory:
+        message.memory.CopyFrom(_memory_message(prompt.memory))
+        await prompt.memory.shards.locate(message.memory)
+    return message
+
+
+def _memory_message(memory: Memory) -> node.Memory:
+    bank = memory.bank
+    given = memory.given or {}
+    most_passages = max(map(len, given.values()), default=memory.top_k)
+    return node.Memory(
+        bank=bank.to_proto(),
+        version=bank.visible_version,
+        layers=memory.layers,
+        top_k=memory.top_k,
+        reductions=memory.reductions.to_proto(),
+        routing_indices=memory.routing_indices,
+        given=[selection_of(layer, (Hit(number, 0) for number in numbers)) for layer, numbers in given.items()],
+        max_chunks=min(most_passages, bank.next_number) * bank.max_chunks,
+        allowed=memory.allowed,
+        routing_layers=memory.routing_layers,
+    )
+
+
+def urgency_message(urgency: Urgency) -> node.Urgency:
+    return node.Urgency(priority=urgency.priority, age_seconds=urgency.age_seconds, begun=urgency.has_first_token)
+
+
+def start_message(prompt: node.Prompt, decoding: Decoding) -> node.Start:
+    start = node.Start(
+        prompt=prompt,
+        sampling=decoding.sampling.to_proto(),
+        stopping=decoding.stopping.to_proto(),
+        urgency=urgency_message(decoding.urgency),
+        report=node.Report(**vars(decoding.report)),
+        prompt_logprobs=decoding.prompt_logprobs,
+    )
+    if rules := decoding.rules:
+        start.rules.answer_start = rules.answer_start
+        start.rules.penalties.CopyFrom(rules.penalties.to_proto())
+        start.rules.min_tokens = rules.min_tokens
+        start.rules.grammar = rules.grammar
+    if decoding.beams:
+        start.beams.CopyFrom(node.BeamSearch(**vars(decoding.beams)))
+    return start
+
+
+def rerank_message(fingerprint: Fingerprint, words: IndexedWords, read: int | None) -> node.RerankRequest:
+    return node.RerankRequest(
+        fingerprint=fingerprint.to_proto(),
+        word_lengths=map(len, words.token_ids),
+        word_token_ids=chain.from_iterable(words.token_ids),
+        questions=[node.Indices(indices=indices) for indices in words.questions],
+        passages=[node.Indices(indices=indices) for indices in words.passages],
+        read=read,
+    )
+
+
+def read_prefilled(message: node.Prefilled) -> Prefilled:
+    return Prefilled(
+        selections=selections_of(message.round),
+        cached_slots=message.cached_slots,
+        routing_seconds=message.routing_seconds,
+        queue_seconds=message.queue_seconds,
+        prompt_scores=message.prompt,
+        room=message.room,
+    )
+
+
+def read_tokens(tokens: Iterable[int | node.Token]) -> TokenBatch:
+    """An int is the id of a token that has no scores and isn't the last."""
+    batch = TokenBatch()
+    for token in tokens:
+        if isinstance(token, int):
+            batch.ids.append(token)
+            continue
+        batch.ids.append(token.id)
+        batch.is_last = bool(token.finish_reason)
+        if token.HasField("scores"):
+            token.scores.id = token.id
+            batch.scores.append(token.scores)
+    return batch
+
+
+def read_beams(message: node.Beams) -> list[Beam]:
+    return [Beam(beam.score, read_tokens(beam.tokens)) for beam in message.finished]
