@@ -16,7 +16,6 @@ from statistics import median
 
 import psutil
 
-from benchmarks.chart import draw
 from benchmarks.serving import INT8, serving
 from benchmarks.synthetic_bank import grow
 from benchmarks.timing import SMOL, report
@@ -88,21 +87,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `msa serve`.")
     parser.add_argument("--millions", type=int, nargs="+", default=[1, 10, 100], help="of tokens, rising")
     parser.add_argument("--data", type=Path, help="keep the bank here")
-    parser.add_argument("--plot", type=Path, help="an SVG file to write")
-    (arguments, flags), rows = parser.parse_known_args(), []
+    arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         for row in measure(arguments.data or Path(folder), [n * 10**6 for n in arguments.millions], flags):
             report(**row)
-            rows.append(row)
-    if arguments.plot:
-        # With their targets.
-        panels = {
-            "routing_s": ("Routing, seconds", 1),
-            "ready_s": ("Ready after a restart, seconds", 30),
-            "resident_gb": ("Memory nodes' peak, GB", 5),
-        }
-        bars = {panel: [row[key] for row in rows] for key, panel in panels.items()}
-        arguments.plot.write_text(draw([f"{n}M" for n in arguments.millions], "tokens in a synthetic bank", bars))
 
 
 if __name__ == "__main__":
