@@ -28,7 +28,7 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not long"
+	$(BIN)/pytest --numprocesses=4 --dist=loadfile -m "not long"
 
 test-long: .venv/installed-triton
 	$(BIN)/pytest --numprocesses=2 -m long

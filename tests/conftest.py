@@ -34,6 +34,14 @@ def pytest_configure(config):
     if config.getoption("--stand-in"):
         stand_in.install()
         stand_in.install_in_children()
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        _keep_to_one_core(int(worker.removeprefix("gw")), int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+
+
+def _keep_to_one_core(worker, workers):
+    """A cluster's threads pass the interpreter's lock around all the time, which costs a fifth more across cores."""
+    if hasattr(os, "sched_setaffinity") and len(cores := sorted(os.sched_getaffinity(0))) <= workers:
+        os.sched_setaffinity(0, [cores[worker % len(cores)]])
 
 
 @pytest.hookimpl(wrapper=True)

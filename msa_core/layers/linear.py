@@ -19,13 +19,16 @@ _HAS_ONEDNN = (
 )
 # The batch that the packed layout is tuned for. Any other works too.
 _TYPICAL_ROWS = 8
+# A call to oneDNN costs about 20 µs more than one to BLAS, which a smaller matrix doesn't win back.
+_LEAST_PACKED_WEIGHTS = 1 << 17
 
 
 class FloatLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         # For the few rows of a decode step, BLAS repacks the weights at every call or uses one
         # thread. oneDNN lets us pack them once.
-        self._packed = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+        is_large = weight.numel() >= _LEAST_PACKED_WEIGHTS
+        self._packed = _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and is_large
         self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS) if self._packed else weight
         self._bias = bias
 

@@ -38,6 +38,37 @@ _INTERRUPTED = 130
 # At the default of 700, the collector walks all of torch's modules many times while they load.
 _GC_THRESHOLD = 50_000
 
+_COMMANDS: dict[str, Callable[..., Any]] = {
+    "ask": ask.ask,
+    "chat": chat.chat,
+    "search": ask.search,
+    "serve": serve.serve,
+    "add": documents.add,
+    "get": documents.get,
+    "rm": documents.remove,
+    "ls": documents.list_documents,
+    "status": status.status,
+    "plan": plan.plan,
+    "doctor": doctor.doctor,
+    "eval": evaluate.evaluate,
+    "bench": bench.bench,
+    "bench-report": bench.bench_report,
+    "adapt": adapt.adapt,
+    "compact": upkeep.compact,
+    "reindex": upkeep.reindex,
+    "snapshot": snapshots.snapshot,
+    "restore": snapshots.restore,
+    "gateway": serve.gateway,
+    "migrate": serve.migrate,
+}
+_GROUPS: dict[str, tuple[str, list[Callable[..., Any]]]] = {
+    "bank": ("Create, list and delete banks.", [banks.create, banks.ls, banks.rm]),
+    "shard": ("List, add and drain shards.", [shards.ls, shards.add, shards.drain]),
+    "cache": ("Inspect and empty the KV caches.", [caches.stats, caches.reset, caches.evict]),
+    "key": ("Create, list and delete API keys.", [keys.create, keys.ls, keys.rm]),
+    "node": ("Run one node of a cluster.", [node.memory, node.prefill, node.decode]),
+}
+
 
 def _version(wanted: bool) -> None:
     if wanted:
@@ -56,44 +87,19 @@ def _root(
     """
 
 
-def build() -> Any:
+def build(only: str = "") -> Any:
+    """Typer takes a tenth of a second over all the commands' flags, so a run builds `only` the one that it names."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, callback=_root)
-    commands: dict[str, Callable[..., Any]] = {
-        "ask": ask.ask,
-        "chat": chat.chat,
-        "search": ask.search,
-        "serve": serve.serve,
-        "add": documents.add,
-        "get": documents.get,
-        "rm": documents.remove,
-        "ls": documents.list_documents,
-        "status": status.status,
-        "plan": plan.plan,
-        "doctor": doctor.doctor,
-        "eval": evaluate.evaluate,
-        "bench": bench.bench,
-        "bench-report": bench.bench_report,
-        "adapt": adapt.adapt,
-        "compact": upkeep.compact,
-        "reindex": upkeep.reindex,
-        "snapshot": snapshots.snapshot,
-        "restore": snapshots.restore,
-        "gateway": serve.gateway,
-        "migrate": serve.migrate,
-    }
-    for name, function in commands.items():
-        app.command(name)(command(function))
-    for name, help, members in (
-        ("bank", "Create, list and delete banks.", (banks.create, banks.ls, banks.rm)),
-        ("shard", "List, add and drain shards.", (shards.ls, shards.add, shards.drain)),
-        ("cache", "Inspect and empty the KV caches.", (caches.stats, caches.reset, caches.evict)),
-        ("key", "Create, list and delete API keys.", (keys.create, keys.ls, keys.rm)),
-        ("node", "Run one node of a cluster.", (node.memory, node.prefill, node.decode)),
-    ):
-        group = typer.Typer(help=help)
-        for member in members:
-            group.command()(command(member))
-        app.add_typer(group, name=name)
+    names = [*_COMMANDS, *_GROUPS]
+    for name in [only] if only in names else names:
+        if name in _COMMANDS:
+            app.command(name)(command(_COMMANDS[name]))
+        else:
+            help, members = _GROUPS[name]
+            group = typer.Typer(help=help)
+            for member in members:
+                group.command()(command(member))
+            app.add_typer(group, name=name)
     root = typer.main.get_command(app)
     _bind_variables(root)
     return root
@@ -115,8 +121,9 @@ def main() -> None:
     logs.configure()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a document's characters.
+    arguments = sys.argv[1:] or ["--help"]
     try:
-        code = build().main(sys.argv[1:] or ["--help"], prog_name="msa", standalone_mode=False)
+        code = build(arguments[0]).main(arguments, prog_name="msa", standalone_mode=False)
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
         code = _INTERRUPTED

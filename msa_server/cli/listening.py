@@ -16,6 +16,7 @@ from msa_server.cli.options.flags import flag
 from msa_server.cli.options.security import EdgeTls, Insecure, is_loopback
 from msa_server.cli.options.shared import BankOptions, DrainSeconds, Host, Port
 from msa_server.cli.options.telemetry import Telemetry
+from msa_server.client.reindexing import reindex_outdated
 from msa_server.files.corpus import Corpus
 from msa_server.launcher.shutdown import DRAIN_SECONDS, Shutdown
 from msa_server.services import DEFAULT_PORT
@@ -121,7 +122,7 @@ async def _start_up(gateway: "Gateway", corpus: Corpus | None, bank: BankOptions
     while gateway.cluster.gap():
         await asyncio.sleep(_HEALTH_SECONDS)
     if reindexes:
-        await loading.reindex_outdated(gateway, bank)
+        await reindex_outdated(gateway, bank.bank, bank.settings(), say)
     await gateway.await_shards()
     if corpus:
         await loading.preload(gateway, corpus, bank)

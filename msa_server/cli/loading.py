@@ -4,12 +4,11 @@ from collections.abc import Awaitable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from msa_core.errors import InvalidArgument, MsaError, quoted
+from msa_core.errors import InvalidArgument, MsaError
 from msa_core.proto import api
 from msa_server.cli.options.shared import BankOptions
 from msa_server.cli.output.formats import plural
 from msa_server.client import sourcing
-from msa_server.client.reindexing import outdated
 from msa_server.client.sourcing import Loaded, examples
 from msa_server.files.corpus import Corpus, Reading, require_documents
 from msa_server.progress import watching
@@ -61,13 +60,6 @@ async def preload(gateway: "Gateway", corpus: Corpus, options: BankOptions) -> N
         say(
             f"warning: {loaded.withheld}; they stay in the bank, and `msa add --sync --force` on that path deletes them"
         )
-
-
-async def reindex_outdated(gateway: Api, options: BankOptions) -> None:
-    for request in await outdated(gateway, options.bank, options.settings()):
-        say(f"The bank {quoted(request.name)} was encoded with another model or other settings, and is encoded again")
-        async with watching(gateway, request.name):
-            await gateway.reindex_bank(request)
 
 
 def head_of(options: BankOptions, dry_run: bool = False) -> api.PutDocumentsRequest:

@@ -9,10 +9,12 @@ from dataclasses import replace
 from msa_core.errors import InvalidArgument
 from msa_server.cli import loading
 from msa_server.cli.options.shared import Target
+from msa_server.client.reindexing import reindex_outdated
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout
 from msa_server.progress import watching
 from msa_server.services import DEFAULT_ADDRESS, Api
+from msa_server.terminal import say
 
 
 @contextlib.asynccontextmanager
@@ -35,7 +37,7 @@ async def open_target(target: Target, other_models: bool = False, attempts: int 
     settings = GatewaySettings(local.catalog_in(data), other_models=other_models or local.reindexes)
     async with local_cluster(checkpoint, data, settings, local.node.settings(), Layout()) as gateway:
         if local.reindexes:
-            await loading.reindex_outdated(gateway, local.bank)
+            await reindex_outdated(gateway, target.bank, local.bank.settings(), say)
         async with watching(gateway, target.bank):
             await gateway.await_shards(target.bank)
         if corpus:

@@ -12,7 +12,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.client import sourcing
-from msa_server.client.reindexing import outdated
+from msa_server.client.reindexing import reindex_outdated
 from msa_server.client.uploading import warn_of
 from msa_server.files.corpus import Corpus, require_documents
 from msa_server.gateway.app import Gateway
@@ -55,9 +55,9 @@ class Embedding:
         checkpoint, data = await asyncio.to_thread(self._find)
         reindexes = bool(self.corpus and not self.data)
         async with _shared(checkpoint, data, NodeSettings(device=self.device, dtype=self.dtype), reindexes) as gateway:
+            if reindexes:
+                await reindex_outdated(gateway, bank, api.BankSettings(), log.warning)
             async with watching(gateway, bank):
-                for request in await outdated(gateway, bank, api.BankSettings()) if reindexes else ():
-                    await gateway.reindex_bank(request)
                 await gateway.await_shards(bank)
                 for corpus in corpora:
                     _report(await sourcing.follow(gateway, api.PutDocumentsRequest(bank=bank), corpus), corpus)

@@ -11,6 +11,7 @@ import numpy as np
 from msa_server.evaluation.metrics import RECALL_AT
 
 _RESAMPLES = 2000
+_RESAMPLES_AT_ONCE = 100
 _PLAIN = ("mrr", "contains", "f1", "exact_match", "judge", "citation_precision", "citation_recall", "abstained")
 
 
@@ -41,8 +42,12 @@ def report(ours: Scores, baselines: Mapping[str, Mapping[int, Scores]]) -> dict[
 
 
 def interval(values: Collection[float]) -> list[float]:
-    scores, chance = np.fromiter(values, float), np.random.default_rng(0)
-    means = [chance.choice(scores, len(scores)).mean() for _ in range(_RESAMPLES)]
+    scores = np.fromiter(values, float)
+    chance = np.random.default_rng(0)
+    batches = (
+        chance.choice(scores, (_RESAMPLES_AT_ONCE, len(scores))) for _ in range(0, _RESAMPLES, _RESAMPLES_AT_ONCE)
+    )
+    means = np.concatenate([batch.mean(axis=1) for batch in batches])
     return [float(bound) for bound in np.quantile(means, [0.025, 0.975])]
 
 

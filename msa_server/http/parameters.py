@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import get_args, get_origin, get_type_hints
 
 from fastapi import Request
@@ -14,6 +15,7 @@ from msa_server.http.failures import BadParameter
 
 # /v1/banks/BANK
 _SLASHES_BEFORE_BANK = 3
+_type_hints = lru_cache(256)(get_type_hints)
 
 
 class _AnyText(PathConvertor):
@@ -28,7 +30,7 @@ register_url_convertor("text", _AnyText())
 async def require_known_parameters(request: Request) -> None:
     """A dependency for routes. A misspelt filter that was ignored would widen what a caller lists, and then deletes."""
     route = request.scope["route"]
-    hints = get_type_hints(route.endpoint)
+    hints = _type_hints(route.endpoint)
     query = {field.name: hints[field.name] for field in route.dependant.query_params}
     _require_known(request.query_params.multi_items(), query)
     if request.headers.get("content-type", "").startswith("multipart/"):

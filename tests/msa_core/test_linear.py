@@ -6,13 +6,14 @@ from msa_core.layers import linear
 from msa_core.runtime.pages import Arena
 
 
-@pytest.mark.parametrize("onednn", sorted({False, linear._HAS_ONEDNN}))
+@pytest.mark.parametrize(("outputs", "is_large"), [(50, False), (3600, True)])
 @pytest.mark.parametrize("rows", [1, 8, 300])
-def test_both_layouts_compute_the_same_product(onednn, rows, monkeypatch):
-    monkeypatch.setattr(linear, "_HAS_ONEDNN", onednn)
+def test_both_layouts_compute_the_same_product(outputs, is_large, rows):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(50, 37), torch.randn(50), torch.randn(rows, 74)[:, :37]
-    torch.testing.assert_close(linear.FloatLinear(weight, bias)(x), x @ weight.T + bias, atol=1e-4, rtol=0)
+    weight, bias, x = torch.randn(outputs, 37), torch.randn(outputs), torch.randn(rows, 74)[:, :37]
+    product = linear.FloatLinear(weight, bias)
+    assert product._packed == (is_large and linear._HAS_ONEDNN)
+    torch.testing.assert_close(product(x), x @ weight.T + bias, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(37, 50), (576, 16), (9728, 3)])

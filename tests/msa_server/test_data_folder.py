@@ -69,6 +69,12 @@ def test_uploads_and_keys_outlast_other_flags_a_cleaned_cache_and_a_move_and_are
     assert not open_to_others(tmp_path / "share") and not open_to_others(tmp_path / "saved")
 
 
+def test_another_precision_keeps_a_banks_settings(notes):
+    msa("ls", *MODEL, "--corpus", notes, "--passage-tokens=64")
+    result = msa("bank", "ls", "--json", *MODEL, "--corpus", notes, "--dtype=bfloat16")
+    assert "encoded again" in result.stderr and '"passage_tokens": 64' in result.stdout
+
+
 def test_without_a_corpus_another_model_is_refused_and_a_removal_is_erased(notes, tmp_path):
     msa("add", notes, *MODEL)
     refused = msa("ls", "--model", tiny.variant(tmp_path / "other", rms_norm_eps=1e-5).folder, check=False)

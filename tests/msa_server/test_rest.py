@@ -136,7 +136,7 @@ async def test_an_unexpected_error_is_a_500_and_is_logged_without_its_text(http,
     async def fail(*_):
         raise KeyError("a " + "secret")
 
-    monkeypatch.setattr("msa_server.gateway.api.inference.retrieve", fail)
+    monkeypatch.setattr("msa_server.gateway.answering.native.Native.search", fail)
     assert "KeyError" in message_of(await http.post("/v1/banks/default/search", json={"question": "q"}), 500)
     assert "KeyError" in caplog.text and "a secret" not in caplog.text
 

@@ -8,9 +8,8 @@ from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import Background, Json, Target
 from msa_server.cli.output.formats import plural, print_json, size
 from msa_server.cli.target import open_target, require_server
+from msa_server.client import reindexing
 from msa_server.messages import fields
-from msa_server.progress import watching
-from msa_server.services import Api
 from msa_server.terminal import say
 
 
@@ -47,7 +46,7 @@ async def reindex(
         for name in names:
             settings = target.local.bank.settings()
             request = api.ReindexBankRequest(name=name, settings=settings, background=background, cancel=cancel)
-            bank = await rebuild(gateway, request)
+            bank = await reindexing.reindex(gateway, request)
             if as_json:
                 print_json(fields(bank))
             elif cancel or background:
@@ -56,11 +55,6 @@ async def reindex(
                 print(summary(bank))
     if left := [bank.name for bank in stored if bank.needs_reindex and bank.name not in names and not cancel]:
         say(f"warning: another model encoded {', '.join(map(quoted, left))}; --all reindexes every bank")
-
-
-async def rebuild(gateway: Api, request: api.ReindexBankRequest) -> api.BankStatus:
-    async with watching(gateway, request.name):
-        return (await gateway.reindex_bank(request)).bank
 
 
 def summary(bank: api.BankStatus) -> str:

@@ -62,9 +62,8 @@ class BankCalls:
                 raise NotFound(f"the bank {quoted(old.name)} isn't being reindexed")
             await self._keeper.erase_deleted()
         else:
-            await self._directory.fingerprint()  # `serves` compares the precision too.
             defaults = BankSettings.defaults(self._model.checkpoint)
-            alike = self._directory.serves(old) and old.settings.adapted == defaults.adapted
+            alike = self._directory.has_model_of(old) and old.settings.adapted == defaults.adapted
             settings = old.settings if alike else defaults
             await self._reindexer.rebuild(
                 old, settings.overridden_by(request.settings, self._model.checkpoint), request.background

@@ -1,6 +1,7 @@
 """Finds and creates banks by name, for the model that this gateway serves."""
 
 import re
+from dataclasses import replace
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
@@ -52,6 +53,11 @@ class BankDirectory:
     def serves(self, bank: Bank) -> bool:
         """False if another model encoded the bank."""
         return not bank.fingerprint.differences(self._cluster.fingerprint)
+
+    def has_model_of(self, bank: Bank) -> bool:
+        """True if this model encoded the bank, in whichever precision."""
+        ours = self._cluster.fingerprint
+        return not replace(bank.fingerprint, dtype=ours.dtype).differences(ours)
 
     def require_served(self, bank: Bank) -> None:
         banks.require_model(bank, self._cluster.fingerprint)

@@ -1,13 +1,12 @@
 """Banks and their routers."""
 
 import uuid
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import Connection, Row, Select, bindparam, select
 
 from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
 from msa_core.errors import Mismatch, NotFound, quoted
@@ -74,8 +73,15 @@ class Bank:
         )
 
 
+# Every request and every background round reads banks, and building a statement costs more than running it.
+_ALL = select(banks, shards).outerjoin(shards, shards.c.bank == banks.c.uuid).order_by(banks.c.name, shards.c.shard)
+_BY_UUID = _ALL.where(banks.c.uuid == bindparam("uuid"))
+_SERVING_BY_NAME = _ALL.where(banks.c.name == bindparam("name"), banks.c.stage == Stage.SERVING)
+_COLUMNS = banks.c.keys()
+
+
 def find(db: Connection, name: str) -> Bank | None:
-    return next(iter(_select(db, banks.c.name == name, banks.c.stage == Stage.SERVING)), None)
+    return next(iter(_select(db, _SERVING_BY_NAME, name=name)), None)
 
 
 def get(db: Connection, name: str) -> Bank:
@@ -94,14 +100,14 @@ def current(db: Connection, bank: Bank) -> Bank:
 
 def again(db: Connection, bank: Bank) -> Bank:
     """Its latest state, at whatever stage."""
-    if found := _select(db, banks.c.uuid == bank.uuid):
+    if found := _select(db, _BY_UUID, uuid=bank.uuid):
         return found[0]
     raise _gone(bank)
 
 
 def every(db: Connection) -> list[Bank]:
     """At all stages."""
-    return _select(db)
+    return _select(db, _ALL)
 
 
 def hold_documents(db: Connection) -> bool:
@@ -114,7 +120,7 @@ def create(
     id = uuid.uuid4().hex
     values = {"fingerprint": vars(fingerprint), "settings": vars(settings), "lineage": lineage or id}
     db.execute(banks.insert().values(uuid=id, name=_slot(name, id, stage), stage=stage, **values))
-    return _select(db, banks.c.uuid == id)[0]
+    return _select(db, _BY_UUID, uuid=id)[0]
 
 
 def ensure(
@@ -157,7 +163,7 @@ def set_stage(db: Connection, bank: Bank, stage: Stage) -> None:
 
 def delete(db: Connection, name: str) -> None:
     """With whatever is being built from it, or has been replaced by it."""
-    for bank in _select(db, banks.c.lineage == get(db, name).lineage):
+    for bank in _select(db, _ALL.where(banks.c.lineage == get(db, name).lineage)):
         discard(db, bank)
 
 
@@ -202,19 +208,21 @@ def _gone(bank: Bank) -> NotFound:
     return NotFound(f"there is no bank {quoted(bank.name)}, or it was deleted meanwhile")
 
 
-def _select(db: Connection, *conditions: ColumnElement[bool]) -> list[Bank]:
-    shares: defaultdict[str, dict[int, Share]] = defaultdict(dict)
-    query = select(banks, shards).outerjoin(shards, shards.c.bank == banks.c.uuid).where(*conditions)
+def _select(db: Connection, query: Select[Any], **parameters: str) -> list[Bank]:
+    """The query has a row for each of a bank's shards."""
     found: dict[str, Bank] = {}
-    for row in db.execute(query.order_by(banks.c.name, shards.c.shard)):
-        if row.shard is not None:
-            shares[row.uuid][row.shard] = Share(row.chunks, row.first_version, row.last_version)
+    for row in db.execute(query, parameters):
         if row.uuid not in found:
-            values: dict[str, Any] = {column: getattr(row, column) for column in banks.c.keys()} | {  # noqa: SIM118
-                "name": row.name.partition("/")[0],
-                "stage": Stage(row.stage),
-                "fingerprint": Fingerprint(**row.fingerprint),
-                "settings": BankSettings.from_json(row.settings),
-            }
-            found[row.uuid] = Bank(**values, shards=shares[row.uuid])
+            found[row.uuid] = _bank_of(row)
+        if row.shard is not None:
+            found[row.uuid].shards[row.shard] = Share(row.chunks, row.first_version, row.last_version)
     return list(found.values())
+
+
+def _bank_of(row: Row[Any]) -> Bank:
+    values = dict(zip(_COLUMNS, row, strict=False))
+    values["name"] = row.name.partition("/")[0]
+    values["stage"] = Stage(row.stage)
+    values["fingerprint"] = Fingerprint(**row.fingerprint)
+    values["settings"] = BankSettings.from_json(row.settings)
+    return Bank(**values)

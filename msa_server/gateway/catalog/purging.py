@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import BigInteger, Connection, bindparam, func, select
 
-from msa_server.gateway.catalog import banks, leases
+from msa_server.gateway.catalog import banks, leases, schema
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.schema import changes, labels, moments, passages
 
@@ -27,6 +27,13 @@ def unread_until(db: Connection, bank: Bank, readers: Readers) -> int:
     settled = (moments.c.bank == bank.uuid, moments.c.time <= time.time() - readers.grace)
     bounds = [db.scalar(select(func.max(moments.c.version)).where(*settled)) or 0, readers.oldest]
     return min(bound for bound in (*bounds, leases.oldest_read(db, bank, readers.gateway)) if bound is not None)
+
+
+def with_old_versions(db: Connection, grace: float) -> set[str]:
+    """The banks that have a version to purge unless a request reads it, in one query for all."""
+    stored = schema.banks.c
+    settled = (moments.c.time <= time.time() - grace, moments.c.version > stored.horizon)
+    return set(db.scalars(select(moments.c.bank).where(moments.c.bank == stored.uuid, *settled).distinct()))
 
 
 def is_due(db: Connection, bank: Bank) -> bool:

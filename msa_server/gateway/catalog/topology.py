@@ -25,9 +25,12 @@ class ShardRecord(NamedTuple):
     nodes: list[str] | None = None
 
 
+_CHUNKS = select(func.coalesce(func.sum(shards.c.chunks), 0)).where(shards.c.shard == topology.c.shard)
+_RECORDS = select(topology, _CHUNKS.scalar_subquery().label("chunks")).order_by(topology.c.shard)
+
+
 def read(db: Connection) -> dict[int, ShardRecord]:
-    chunks = select(func.coalesce(func.sum(shards.c.chunks), 0)).where(shards.c.shard == topology.c.shard)
-    rows = db.execute(select(topology, chunks.scalar_subquery().label("chunks")).order_by(topology.c.shard))
+    rows = db.execute(_RECORDS)
     return {row.shard: ShardRecord(State(row.state), int(row.chunks), row.nodes) for row in rows}
 
 

@@ -59,6 +59,9 @@ class Indexer:
         # Called when a bank was deleted during a round, whose append may have landed after the drop.
         self.on_vanished: Callable[[], None] = lambda: None
         self._stepped: set[str] = set()
+        # By address and epoch, each memory node's chunks at the last round, and how often any has had fewer.
+        self._chunks: dict[tuple[str, int], int] = {}
+        self._losses = 0
         self._catalog = catalog
         self._cluster = cluster
         self._replicas = replicas
@@ -96,21 +99,35 @@ class Indexer:
             pass
 
     async def _round(self) -> bool:
-        worked, every = False, await self._catalog.read(banks.every)
+        every = await self._catalog.read(banks.every)
         if self._stepped - {bank.uuid for bank in every}:
             self.on_vanished()
-        self._stepped = {bank.uuid for bank in every if bank.stage in (Stage.SERVING, Stage.BUILDING)}
-        # A replica that restarts, or falls back from damage, shows in one of these.
-        nodes = [(m.address, m.epoch, m.status.chunks) for m in self._cluster.healthy("memory")]
-        for bank in (bank for bank in every if bank.uuid in self._stepped):
-            state, now = self.states[bank.uuid], time.monotonic()
-            if state.settled != (bank.version, nodes) or now - state.checked > _RECHECK_SECONDS:
-                with state.trouble.noting():
-                    worked |= await self._step(bank)
-                done = state.reached >= bank.version and not state.lagging and not state.trouble.error
-                state.settled, state.checked = (bank.version, nodes) if done else None, now
+        active = [bank for bank in every if bank.stage in (Stage.SERVING, Stage.BUILDING)]
+        self._stepped = {bank.uuid for bank in active}
+        nodes = self._memory_nodes()
+        worked = False
+        for bank in active:
+            state = self.states[bank.uuid]
+            now = time.monotonic()
+            if state.settled == (bank.version, nodes) and now - state.checked <= _RECHECK_SECONDS:
+                continue
+            with state.trouble.noting():
+                worked |= await self._step(bank)
+            done = state.reached >= bank.version and not state.lagging and not state.trouble.error
+            state.settled = (bank.version, nodes) if done else None
+            state.checked = now
         self._vouch([bank for bank in every if bank.stage == Stage.SERVING and bank.visible_version])
         return worked
+
+    def _memory_nodes(self) -> object:
+        """A value that changes when a replica may have lost something: it restarts, or falls back from damage.
+
+        It stays as it is while nodes only gain chunks, so that a load into one bank doesn't stir all the others.
+        """
+        chunks = {(member.address, member.epoch): member.status.chunks for member in self._cluster.healthy("memory")}
+        self._losses += any(count < self._chunks.get(node, 0) for node, count in chunks.items())
+        self._chunks = chunks
+        return set(chunks), self._losses
 
     def _vouch(self, readable: list[Bank]) -> None:
         """Finds the memory nodes that could now serve their shard alone. Their next probe tells them."""

@@ -6,6 +6,8 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 
+from sqlalchemy import Connection
+
 from msa_core.errors import NotFound
 from msa_core.proto import node
 from msa_server.gateway.banks.directory import BankDirectory
@@ -101,26 +103,31 @@ class Keeper:
         finally:
             self._hurries -= 1
 
+    @property
+    def _grace(self) -> float:
+        return HURRIED_GRACE_SECONDS if self._hurries else GRACE_SECONDS
+
     def _readers(self, bank: Bank) -> purging.Readers:
-        presence, grace = self._presence, HURRIED_GRACE_SECONDS if self._hurries else GRACE_SECONDS
-        return purging.Readers(presence.id, presence.oldest().get(bank.uuid), grace)
+        return purging.Readers(self._presence.id, self._presence.oldest().get(bank.uuid), self._grace)
 
     async def _round(self) -> bool:
-        catalog, busy, level = self._catalog, False, True
-        shards, every = await catalog.read(topology.read), await catalog.read(banks.every)
+        shards, every, purgeable = await self._catalog.read(_survey, self._grace)
+        busy = False
+        all_balanced = True
         for bank in every:
             balanced = False
             with self.troubles[bank.uuid].noting():
                 balanced = await self._rebalance(bank, shards)
-                busy |= await self._tend(bank)
-            level &= balanced
-        await self._settle(shards, every, level)
+                busy |= await self._tend(bank, bank.uuid in purgeable)
+            all_balanced &= balanced
+        await self._settle(shards, every, all_balanced)
         await self._compactor.drop_deleted()
         return busy
 
-    async def _tend(self, bank: Bank) -> bool:
+    async def _tend(self, bank: Bank, purgeable: bool) -> bool:
         """True if there is more to do at once."""
-        catalog, busy = self._catalog, False
+        catalog = self._catalog
+        busy = False
         if bank.stage == Stage.RETIRED:
             await self._discard_if_unread(bank)
             return False
@@ -133,10 +140,8 @@ class Keeper:
             self._indexer.rounds.wake()
 
         readers = self._readers(bank)
-        if (
-            bank.horizon < bank.visible_version
-            and await catalog.read(purging.unread_until, bank, readers) > bank.horizon
-        ):
+        is_behind = purgeable and bank.horizon < bank.visible_version
+        if is_behind and await catalog.read(purging.unread_until, bank, readers) > bank.horizon:
             if await catalog.write(purging.purge, bank, readers):
                 self._compactor.purged.add(bank.uuid)
                 await catalog.erase_deleted()
@@ -159,10 +164,10 @@ class Keeper:
         self._indexer.rounds.wake()
         return False
 
-    async def _settle(self, shards: dict[int, ShardRecord], every: list[Bank], level: bool) -> None:
+    async def _settle(self, shards: dict[int, ShardRecord], every: list[Bank], balanced: bool) -> None:
         catalog = self._catalog
         for shard, record in shards.items():
-            if record.state == State.JOINING and level:
+            if record.state == State.JOINING and balanced:
                 await catalog.write(topology.set_state, shard, State.ACTIVE, record.state)
             elif record.state == State.DRAINING and await catalog.write(topology.release, shard):
                 await self._retire(shard, every)
@@ -175,3 +180,7 @@ class Keeper:
                 for member in self._cluster.healthy("memory", shard):
                     await self._compactor.drop(member, [bank.uuid for bank in every])
                 await catalog.write(topology.set_state, shard, State.DRAINED, State.DRAINING)
+
+
+def _survey(db: Connection, grace: float) -> tuple[dict[int, ShardRecord], list[Bank], set[str]]:
+    return topology.read(db), banks.every(db), purging.with_old_versions(db, grace)

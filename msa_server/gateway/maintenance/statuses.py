@@ -1,5 +1,9 @@
 """A bank's state as the API reports it, with how its background work stands."""
 
+from typing import NamedTuple
+
+from sqlalchemy import Connection
+
 from msa_core.proto import api
 from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.banks.routers import Routers
@@ -8,6 +12,21 @@ from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.indexer import Indexer
 from msa_server.gateway.maintenance.keeper import Keeper
+
+
+class _Backlog(NamedTuple):
+    pending: int
+    failed: int
+    # The bank that it is being reindexed into.
+    successor: Bank | None
+
+
+def _backlog(db: Connection, bank: Bank) -> _Backlog:
+    return _Backlog(log.pending(db, bank), reading.failed_passages(db, bank), rebuilding.successor(db, bank))
+
+
+def _serving_with_backlogs(db: Connection) -> list[tuple[Bank, _Backlog]]:
+    return [(bank, _backlog(db, bank)) for bank in banks.every(db) if bank.stage == Stage.SERVING]
 
 
 class BankStatuses:
@@ -21,13 +40,16 @@ class BankStatuses:
         self._keeper = keeper
 
     async def of_all(self) -> list[api.BankStatus]:
-        return [await self.of(bank) for bank in await self._catalog.read(banks.every) if bank.stage == Stage.SERVING]
+        return [await self._status(*each) for each in await self._catalog.read(_serving_with_backlogs)]
 
     async def of(self, bank: Bank) -> api.BankStatus:
-        catalog, state = self._catalog, self._indexer.states[bank.uuid]
+        return await self._status(bank, await self._catalog.read(_backlog, bank))
+
+    async def _status(self, bank: Bank, backlog: _Backlog) -> api.BankStatus:
+        state = self._indexer.states[bank.uuid]
         troubles = [state.trouble, self._keeper.troubles[bank.uuid], state.repair_trouble]
         progress = state.progress if state.progress and state.progress.total_tokens else None
-        if successor := await catalog.read(rebuilding.successor, bank):
+        if successor := backlog.successor:
             building = self._indexer.states[successor.uuid]
             troubles += [building.trouble, self._keeper.troubles[successor.uuid]]
             work = building.progress if building.progress and building.progress.stage == "encoding" else api.Progress()
@@ -38,8 +60,8 @@ class BankStatuses:
             settings=bank.settings.to_proto(),
             documents=bank.documents,
             passages=bank.passages,
-            pending_passages=await catalog.read(log.pending, bank),
-            failed_passages=await catalog.read(reading.failed_passages, bank),
+            pending_passages=backlog.pending,
+            failed_passages=backlog.failed,
             version=bank.version,
             visible_version=bank.visible_version,
             router=bank.router,
