@@ -15,7 +15,7 @@ LOWEST_TESTS := \
 	tests/msa_core/test_triton_kernels.py::test_each_kernel_compiles_once_for_all_batches_and_fits[90] \
 	tests/memory_node/test_gpu_kernels.py::test_they_compile_to_tensor_core_code_once_for_all_sizes[90] \
 	tests/msa_server/test_catalog.py::test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed \
-	tests/msa_server/test_files.py \
+	tests/files \
 	tests/msa_server/test_openai.py \
 	tests/msa_server/test_rest.py \
 	tests/msa_server/test_telemetry.py::test_the_metrics_add_up_to_what_requests_were_told
@@ -88,8 +88,8 @@ $(UV):
 $(LOWEST)/installed: pyproject.toml | $(UV) .venv/installed
 	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)
 	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct --output-file $(LOWEST)/versions.txt \
-		--extra eval --extra parquet --extra postgres --extra redis --extra tracing pyproject.toml
+		--extra eval --extra ocr --extra parquet --extra postgres --extra redis --extra tracing pyproject.toml
 	$(UV) pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/versions.txt \
-		httpx hypothesis openai psutil pytest pytest-asyncio pytest-timeout pytest-xdist
+		httpx hypothesis openai psutil 'pypdf[crypto]' python-docx pytest pytest-asyncio pytest-timeout pytest-xdist
 	CC=false CXX=false $(UV) pip install --quiet --python $(LOWEST) --no-deps --editable .
 	touch $@

@@ -18,6 +18,7 @@ from msa_core.proto import api
 from msa_server.gateway.catalog import banks, log, writing
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.rows import Draft
+from msa_server.gateway.text.outline import Place
 from msa_server.launcher.layout import catalog_file, memory_folder
 
 _PASSAGE_TOKENS = 384
@@ -57,7 +58,7 @@ async def grow(data: Path, tokens: int, shards: int, sidecars: bool) -> None:
 def _add_stretch(db: Connection, passages: int, shards: int) -> tuple[int, dict[int, list[Addition]]]:
     """Returns the bank's new version, and what each shard must hold by then."""
     bank = banks.get(db, "default")
-    draft = Draft("Synthetic.", 0, None, _PASSAGE_TOKENS, _PASSAGE_CHUNKS)
+    draft = Draft("Synthetic.", 0, None, Place(), _PASSAGE_TOKENS, _PASSAGE_CHUNKS)
     documents = [api.Document(id=f"synthetic-{bank.next_number + i}", text=draft.text) for i in range(passages)]
     version = writing.put(db, bank, documents, lambda *_: [draft], preloaded=False)[1].version
     stretch = log.stretch(db, bank, list(range(shards)), log.Reach(bank.version, version, passages * _PASSAGE_CHUNKS))

@@ -24,12 +24,14 @@ LABELLED_QUESTIONS = 10_000
 GRANTS = 1024
 STOP_TOKENS = 1024
 SOURCE_CHARACTERS = 8192
-# Of a bank or a key.
 LISTED_FILES = 1000
+# Of a bank or a key.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # A compressed file may hold this much, or this many times its own size.
 UNPACKED_BYTES = 256 << 20
 UNPACKED_RATIO = 200
+# Files within files, such as an attachment of a forwarded message.
+NESTED_FILES = 4
 TURNS = 1024
 PRIORITY = 100
 SESSION_SECONDS = 86_400
@@ -70,6 +72,7 @@ def require_document(document: api.Document) -> None:
     require_short(f"the source of {name}", document.source, SOURCE_CHARACTERS)
     require_short(f"the file of {name}", document.origin.file, SOURCE_CHARACTERS)
     require_short(f"the title of {name}", document.title, NAME_CHARACTERS)
+    require_short(f"the sheet of {name}", document.sheet, NAME_CHARACTERS)
     if (size := document.ByteSize()) > DOCUMENT_BYTES:
         raise InvalidArgument(f"the document {name} has {size} bytes; the limit is {DOCUMENT_BYTES}")
     starts = list(document.page_starts)

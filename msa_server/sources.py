@@ -12,4 +12,7 @@ STANDARD_INPUT = "standard input"
 
 def content_digest(document: api.Document) -> str:
     """Of all that is encoded, which leaves out the metadata."""
-    return hashlib.sha256(json.dumps([document.title, document.text, *document.page_starts]).encode()).hexdigest()
+    content = [document.title, document.text, *document.page_starts]
+    if document.sheet or document.slides:
+        content += [document.sheet, document.slides]
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()

@@ -346,7 +346,7 @@ class RoundTimings(_message.Message):
     def __init__(self, routing_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
 
 class Citation(_message.Message):
-    __slots__ = ("id", "number", "text", "title", "span", "page", "metadata")
+    __slots__ = ("id", "number", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -354,6 +354,9 @@ class Citation(_message.Message):
     SPAN_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    SLIDE_FIELD_NUMBER: _ClassVar[int]
+    SHEET_FIELD_NUMBER: _ClassVar[int]
+    HEADINGS_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     text: str
@@ -361,7 +364,10 @@ class Citation(_message.Message):
     span: Span
     page: int
     metadata: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    slide: int
+    sheet: str
+    headings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens", "cached_tokens", "moves", "reasoning_tokens")
@@ -532,7 +538,7 @@ class SearchRequest(_message.Message):
     def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SearchHit(_message.Message):
-    __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata")
+    __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -541,6 +547,9 @@ class SearchHit(_message.Message):
     SPAN_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    SLIDE_FIELD_NUMBER: _ClassVar[int]
+    SHEET_FIELD_NUMBER: _ClassVar[int]
+    HEADINGS_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     score: float
@@ -549,7 +558,10 @@ class SearchHit(_message.Message):
     span: Span
     page: int
     metadata: _struct_pb2.Struct
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    slide: int
+    sheet: str
+    headings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
     __slots__ = ("hits", "notices", "missing_shards", "rounds", "router_hits")
@@ -678,7 +690,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata", "origin")
+    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata", "origin", "markdown", "slides", "sheet")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
@@ -687,6 +699,9 @@ class Document(_message.Message):
     PAGE_STARTS_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    MARKDOWN_FIELD_NUMBER: _ClassVar[int]
+    SLIDES_FIELD_NUMBER: _ClassVar[int]
+    SHEET_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     title: str
@@ -695,7 +710,10 @@ class Document(_message.Message):
     page_starts: _containers.RepeatedScalarFieldContainer[int]
     metadata: _struct_pb2.Struct
     origin: Origin
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+    markdown: bool
+    slides: bool
+    sheet: str
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., markdown: _Optional[bool] = ..., slides: _Optional[bool] = ..., sheet: _Optional[str] = ...) -> None: ...
 
 class Origin(_message.Message):
     __slots__ = ("file", "metadata_keys", "digest")

@@ -11,8 +11,7 @@ from msa_core.errors import InvalidArgument, Mismatch, describe
 from msa_server.bench import plots
 from msa_server.bench.plots import Plot, Series, plot
 from msa_server.bench.summary import FORMAT_KEY, FORMAT_VERSION, METRICS, Summary
-from msa_server.files.extraction import read_plain
-from msa_server.files.opening import open_file
+from msa_server.files.decoding import text_at
 
 _TOTALS = {
     "backend": "backend",
@@ -30,8 +29,7 @@ _TOTALS = {
 
 
 def read_result(path: Path) -> Summary:
-    with open_file(path.expanduser()) as file:
-        text = read_plain(file).text
+    text = text_at(path)
     try:
         result: Summary = json.loads(text)
         if result[FORMAT_KEY] > FORMAT_VERSION:

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from msa_core.errors import InvalidArgument
 from msa_server import limits
-from msa_server.files.opening import open_file
-from msa_server.files.record import Record
-from msa_server.files.records import RECORD_READERS
+from msa_server.files.questions import read_records
+from msa_server.files.rows.record import Record
 
 # Most tokenizers take each of these, with its space, as one token.
 _WORDS = """time year people way day man thing woman life child world school state family student group country problem
@@ -66,11 +65,10 @@ class Workload:
 
     def replayed(self, path: Path, count: int | None) -> list[Work]:
         """Rows of `timestamp` in milliseconds, `question` or `input_length`, and optionally `output_length`."""
-        with open_file(path.expanduser()) as file:
-            records = RECORD_READERS.get(file.kind, RECORD_READERS[".json"])(file, "timestamp")
-            rows = sorted(((_number(r, "timestamp"), r) for r in records), key=lambda row: row[0])[:count]
+        records = read_records(path, "timestamp")
+        rows = sorted(((_number(r, "timestamp"), r) for r in records), key=lambda row: row[0])[:count]
         if not rows:
-            raise InvalidArgument(f"{file.name} holds no requests")
+            raise InvalidArgument(f"{path} holds no requests")
         works = [
             Work(
                 record.text("question") or self._words(_length(record, "input_length")),

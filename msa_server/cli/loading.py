@@ -9,8 +9,9 @@ from msa_core.proto import api
 from msa_server.cli.options.shared import BankOptions
 from msa_server.cli.output.formats import plural
 from msa_server.client import sourcing
-from msa_server.client.sourcing import Loaded, examples
-from msa_server.files.corpus import Corpus, Reading, require_documents
+from msa_server.client.sourcing import Loaded
+from msa_server.files.corpus import Corpus, examples, require_documents
+from msa_server.files.reading import Reading
 from msa_server.progress import watching
 from msa_server.services import Api
 from msa_server.terminal import say
@@ -96,14 +97,18 @@ def _conflicts(outcome: api.PutDocumentsResponse) -> str:
     )
 
 
+def _say_some(warnings: list[str]) -> None:
+    for warning in warnings[:_PROBLEMS_SHOWN]:
+        say(f"warning: {warning}")
+    if len(warnings) > _PROBLEMS_SHOWN:
+        say(f"warning: and {len(warnings) - _PROBLEMS_SHOWN:,} more")
+
+
 async def _warn(gateway: Api, corpora: list[Corpus], bank: str) -> None:
-    problems = [problem for corpus in corpora for problem in corpus.problems]
-    for problem in problems[:_PROBLEMS_SHOWN]:
-        say(f"warning: {problem}")
-    if len(problems) > _PROBLEMS_SHOWN:
-        say(f"warning: and {len(problems) - _PROBLEMS_SHOWN:,} more")
+    _say_some([str(problem) for corpus in corpora for problem in corpus.problems])
+    _say_some([notice for corpus in corpora for notice in corpus.notices])
     if skipped := [name for corpus in corpora for name in corpus.skipped]:
-        say(f"Skipped {plural(len(skipped), 'file')}, empty, of other kinds or without text: {examples(skipped)}")
+        say(f"Skipped {plural(len(skipped), 'file')}, empty or of other kinds: {examples(skipped)}")
     status = await bank_status(gateway, bank)
     if status.router_outgrown:
         say("warning: the bank has outgrown the text that its router was fitted on; `msa adapt` fits another")

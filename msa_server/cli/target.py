@@ -31,7 +31,7 @@ async def open_target(target: Target, other_models: bool = False, attempts: int 
     from msa_server.launcher.local import local_cluster  # Slow to import, and a client needs none of it.
 
     with _interruptible():
-        corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
+        corpus = loading.open_corpora([local.corpus], local.files.reading())[0] if local.corpus else None
         checkpoint = local.model.open(local.node.device)
     data = local.data_folder(checkpoint)
     settings = GatewaySettings(local.catalog_in(data), other_models=other_models or local.reindexes)

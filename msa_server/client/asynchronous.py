@@ -29,7 +29,8 @@ from msa_server.client.options import (
 from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, event_of, result_of
 from msa_server.client.retries import repeating
 from msa_server.client.uploading import streamed, warn_of
-from msa_server.files.corpus import Corpus, Reading
+from msa_server.files.corpus import Corpus
+from msa_server.files.reading import Reading
 from msa_server.services import DEFAULT_ADDRESS, DEFAULT_BANK, Api
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -161,7 +162,7 @@ class AsyncClient:
                 lambda: gateway.put_documents(streamed(head, map(document_message, given))),
                 self._link.attempts if isinstance(given, Collection) else 1,  # An iterator can't be read again.
             )
-        return result_of(Added, outcome, problems=[], skipped=[], deleted=[])
+        return result_of(Added, outcome, problems=[], skipped=[], deleted=[], notices=[])
 
     async def add_files(
         self,
@@ -171,13 +172,25 @@ class AsyncClient:
         id_column: str = Reading.id,
         title_column: str = Reading.title,
         metadata_columns: Sequence[str] = (),
+        encoding: str | None = None,
+        ocr: bool = True,
+        ignore: bool = True,
         replace: bool = False,
         wait: bool = True,
         bank: str | None = None,
         timeout: float | None = None,
     ) -> Added:
         """Folders and files, read as `msa add` reads them. What can't be read is a warning, and the rest is added."""
-        reading = Reading(id_column, text_column, title_column, None, tuple(metadata_columns), metadata or {})
+        reading = Reading(
+            id=id_column,
+            text=text_column,
+            title=title_column,
+            metadata_columns=tuple(metadata_columns),
+            metadata=metadata or {},
+            encoding=encoding,
+            ocr=ocr,
+            ignore=ignore,
+        )
         head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait)
 
         async def attempt(gateway: Api) -> Added:

@@ -14,7 +14,7 @@ from msa_core.settings import NodeSettings
 from msa_server.client import sourcing
 from msa_server.client.reindexing import reindex_outdated
 from msa_server.client.uploading import warn_of
-from msa_server.files.corpus import Corpus, require_documents
+from msa_server.files.corpus import Corpus, examples, require_documents
 from msa_server.gateway.app import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.data_folder import default_data
@@ -71,7 +71,7 @@ class Embedding:
 def _report(loaded: sourcing.Loaded, corpus: Corpus) -> None:
     warn_of(loaded.added([corpus]))
     if loaded.deleted:
-        log.warning("%d deleted, gone from %s: %s", len(loaded.deleted), corpus.path, sourcing.examples(loaded.deleted))
+        log.warning("%d deleted, gone from %s: %s", len(loaded.deleted), corpus.path, examples(loaded.deleted))
     if loaded.withheld:
         warnings.warn(f"{loaded.withheld}; they stay in the bank", stacklevel=2)
 

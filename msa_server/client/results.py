@@ -42,6 +42,9 @@ class Citation:
     span: Span
     page: int | None
     metadata: dict[str, Any]
+    slide: int | None
+    sheet: str
+    headings: list[str]
 
 
 @dataclass(frozen=True)
@@ -222,6 +225,8 @@ class Added:
     skipped: list[str]
     # The ids of rows that their tables no longer have.
     deleted: list[str] = field(default_factory=list)
+    # What was left out of the files that were read, and which files were passed over.
+    notices: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

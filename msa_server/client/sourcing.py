@@ -6,13 +6,14 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from msa_core.errors import NotFound, quoted
+from msa_core.errors import NotFound
 from msa_core.proto import api
 from msa_server import limits
 from msa_server.client.results import Added, result_of
+from msa_server.client.row_ids import keep_rows_apart
 from msa_server.client.uploading import documents_of, streamed
-from msa_server.files.corpus import Corpus, require_documents
-from msa_server.files.tracking import Held, Tracker
+from msa_server.files.corpus import Corpus, examples, require_documents
+from msa_server.files.tracking import Held, Tracker, has_vanished
 from msa_server.services import Api
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 Put: TypeAlias = Callable[[AsyncIterator[api.PutDocumentsRequest]], Awaitable[api.PutDocumentsResponse]]
 
 _IDS_PER_CALL = 5000
-_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,16 @@ class Loaded:
 
     def added(self, corpora: Sequence[Corpus]) -> Added:
         problems = [str(problem) for corpus in corpora for problem in corpus.problems]
-        skipped = [name for corpus in corpora for name in corpus.skipped]
-        return result_of(Added, self.outcome, problems=problems, skipped=skipped, deleted=self.deleted)
+        skipped = [name for corpus in corpora for name in (*corpus.skipped, *corpus.passed_over)]
+        notices = [notice for corpus in corpora for notice in corpus.notices]
+        return result_of(Added, self.outcome, problems=problems, skipped=skipped, deleted=self.deleted, notices=notices)
 
 
 async def add(gateway: Api, head: api.PutDocumentsRequest, corpora: Sequence[Corpus], replace: bool = False) -> Loaded:
     """It deletes only the rows that a table no longer has. With `replace`, ids that other sources hold are taken."""
     await asyncio.to_thread(require_documents, corpora)
+    if not replace:
+        await keep_rows_apart(gateway, head.bank, corpora)
     outcome = await gateway.put_documents(streamed(head, _documents(corpora, (), replace)))
     tables = sorted(table for corpus in corpora for table in corpus.tables)
     rows = []
@@ -72,10 +75,6 @@ async def follow(gateway: "Gateway", head: api.PutDocumentsRequest, corpus: Corp
     return Loaded(outcome, deleted, withheld)
 
 
-def examples(names: Sequence[str]) -> str:
-    return ", ".join(map(quoted, names[:_EXAMPLES])) + (", …" if len(names) > _EXAMPLES else "")
-
-
 async def _track(
     gateway: Api,
     put: Put,
@@ -85,6 +84,14 @@ async def _track(
     replace: bool,
 ) -> tuple[api.PutDocumentsResponse, list[Tracker]]:
     held = await _held(gateway, head.bank)
+    if not replace:
+        await keep_rows_apart(
+            gateway, head.bank, corpora, lambda other: other in earlier_corpora or has_vanished(other)
+        )
+    for corpus in corpora:
+        files = {document.file for document in held if document.source == corpus.source != document.file}
+        if files and corpus.path.is_dir():
+            corpus.keep_reading(files)
     distinct = {corpus.source: corpus for corpus in reversed(corpora)}.values()
     trackers = [await asyncio.to_thread(Tracker, corpus, held, earlier_corpora) for corpus in distinct]
     return await put(streamed(head, _documents(corpora, trackers, replace))), trackers

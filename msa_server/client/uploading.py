@@ -1,6 +1,7 @@
 """Documents as the messages of a PutDocuments call."""
 
 import asyncio
+import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,8 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server.client.results import Added
 from msa_server.files.corpus import Corpus
+
+log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
 _BATCH_DOCUMENTS = 512
@@ -52,6 +55,8 @@ def documents_of(corpora: Sequence[Corpus]) -> Iterator[api.Document]:
 
 def warn_of(added: Added) -> None:
     """So that what was left out isn't missed by a caller who ignores the result."""
+    for notice in added.notices:
+        log.warning("%s", notice)
     left_out = [
         *added.problems,
         *(f"{c.held_by or 'another source'} already holds the id {quoted(c.id)}" for c in added.conflicts),

@@ -1,88 +1,76 @@
 """A file's bytes as text, whatever saved it."""
 
-import codecs
 import contextlib
 import io
-import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import TextIO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from msa_core.errors import InvalidArgument
-from msa_server.files.opening import File
+from msa_server.files.opening import File, open_file
+from msa_server.files.reading import Reading
 
-log = logging.getLogger(__name__)
-
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
-_WESTERN = "cp1252"
-_PIECE_BYTES = 1 << 20
+# Lines of plain ASCII say nothing of an encoding, and would only drown the few lines that do.
+_TELLING = re.compile(rb"[\0\x80-\xff]|\x1b\$|charset")
+_LINE_BYTES = 1024
+_SAMPLE_LINES = 1000
+# A few accents fit many code pages about equally, and Windows' Western one is then by far the likeliest. With this
+# much added to its confidence, chardet was right on 41 of 45 texts of a line or two, and without it on 36.
+_PRIORS: dict[str | None, float] = {"Windows-1252": 0.03}
+_REPLACEMENT = "\ufffd"
 
 
 @contextlib.contextmanager
-def open_text(file: File, declared: str | None = None) -> Iterator[TextIO]:
-    """With Unix line ends. `declared` is the encoding that the content names, if any."""
-    text = io.TextIOWrapper(file.data, _encoding(file, declared))
+def open_text(file: File) -> Iterator[TextIO]:
+    """With Unix line ends. A byte that isn't text becomes U+FFFD."""
+    text = io.TextIOWrapper(file.data, file.reading.encoding or _detect(file), "replace")
     try:
         yield text
+    except UnicodeError as error:
+        raise InvalidArgument(f"{file.name} isn't in {text.encoding}: {error}") from None
     finally:
-        if not text.closed:  # A reader that was abandoned ends after its file.
+        # A reader that was abandoned ends after its file.
+        if not text.closed:
             text.detach()
 
 
-def read_text(file: File, declared: str | None = None) -> str:
-    with open_text(file, declared) as text:
-        return text.read()
+def read_text(file: File) -> str:
+    with open_text(file) as text:
+        return "".join(checked(text, file))
 
 
-def _encoding(file: File, declared: str | None) -> str:
-    """One that decodes the whole file, so that no document is stored before a wrong guess shows."""
-    head = file.head(_PIECE_BYTES)
-    if marked := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
-        if _first_fault(file, marked) is None:
-            return marked
-        raise InvalidArgument(f"{file.name} begins as {marked}, but is damaged")
-    # Other encodings are almost never valid UTF-8, except UTF-16 without its mark, which is half zeros.
-    wide = head.count(0) > len(head) / 8
-    fault = head if wide else _first_fault(file, "utf-8")
-    if fault is None:
+def text_at(path: Path) -> str:
+    with open_file(path.expanduser(), Reading()) as file:
+        return read_text(file)
+
+
+def checked(lines: Iterable[str], file: File) -> Iterator[str]:
+    """Passes the lines on without a byte order mark, and notes the bytes that weren't text."""
+    for number, line in enumerate(lines):
+        file.notes.leave_out("unreadable characters", line.count(_REPLACEMENT))
+        yield line if number else line.removeprefix("\ufeff")
+
+
+def _detect(file: File) -> str:
+    file.data.seek(0)
+    lines = iter(partial(file.data.readline, _LINE_BYTES), b"")
+    sample = b"".join(islice(filter(_TELLING.search, lines), _SAMPLE_LINES))
+    file.data.seek(0)
+
+    # chardet rules UTF-8 out for a single stray byte, and would then garble all the rest.
+    decoded = sample.decode(errors="ignore")
+    stray_bytes = len(sample) - len(decoded.encode())
+    if 0 < 2 * stray_bytes <= sum(not character.isascii() for character in decoded):
         return "utf-8"
-    with contextlib.suppress(LookupError):
-        if declared and _first_fault(file, declared) is None:
-            return declared
-    if (guess := _guess(fault, wide)) and _first_fault(file, guess) is None:
-        log.warning("%s isn't UTF-8, and was read as %s", file.name, guess)
-        return guess
-    raise InvalidArgument(f"{file.name} isn't text in any encoding that could be detected; save it as UTF-8")
-
-
-def _first_fault(file: File, encoding: str) -> bytes | None:
-    """The first piece of the file that the encoding can't decode."""
-    decoder, piece = codecs.getincrementaldecoder(encoding)(), b""
-    try:
-        while following := file.data.read(_PIECE_BYTES):
-            decoder.decode(piece := following)
-        decoder.decode(b"", final=True)
-    except UnicodeError:
-        return piece
-    finally:
-        file.data.seek(0)
-    return None
-
-
-def _guess(sample: bytes, wide: bool) -> str | None:
-    if wide:
-        match = from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]).best()
-        return match.encoding if match and "\0" not in str(match) else None
-    # Accents among ASCII fit many code pages equally well, and Windows' Western one is the likely one.
-    mostly_ascii = len(sample.translate(None, bytes(range(128)))) < len(sample) / 4
-    western = from_bytes(sample, cp_isolation=[_WESTERN]).best() if mostly_ascii else None
-    match = western or from_bytes(sample).best()
-    return match.encoding if match else None
+    guesses = chardet.detect_all(sample, ignore_threshold=True, prefer_superset=True)
+    encoding = max(guesses, key=lambda guess: guess["confidence"] + _PRIORS.get(guess["encoding"], 0))["encoding"]
+    if encoding is None:
+        raise InvalidArgument(f"{file.name} isn't text; if it is, name its encoding with --encoding")
+    if not sample.isascii() and not encoding.lower().startswith("utf"):
+        file.notes.remark(f"it was read as {encoding}, and --encoding names another if that is wrong")
+    return encoding

@@ -2,17 +2,20 @@
 
 import contextlib
 import gzip
+import io
 import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import IO
 
 from msa_core.errors import InvalidArgument, NotFound
-from msa_server.limits import require_unpacked
+from msa_server.files.notes import Notes
+from msa_server.files.reading import Reading
+from msa_server.limits import NESTED_FILES, require_unpacked
 
 STDIN = Path("-")
 _GZIP = b"\x1f\x8b"
@@ -25,6 +28,19 @@ class File:
     # Its suffix, such as ".csv".
     kind: str
     data: IO[bytes]
+    reading: Reading
+    notes: Notes = field(default_factory=Notes)
+    # A reader that may take long calls this as it goes, so as not to be taken for hung.
+    show_progress: Callable[[], None] = lambda: None
+    # How many files it is within.
+    depth: int = 0
+
+    def embedded(self, name: str, kind: str, content: bytes, encoding: str | None = None) -> "File":
+        """A file within this one, such as an attachment. They share their notes."""
+        if self.depth >= NESTED_FILES:
+            raise InvalidArgument(f"{name} is within more than {NESTED_FILES} other files")
+        reading = replace(self.reading, text="", encoding=encoding)
+        return replace(self, name=name, kind=kind, data=io.BytesIO(content), reading=reading, depth=self.depth + 1)
 
     def size(self) -> int:
         size = self.data.seek(0, os.SEEK_END)
@@ -43,12 +59,12 @@ def kind_of(path: PurePath) -> str:
 
 
 @contextlib.contextmanager
-def open_file(path: Path, kind: str | None = None) -> Iterator[File]:
+def open_file(path: Path, reading: Reading, kind: str | None = None) -> Iterator[File]:
     name = "standard input" if path == STDIN else str(path)
     try:
         with (
             contextlib.nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as data,
-            open_data(name, kind or kind_of(path), data, once=path == STDIN) as file,
+            open_data(name, kind or kind_of(path), data, reading, once=path == STDIN) as file,
         ):
             yield file
     except FileNotFoundError:
@@ -58,7 +74,7 @@ def open_file(path: Path, kind: str | None = None) -> Iterator[File]:
 
 
 @contextlib.contextmanager
-def open_data(name: str, kind: str, data: IO[bytes], once: bool = False) -> Iterator[File]:
+def open_data(name: str, kind: str, data: IO[bytes], reading: Reading, once: bool = False) -> Iterator[File]:
     """What can be read only `once`, or is compressed, goes through a temporary file and never through memory."""
     with contextlib.ExitStack() as stack:
 
@@ -68,12 +84,13 @@ def open_data(name: str, kind: str, data: IO[bytes], once: bool = False) -> Iter
                 copy.write(piece)
                 if packed:
                     require_unpacked(name, copy.tell(), packed)
+            copy.flush()
             return copy
 
-        file = File(name, kind, spooled(data) if once or not data.seekable() else data)
+        file = File(name, kind, spooled(data) if once or not data.seekable() else data, reading)
         if file.head(2) == _GZIP:
             try:
-                file = File(name, kind, spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
+                file = replace(file, data=spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise InvalidArgument(f"{name} is a damaged gzip file: {error}") from None
         file.data.seek(0)

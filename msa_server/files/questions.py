@@ -1,12 +1,16 @@
 """Questions, with what is known of their answers."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from msa_core.errors import InvalidArgument
-from msa_server.files.opening import open_file
-from msa_server.files.record import Record
-from msa_server.files.records import RECORD_READERS
+from msa_server.files import kinds
+from msa_server.files.isolation import read_isolated
+from msa_server.files.opening import kind_of, open_file
+from msa_server.files.readers import read_unparsed
+from msa_server.files.reading import Reading
+from msa_server.files.rows.record import Record
 
 
 @dataclass(frozen=True)
@@ -19,12 +23,18 @@ class Case:
     references: list[str] = field(default_factory=list)
 
 
+def read_records(path: Path, main: str) -> Iterator[Record]:
+    """From a table of any kind that has the column `main`. A file with another suffix is taken for JSON."""
+    kind = kind_of(path) if kind_of(path) in kinds.TABLES else ".json"
+    with open_file(path.expanduser(), Reading(text=main), kind) as file:
+        items = read_isolated(file) if kind in kinds.PARSED else read_unparsed(file)
+        yield from (item for item in items if isinstance(item, Record))
+
+
 def read_questions(path: Path) -> list[Case]:
-    with open_file(path.expanduser()) as file:
-        read = RECORD_READERS.get(file.kind, RECORD_READERS[".json"])
-        cases = [_case(record) for record in read(file, "question")]
+    cases = [_case(record) for record in read_records(path, "question")]
     if not cases:
-        raise InvalidArgument(f"{file.name} holds no questions")
+        raise InvalidArgument(f"{path} holds no questions")
     return cases
 
 

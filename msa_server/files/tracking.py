@@ -83,7 +83,7 @@ class Tracker:
     def gone(self) -> Gone:
         corpus = self.corpus
         lacked = [document for document in self._own.values() if corpus.lacks(document.id)]
-        lacked += [document for document in self._inner if document.id not in corpus and _has_vanished(document.file)]
+        lacked += [document for document in self._inner if document.id not in corpus and has_vanished(document.file)]
         gone = Gone([], [], [])
         for document in lacked:
             if document.digest in self._digests:
@@ -100,7 +100,7 @@ def _moved_here(corpus: Corpus, by_source: dict[str, list[Held]], earlier_corpor
 
     That is a path that is gone, or was the bank's --corpus, if half of the smaller of the two is in the other.
     """
-    candidates = [source for source in by_source if source in earlier_corpora or _has_vanished(source)]
+    candidates = [source for source in by_source if source in earlier_corpora or has_vanished(source)]
     if not candidates or not (corpus.path.is_dir() or corpus.path.is_file()):  # A pipe can't be read twice.
         return []
     digests = {document.id: _shortened(content_digest(document)) for document in corpus.again()}
@@ -113,7 +113,7 @@ def _moved_here(corpus: Corpus, by_source: dict[str, list[Held]], earlier_corpor
         if shared and 2 * shared >= min(len(held), len(digests)):
             moved += held
         elif clash is not None and source in earlier_corpora:
-            if not _has_vanished(source):
+            if not has_vanished(source):
                 raise InvalidArgument(
                     f"the bank follows another corpus, {source}, which also has the id {quoted(clash)}; "
                     "nothing was changed. Give this one its own --bank or --data"
@@ -122,7 +122,7 @@ def _moved_here(corpus: Corpus, by_source: dict[str, list[Held]], earlier_corpor
     return moved
 
 
-def _has_vanished(path: str) -> bool:
+def has_vanished(path: str) -> bool:
     """False for what isn't a path, and for one that can't be looked at or whose name isn't valid UTF-8."""
     if not Path(path).is_absolute() or "\\x" in path:
         return False

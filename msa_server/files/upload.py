@@ -6,12 +6,11 @@ from typing import IO
 
 from msa_core.errors import InvalidArgument, MsaError, quoted
 from msa_core.proto import api
-from msa_server.files.corpus import KINDS, Corpus, Reading
+from msa_server.files import folder, kinds
+from msa_server.files.corpus import Corpus
 from msa_server.files.opening import kind_of, open_data
+from msa_server.files.reading import Reading
 from msa_server.sources import UPLOAD
-
-# A pickle can only be read whole, and a small one can fill any memory.
-_KINDS = tuple(kind for kind in KINDS if kind != ".pkl")
 
 
 class Upload(Corpus):
@@ -24,9 +23,16 @@ class Upload(Corpus):
 
     def _read_all(self) -> Iterator[api.Document]:
         for name, data in self._files:
+            path = PurePosixPath(name)
+            # A name with a folder in it comes from dropping that folder on the web page.
+            reason = folder.reason_by_name(PurePosixPath(*path.parts[1:])) if len(path.parts) > 1 else ""
+            if reason and self._reading.ignore:
+                self._pass_over(name, reason)
+                continue
             try:
-                if (kind := kind_of(PurePosixPath(name))) and kind not in _KINDS:
-                    raise InvalidArgument(f"can't read {quoted(name)}: the kinds that are read are {' '.join(_KINDS)}")
-                yield from self._read_file(open_data(name, kind, data), name, name)
+                # A pickle can only be read whole, and a small one can fill any memory.
+                if kind_of(path) in kinds.PICKLE:
+                    raise InvalidArgument(f"can't read {quoted(name)}: a pickle can't be uploaded")
+                yield from self._read_file(open_data(name, kind_of(path), data, self._reading), name, name)
             except MsaError as error:
                 self.problems.append(error)

@@ -15,7 +15,7 @@ from msa_server.client import sourcing
 from msa_server.client.asynchronous import client_of
 from msa_server.client.options import AskOptions, BankOptions, SearchOptions, fitting
 from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, result_of
-from msa_server.files.corpus import Reading
+from msa_server.files.reading import Reading
 from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.catalog.database import Database
@@ -110,18 +110,23 @@ def document_routes(guard: Guard) -> APIRouter:
         id_column: Annotated[str, Form()] = Reading.id,
         title_column: Annotated[str, Form()] = Reading.title,
         metadata_column: Annotated[list[str] | None, Form()] = None,
+        encoding: Annotated[str | None, Form(description="Of text files. Default: detected.")] = None,
+        ocr: Annotated[bool, Form(description="Read scans and images, if the server can.")] = True,
+        ignore: Annotated[bool, Form(description="Pass over a folder's dependencies and build output.")] = True,
         replace: Annotated[bool, Query(description="Replace documents whose ids another source holds.")] = False,
         wait: bool = True,
     ) -> Added:
         """Reads files as `msa add` does, with their names as ids. What can't be read is listed, and the rest added."""
         guard.require(api.SCOPE_WRITE, bank)  # Before the work of parsing them.
         reading = Reading(
-            id_column,
-            text_column,
-            title_column,
-            None,
-            tuple(metadata_column or ()),
-            json_object(metadata, "'metadata'"),
+            id=id_column,
+            text=text_column,
+            title=title_column,
+            metadata_columns=tuple(metadata_column or ()),
+            metadata=json_object(metadata, "'metadata'"),
+            encoding=encoding,
+            ocr=ocr,
+            ignore=ignore,
         )
         upload = Upload([(part.filename or "", part.file) for part in file], reading)
         head = api.PutDocumentsRequest(bank=bank, background=not wait)

@@ -66,7 +66,7 @@ async def test_an_answer_is_typed_and_its_stream_adds_up_to_it(client):
     answer = await client.ask(QUESTION)
     *events, last = [event async for event in client.stream(QUESTION)]
     assert (str(answer), answer.finish_reason, last.transcript) == ("Orla Venn", "stop", tiny.CASES[0]["transcript"])
-    assert answer.citations == [Citation("26", 26, tiny.CORPUS[26], "", msa_server.Span(0, 32), None, {})]
+    assert answer.citations == [Citation("26", 26, tiny.CORPUS[26], "", msa_server.Span(0, 32), None, {}, None, "", [])]
     assert "".join(event.text for event in events if isinstance(event, Text)) == answer.text
     assert [event for event in events if isinstance(event, Round)] == last.rounds and isinstance(last, Answer)
 

@@ -235,7 +235,7 @@ def test_a_bad_file_is_reported_and_the_rest_load(server, tmp_path):
     for name in ("a", "b"):
         write(tmp_path / f"{name}.csv", f"Key;Body\nsame;from {name}\n")
     paths = [tmp_path / name for name in ("nope", "in", "a.csv", "b.csv")]
-    result = msa("add", *target, "--text-column=body", "--id-column=key", *paths, check=False)
+    result = msa("add", *target, "--text-column=body", "--id-column=key", "--no-ocr", *paths, check=False)
     assert result.returncode == 1 and result.stdout.startswith("2 documents added")
     for cause in ("no file or folder", "probably a scan", "'same' is also in", "error: 3 inputs"):
         assert cause in result.stderr

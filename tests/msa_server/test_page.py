@@ -91,7 +91,7 @@ async def test_a_dropped_document_full_of_markup_is_only_text(page, tmp_path):
             """([name, text]) => {
                 const dataTransfer = new DataTransfer();
                 dataTransfer.items.add(new File([text], name));
-                dataTransfer.items.add(new File([text], name + ".exe"));
+                dataTransfer.items.add(new File(["\\0\\x01\\x02\\x03".repeat(9)], name + ".exe"));
                 document.getElementById("drop").dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
             }""",
             [name, MARKUP],

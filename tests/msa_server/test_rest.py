@@ -86,7 +86,9 @@ async def test_uploads_are_read_as_files_are_and_a_bad_one_spoils_nothing(http, 
 
     again = await http.post("/v1/banks/uploads/files?wait=false", files={"file": ("report.pdf", pdf("new"))})
     assert again.json()["replaced"] == 1
-    assert "a.exe" in message_of(await http.post("/v1/banks/never/files", files={"file": ("a.exe", b"MZ")}), 400)
+    assert "a.exe" in message_of(
+        await http.post("/v1/banks/never/files", files={"file": ("a.exe", b"MZ" + bytes(range(256)))}), 400
+    )
     assert (await http.get("/v1/banks/never")).status_code == 404
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gzip
-import zipfile
 from dataclasses import replace
 
 import pytest
@@ -202,13 +201,9 @@ def test_listening_beyond_loopback_with_no_authentication_is_refused(command, tm
     assert result.returncode and "would let anybody in" in result.stderr and "--insecure" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["a.txt.gz", "a.docx"])
-def test_a_file_that_unpacks_beyond_all_reason_is_refused(name, tmp_path, monkeypatch):
+def test_a_file_that_unpacks_beyond_all_reason_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "UNPACKED_BYTES", 1 << 20)
-    (path := tmp_path / name).write_bytes(gzip.compress(b"a" * (8 << 20)))
-    if name.endswith("docx"):
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
-            archive.writestr("word/document.xml", b"a" * (8 << 20))
+    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * (8 << 20)))
     corpus = Corpus(path)
     assert not list(corpus) and "unpacks to more than" in str(corpus.problems[0])
 

@@ -11,8 +11,9 @@ import pytest
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server.client import sourcing
-from msa_server.files.corpus import Corpus, Reading
+from msa_server.files.corpus import Corpus
 from msa_server.files.opening import STDIN
+from msa_server.files.reading import Reading
 from msa_server.metadata import plain
 from tests.support.cluster import listed, put, reindex, restore, search, snapshot
 from tests.support.files import write

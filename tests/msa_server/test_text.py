@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from msa_core.checkpoint import Checkpoint
+from msa_server.gateway.text.outline import Outline
 from msa_server.gateway.text.splitting import split, split_pages
 from msa_server.gateway.text.streaming import AnswerText, Detokenizer, StopStrings
 from msa_server.gateway.text.templates import Passage, Templates
@@ -166,6 +167,6 @@ def test_chinese_passages_end_at_sentences(tokenizer):
 @given(pages=st.lists(texts, min_size=1, max_size=4).filter(any), limit=st.integers(1, 40))
 def test_every_passage_lies_at_its_span_and_on_its_page(tokenizer, pages, limit):
     text, starts = "".join(pages), [len("".join(pages[:i])) for i in range(len(pages))]
-    passages = list(split_pages(text, starts, limit, tokenizer))
+    passages = list(split_pages(text, starts, Outline(""), limit, tokenizer))
     assert all(text[start:].startswith(passage) for start, _, passage in passages)
     assert ["".join(p for _, page, p in passages if page == n + 1) for n in range(len(pages))] == pages

@@ -46,7 +46,9 @@ async def adapt(
         raise InvalidArgument("--router is used as it is, so it can't go with --train, --questions or --max-layer")
     if save == STDIN:
         raise InvalidArgument("--save takes a file")
-    options, corpora, saved = target.local.bank, loading.open_corpora(paths or []), _read(router) if router else b""
+    options = target.local.bank
+    corpora = loading.open_corpora(paths or [], target.local.files.reading())
+    saved = _read(router) if router else b""
     request = api.AdaptBankRequest(
         name=target.bank,
         train=train or bool(questions),

@@ -1,7 +1,6 @@
 """`msa add`, `msa get`, `msa rm` and `msa ls`."""
 
 from contextlib import aclosing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -10,36 +9,16 @@ import typer
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_server.cli import loading
-from msa_server.cli.options.conditions import Conditions, parse_assignments, parse_conditions
+from msa_server.cli.options.conditions import Conditions, parse_conditions
 from msa_server.cli.options.flags import flag
+from msa_server.cli.options.reading import AddingOptions
 from msa_server.cli.options.shared import Json, Target
 from msa_server.cli.output.formats import document_json, excerpt, plural, print_json
 from msa_server.cli.target import open_target
 from msa_server.client import sourcing
-from msa_server.files.corpus import Reading
 from msa_server.files.opening import STDIN
 from msa_server.messages import fields
 from msa_server.terminal import safe
-
-
-@dataclass(frozen=True)
-class ReadingOptions:
-    stdin_id: Annotated[str, flag("The id of a text on standard input.", "--id")] = Reading.stdin_id
-    text_column: Annotated[str, flag("The column or key that holds the text.")] = Reading.text
-    id_column: Annotated[str, flag("The column or key that holds the id. Without one, rows are numbered.")] = Reading.id
-    title_column: Annotated[str, flag("The column or key that holds the title.")] = Reading.title
-    format: Annotated[str | None, flag("A file's kind, such as csv, where its name doesn't tell.")] = None
-    metadata_column: Annotated[
-        list[str] | None, flag("A column or key to keep as metadata. May be repeated.", metavar="NAME")
-    ] = None
-    metadata: Annotated[
-        list[str] | None, flag("Metadata for every document. May be repeated.", metavar="KEY=VALUE")
-    ] = None
-
-    def reading(self) -> Reading:
-        kind = self.format and f".{self.format.lower().removeprefix('.')}"
-        labels = (tuple(self.metadata_column or ()), parse_assignments(self.metadata or ()))
-        return Reading(self.id_column, self.text_column, self.title_column, kind, *labels, self.stdin_id)
 
 
 async def add(
@@ -50,18 +29,18 @@ async def add(
     force: Annotated[bool, flag("Let --sync delete more than half of a path's documents.", "--force")] = False,
     replace: Annotated[bool, flag("Replace documents whose ids another source holds.", "--replace")] = False,
     as_json: Json = False,
-    reading: ReadingOptions,
+    adding: AddingOptions,
     target: Target,
 ) -> None:
     """Add documents to a bank, or replace them. Returns once questions can find them.
 
-    It reads text, Markdown, HTML, PDF, DOCX, CSV, TSV, JSON, JSON Lines, Parquet and .pkl, gzipped or not.
+    It reads text and source code, HTML, PDF, Office and OpenDocument files, RTF, EPUB, e-mail, CSV, JSON and Parquet.
     """
     if sync and STDIN in paths:
         raise InvalidArgument("--sync follows a folder or a file, and can't follow standard input")
     if dry_run and target.local.corpus:
         raise InvalidArgument("--corpus changes the bank, so it can't go with --dry-run")
-    corpora = loading.open_corpora(paths, reading.reading())
+    corpora = loading.open_corpora(paths, adding.reading(target.local.files))
     head = loading.head_of(target.local.bank, dry_run)
     async with open_target(target) as gateway:
         if sync:
@@ -73,7 +52,7 @@ async def add(
         raise InvalidArgument(f"{loaded.withheld}; nothing was deleted, and --force would delete them")
     outcome, deleted = loaded.outcome, loaded.deleted
     if as_json:
-        print_json(fields(outcome) | {"deleted": deleted, "dry_run": dry_run})
+        print_json(fields(outcome) | {"deleted": deleted, "dry_run": dry_run, "notices": loaded.added(corpora).notices})
     else:
         for id in deleted if dry_run else ():
             print(f"would delete {excerpt(id, 1024)}")

@@ -12,10 +12,10 @@ from msa_core.rpc.peers import Peers
 from msa_server.cli import loading
 from msa_server.cli.listening import Listening
 from msa_server.cli.options.flags import flag
+from msa_server.cli.options.reading import FileOptions
 from msa_server.cli.options.security import NodeSecret, NodeSecurity
 from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, count
-from msa_server.files.extraction import read_plain
-from msa_server.files.opening import open_file
+from msa_server.files.decoding import text_at
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.terminal import say
@@ -79,7 +79,7 @@ def serve(
     if layout.embedded and len(names) > 1:
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
-    corpus = loading.open_corpora([local.corpus])[0] if local.corpus else None
+    corpus = loading.open_corpora([local.corpus], local.files.reading())[0] if local.corpus else None
     checkpoint = local.model.open(names[0] if names else local.node.device)
     data = local.data_folder(checkpoint)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
@@ -101,6 +101,7 @@ def gateway(
     node_security: NodeSecurity,
     model: ModelOptions,
     bank: BankOptions,
+    files: FileOptions,
 ) -> None:
     """Run a gateway for nodes that run elsewhere."""
     from msa_server.gateway.app import Gateway, open_gateway
@@ -108,7 +109,7 @@ def gateway(
     listening.telemetry.start("gateway")
     settings = options.settings(_catalog_at(catalog, data), shards)
     listening.require_free()
-    documents = loading.open_corpora([corpus])[0] if corpus else None
+    documents = loading.open_corpora([corpus], files.reading())[0] if corpus else None
     tls, checkpoint = node_security.open(), model.open()
 
     @contextlib.asynccontextmanager
@@ -144,8 +145,7 @@ def _catalog_at(url: str | None, data: Path | None) -> Path | str:
 
 def _read_prompt(path: Path) -> str:
     """Without the line break at the file's end, as a shell's $(cat FILE) gives it."""
-    with open_file(path.expanduser()) as file:
-        text = read_plain(file).text.rstrip("\r\n")
+    text = text_at(path).rstrip("\r\n")
     if not text.strip():
         raise InvalidArgument(f"the system prompt in {path} is empty")
     return text

@@ -15,8 +15,7 @@ from msa_server.cli.options.conditions import Conditions, parse_conditions
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import count, integers
 from msa_server.client.options import ask_request
-from msa_server.files.extraction import read_plain
-from msa_server.files.opening import open_file
+from msa_server.files.decoding import text_at
 
 # Of AskOptions, those that the client doesn't take by the same name.
 _OWN = ("routing", "decoding", "turn", "concurrency")
@@ -114,8 +113,7 @@ class DecodingOptions:
                 "it takes a token's id and a number, such as 42=-5", param_hint="--logit-bias"
             ) from None
         if (schema := self.json_schema) and not schema.lstrip().startswith("{"):
-            with open_file(Path(schema).expanduser()) as file:
-                schema = read_plain(file).text
+            schema = text_at(Path(schema))
         return vars(self) | {"logit_bias": bias, "json_schema": schema}
 
 

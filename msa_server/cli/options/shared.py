@@ -10,6 +10,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
 from msa_core.settings import NodeSettings
 from msa_server.cli.options.flags import flag
+from msa_server.cli.options.reading import FileOptions
 from msa_server.cli.options.security import Credentials
 from msa_server.launcher.data_folder import default_data
 from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_model
@@ -122,6 +123,7 @@ class LocalOptions:
     model: ModelOptions
     node: NodeOptions
     bank: BankOptions
+    files: FileOptions
     data: Annotated[Path | None, flag("Where banks and keys are kept. Default: in the user's data folder.")] = None
     corpus: Annotated[Path | None, flag("A folder or a file that the bank should follow.")] = None
     catalog: Catalog = None

@@ -55,8 +55,9 @@ def conclude(answer: api.Answer) -> None:
 
 
 def source(passage: api.Citation | api.SearchHit) -> str:
-    page = f", page {passage.page}" if passage.page else ""
-    return f"[{passage.number}] {excerpt(passage.id)}{page}: {excerpt(passage.text, 70)}"
+    places = {"page": passage.page, "slide": passage.slide, "sheet": excerpt(passage.sheet)}
+    place = "".join(f", {kind} {value}" for kind, value in places.items() if value)
+    return f"[{passage.number}] {excerpt(passage.id)}{place}: {excerpt(passage.text, 70)}"
 
 
 def _explain(answer: api.Answer) -> None:

@@ -8,6 +8,8 @@ from msa_server.messages import fields
 from msa_server.metadata import plain
 from msa_server.terminal import safe
 
+_OPTIONAL = ("title", "page", "slide", "sheet", "headings", "metadata")
+
 
 def excerpt(text: str, width: int = 100) -> str:
     line = " ".join(safe(text).split())
@@ -73,4 +75,4 @@ def _round_json(routed: api.Round) -> dict[str, Any]:
 
 
 def _without_blanks(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value or key not in ("title", "page", "metadata")}
+    return {key: value for key, value in values.items() if value or key not in _OPTIONAL}

@@ -151,12 +151,15 @@ def citation_message(passage: Passage) -> api.Citation:
 
 def _reference(passage: Passage) -> dict[str, Any]:
     """The fields that a citation and a search's hit share."""
+    place = passage.place
     return {
         "id": passage.document_id,
         "number": passage.number,
         "span": api.Span(start=passage.start, end=passage.start + len(passage.text)),
-        "page": passage.page,
-        "text": passage.text,
+        "slide" if place.on_slide else "page": passage.page,
+        "sheet": place.sheet,
+        "headings": place.headings,
+        "text": place.table_header + passage.text,
         "title": passage.title,
         "metadata": passage.metadata or None,
     }

@@ -1,13 +1,14 @@
 """Turns documents into the passages that a bank will store."""
 
 import asyncio
+import math
 from collections.abc import Iterable, Iterator
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.runtime.precedence import Precedence
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.rows import Draft
+from msa_server.gateway.catalog.rows import Draft, outline_of, place_in
 from msa_server.gateway.text.model import ServedModel
 from msa_server.gateway.text.splitting import split_pages
 from msa_server.gateway.text.templates import titled
@@ -42,24 +43,28 @@ class Drafter:
     def split(self, bank: Bank, document: api.Document, first: int) -> list[Draft]:
         """Its passages, numbered from `first`. A number is part of what is encoded, so it counts for tokens."""
         known, limit, expected, drafts = self._ahead.get(document.id, (None, 0, 0, []))
-        pieces: Iterable[tuple[int, int | None, str]]
-        if known != document or limit != bank.settings.passage_tokens:
-            limit = bank.settings.passage_tokens
-            pieces = split_pages(document.text, document.page_starts, limit, self._templates.tokenizer)
-        elif expected != first:  # Another write came between.
-            pieces = ((draft.start, draft.page, draft.text) for draft in drafts)
-        else:
-            return drafts
-        return [self._draft(bank, document, number, *piece) for number, piece in enumerate(pieces, first)]
+        if known == document and limit == bank.settings.passage_tokens:
+            # Another write may have come between, and taken the numbers that were expected.
+            return drafts if expected == first else self._counted(bank, document, first, drafts)
+        outline = outline_of(document)
+        pieces = split_pages(
+            document.text, document.page_starts, outline, bank.settings.passage_tokens, self._templates.tokenizer
+        )
+        drafts = [Draft(text, start, page, place_in(document, outline, start, text)) for start, page, text in pieces]
+        return self._counted(bank, document, first, drafts)
 
-    def _draft(self, bank: Bank, document: api.Document, number: int, start: int, page: int | None, text: str) -> Draft:
-        tokens, checkpoint = len(self._templates.passage(number, titled(document.title, text))), self._checkpoint
+    def _counted(self, bank: Bank, document: api.Document, first: int, drafts: list[Draft]) -> list[Draft]:
+        return [self._with_size(bank, document, number, draft) for number, draft in enumerate(drafts, first)]
+
+    def _with_size(self, bank: Bank, document: api.Document, number: int, draft: Draft) -> Draft:
+        checkpoint = self._checkpoint
+        tokens = len(self._templates.passage(number, titled(document.title, draft.place, draft.text)))
         if tokens > checkpoint.max_positions:
             raise InvalidArgument(
                 f"the document {quoted(document.id)} has a passage of {tokens} tokens, and the model's limit is "
                 f"{checkpoint.max_positions}; use a bank that splits documents"
             )
-        return Draft(text, start, page, tokens, -(-tokens // bank.settings.chunk_tokens(checkpoint)))
+        return draft._replace(tokens=tokens, chunks=math.ceil(tokens / bank.settings.chunk_tokens(checkpoint)))
 
 
 def _bursts(documents: Iterable[api.Document]) -> Iterator[list[api.Document]]:

@@ -13,7 +13,7 @@ from msa_server.gateway.catalog import banks, leases, listing, purging, reading,
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
-from msa_server.gateway.catalog.rows import Draft, Rows
+from msa_server.gateway.catalog.rows import Draft, Rows, outline_of, place_in
 from msa_server.gateway.catalog.schema import passages
 
 # The shard of a restored passage until it is logged.
@@ -71,10 +71,11 @@ def store(db: Connection, bank: Bank, batch: Sequence[snapshot.Document]) -> Non
         numbered = 0 <= record.first_number <= bank.next_number - len(pieces)
         if not pieces or edges[0] or edges != sorted(edges) or not numbered:
             raise Corrupt(f"the snapshot's passages of {quoted(record.document.id)} don't fit the document")
-        drafts = [
-            Draft(text[start:end], start, piece.page or None, 0, piece.chunks)
-            for piece, (start, end) in zip(pieces, pairwise(edges), strict=True)
-        ]
+        outline = outline_of(record.document)
+        drafts = []
+        for piece, (start, end) in zip(pieces, pairwise(edges), strict=True):
+            place = place_in(record.document, outline, start, text[start:end])
+            drafts.append(Draft(text[start:end], start, piece.page or None, place, 0, piece.chunks))
         rows.add(record.document, record.preloaded, version, record.first_number, [(d, _UNPLACED) for d in drafts])
     rows.flush()
     count = sum(len(record.passages) for record in batch)

@@ -17,6 +17,7 @@ class Stored(NamedTuple):
     file: str
     file_keys: list[str]
     metadata: dict[str, Any]
+    layout: dict[str, Any]
 
 
 def may_replace(new: api.Document, old: Stored) -> bool:
@@ -60,6 +61,7 @@ def with_stored_origin(new: api.Document, old: Stored) -> api.Document:
     unchanged = [key for key in old.file_keys if key in incoming and incoming[key] == old.metadata.get(key)]
     relabelled = _copy(new)
     relabelled.source = old.source
+    relabelled.markdown = new.markdown or old.layout.get("markdown", False)
     relabelled.origin.CopyFrom(api.Origin(file=old.file, metadata_keys=unchanged))
     return relabelled
 

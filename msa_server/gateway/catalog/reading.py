@@ -9,6 +9,7 @@ from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.schema import banks, documents, passages
+from msa_server.gateway.text.outline import Place
 from msa_server.gateway.text.templates import Passage
 
 
@@ -68,12 +69,12 @@ def failed_passages(db: Connection, bank: Bank) -> int:
 
 
 def passage_of(row: Row[Any]) -> Passage:
-    return Passage(row.number, row.document, row.title, row.text, row.start, row.page, row.metadata)
+    return Passage(row.number, row.document, row.title, row.text, row.start, row.page, row.metadata, Place(**row.place))
 
 
 def document_of(row: Row[Any]) -> api.Document:
     content = {"title": row.title, "text": row.text, "page_starts": row.page_starts, "metadata": row.metadata or None}
-    return api.Document(id=row.id, source=row.source, **content)
+    return api.Document(id=row.id, source=row.source, **content, **row.layout)
 
 
 def document_with_origin(row: Row[Any]) -> api.Document:

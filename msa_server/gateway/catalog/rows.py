@@ -8,6 +8,7 @@ from sqlalchemy import Connection, Table
 from msa_core.proto import api
 from msa_server.gateway.catalog.labels import label_rows
 from msa_server.gateway.catalog.schema import documents, labels, passages
+from msa_server.gateway.text.outline import Outline, Place
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
 
@@ -18,12 +19,28 @@ class Draft(NamedTuple):
     text: str
     start: int
     page: int | None
-    tokens: int
-    chunks: int
+    place: Place
+    tokens: int = 0
+    chunks: int = 0
+
+
+def outline_of(document: api.Document) -> Outline:
+    return Outline(document.text if document.markdown else "")
+
+
+def place_in(document: api.Document, outline: Outline, start: int, text: str) -> Place:
+    headings, inherited = outline.headings(start, text)
+    return Place(headings, inherited, outline.table_header(start), document.sheet, document.slides)
 
 
 def origin_columns(document: api.Document) -> dict[str, Any]:
-    return {"file": document.origin.file, "file_keys": sorted(document.origin.metadata_keys)}
+    """What may change while a document's passages stay as they are."""
+    layout = {"markdown": document.markdown, "slides": document.slides, "sheet": document.sheet}
+    return {"file": document.origin.file, "file_keys": sorted(document.origin.metadata_keys), "layout": _set(layout)}
+
+
+def _set(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value}
 
 
 class Rows:
@@ -42,9 +59,9 @@ class Rows:
         origin = {"id": document.id, "version": version, "source": document.source, "preloaded": preloaded}
         self._pending[documents].append(common | content | origin | origin_columns(document))
         for number, (draft, shard) in enumerate(placed, first):
-            place = {"number": number, "shard": shard, "chunks": draft.chunks, "added": version}
+            stored = {"number": number, "shard": shard, "chunks": draft.chunks, "added": version}
             piece = {"document": document.id, "text": draft.text, "start": draft.start, "page": draft.page}
-            self._pending[passages].append(common | place | piece)
+            self._pending[passages].append(common | stored | piece | {"place": _set(vars(draft.place))})
         self.label(metadata, first, len(placed))
 
     def label(self, metadata: dict[str, Any], first: int, count: int) -> None:

@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import TypeEngine
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 class UserText(TypeDecorator[str]):
@@ -127,6 +127,8 @@ documents = Table(
     # As in an Origin. Empty if it wasn't read from a file, or was stored in format 2.
     Column("file", UserText, nullable=False),
     Column("file_keys", JSON, nullable=False),
+    # Those of a Document's `markdown`, `slides` and `sheet` that are set.
+    Column("layout", JSON, nullable=False),
     Index("documents_in_order", "bank", "version"),
 )
 
@@ -147,6 +149,8 @@ passages = Table(
     Column("title", UserText, nullable=False),
     Column("text", UserText, nullable=False),
     Column("metadata", JSON, nullable=False),
+    # Those of a Place's fields that are set.
+    Column("place", JSON, nullable=False),
     Index("passages_by_document", "bank", "document", "removed"),
     Index("passages_by_shard", "bank", "shard", "removed"),
 )

@@ -98,7 +98,8 @@ def _changed(
             changed.append((document, _Change.NEW))
             continue
         allowed = ownership.may_replace(document, old)
-        wanted, change = _compare(document, old, document.id in failed)
+        stale = document.id in failed or _gains_structure(db, bank, document, old)
+        wanted, change = _compare(document, old, stale)
         if change in (None, _Change.ORIGIN):
             outcome.unchanged += 1
         elif allowed:
@@ -110,9 +111,18 @@ def _changed(
     return changed
 
 
-def _compare(new: api.Document, old: Stored, failed: bool) -> tuple[api.Document, _Change | None]:
-    """The document as it would be stored, and the most that this changes."""
-    same_text = old.digest == content_digest(new) and not failed
+def _gains_structure(db: Connection, bank: Bank, new: api.Document, old: Stored) -> bool:
+    """True if it is now known to be Markdown, and has passages that were encoded without their headings."""
+    if not new.markdown or old.layout.get("markdown"):
+        return False
+    of = passages.c
+    later = select(of.number).where(of.bank == bank.uuid, of.document == new.id, of.removed.is_(None), of.start > 0)
+    return db.scalar(later.limit(1)) is not None
+
+
+def _compare(new: api.Document, old: Stored, stale: bool) -> tuple[api.Document, _Change | None]:
+    """The document as it would be stored, and the most that this changes. A `stale` one is encoded again anyway."""
+    same_text = old.digest == content_digest(new) and not stale
     if new.HasField("origin"):
         new = ownership.with_given_metadata(new, old)
     elif same_text:
@@ -121,7 +131,7 @@ def _compare(new: api.Document, old: Stored, failed: bool) -> tuple[api.Document
         return new, _Change.TEXT
     if json.dumps(old.metadata) != json.dumps(plain(new.metadata)):
         return new, _Change.METADATA
-    same_origin = (new.source, *origin_columns(new).values()) == (old.source, old.file, old.file_keys)
+    same_origin = (new.source, *origin_columns(new).values()) == (old.source, old.file, old.file_keys, old.layout)
     return new, None if same_origin else _Change.ORIGIN
 
 

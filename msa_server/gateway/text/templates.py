@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msa_server.gateway.text.outline import Place
 from msa_server.gateway.text.tokenizer import Control, Tokenizer, Turn, spelled
 from msa_server.gateway.text.words import Lexicon
 
@@ -18,15 +19,18 @@ class Passage:
     start: int = 0
     page: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    place: Place = field(default_factory=Place)
 
     @property
     def titled(self) -> str:
         """What the model reads."""
-        return titled(self.title, self.text)
+        return titled(self.title, self.place, self.text)
 
 
-def titled(title: str, text: str) -> str:
-    return f"{title}\n{text}" if title else text
+def titled(title: str, place: Place, text: str) -> str:
+    """The text after a line for each of its title, its sheet and the headings before it."""
+    lines = dict.fromkeys([title, place.sheet, *place.headings[: place.inherited]])
+    return "".join(f"{line}\n" for line in lines if line) + place.table_header + text
 
 
 class Templates:

@@ -26,12 +26,13 @@ async function ask(question, signal) {
   throw new Error("the answer broke off");
 }
 
-function citation(bank, { id, number, page, span, text }) {
+function citation(bank, { id, number, page, slide, sheet, headings, span, text }) {
+  const places = [page && `page ${page}`, slide && `slide ${slide}`, sheet && `sheet ${sheet}`, headings.join(" › ")];
   const source = element("button", { className: "link", onclick: () => read(bank, id, span) }, id);
   return element(
     "li",
     {},
-    element("div", { className: "source" }, `[${number}] `, source, page ? `, page ${page}` : ""),
+    element("div", { className: "source" }, `[${number}] `, source, ...places.filter(Boolean).map((place) => `, ${place}`)),
     element("blockquote", { className: "passage", dir: "auto" }, text),
   );
 }

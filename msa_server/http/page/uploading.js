@@ -7,13 +7,15 @@ import { byId, note, plural } from "./dom.js";
 const BATCH_FILES = 500;
 const BATCH_BYTES = 256 << 20;
 const NOTES_SHOWN = 10;
-const KINDS = byId("files").accept.split(",");
+// What is taken from a dropped folder. Source code and images are sent only when they are chosen one by one.
+const KINDS = byId("files").dataset.kinds.split(" ");
 
 // `files` are [id, File] pairs.
 async function upload(files, skipped = 0) {
   const bank = bankName();
   const total = { added: 0, replaced: 0, unchanged: 0, deleted: 0 };
   const problems = [];
+  const notices = [];
   byId("upload-report").replaceChildren(note(`Sending ${plural(files.length, "file")}…`));
   for (const body of batches(files)) {
     try {
@@ -22,6 +24,7 @@ async function upload(files, skipped = 0) {
       for (const kind in total) total[kind] += counts[kind];
       skipped += outcome.skipped.length;
       problems.push(...outcome.problems, ...outcome.conflicts.map((c) => `${c.held_by} already holds the id ${c.id}`));
+      notices.push(...outcome.notices);
     } catch (error) {
       problems.push(error.message);
     }
@@ -30,9 +33,14 @@ async function upload(files, skipped = 0) {
   byId("upload-report").replaceChildren(
     note([`${plural(total.added, "document")} added`, ...others].join(", ")),
     ...(skipped ? [note(`Skipped ${plural(skipped, "file")}, empty or of other kinds`)] : []),
-    ...problems.slice(0, NOTES_SHOWN).map((problem) => note(problem, "problem")),
-    ...(problems.length > NOTES_SHOWN ? [note(`and ${problems.length - NOTES_SHOWN} more`, "problem")] : []),
+    ...some(problems, "problem"),
+    ...some(notices),
   );
+}
+
+function some(texts, kind) {
+  const more = texts.length > NOTES_SHOWN ? [`and ${texts.length - NOTES_SHOWN} more`] : [];
+  return [...texts.slice(0, NOTES_SHOWN), ...more].map((text) => note(text, kind));
 }
 
 function* batches(files) {

@@ -1,14 +1,12 @@
-"""Files that hold many records, by kind."""
+"""Records from pickles and Parquet files."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NoReturn
 
 from msa_core.errors import InvalidArgument, Unsupported, describe
-from msa_server.files.csv_records import read_csv
-from msa_server.files.json_records import read_json
 from msa_server.files.opening import File
-from msa_server.files.record import Record
+from msa_server.files.rows.record import Record
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -18,7 +16,7 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}, and only lists, dicts, strings and numbers are read")
 
 
-def read_pickle(file: File, main: str) -> Iterator[Record]:
+def read_pickle(file: File) -> Iterator[Record]:
     """The MSA reference's corpus and question files. A pickle can only be read whole."""
     try:
         items = _PlainUnpickler(file.data).load()
@@ -27,10 +25,10 @@ def read_pickle(file: File, main: str) -> Iterator[Record]:
     if not isinstance(items, list | tuple):
         raise InvalidArgument(f"{file.name} holds a {type(items).__name__}, not a list")
     for index, item in enumerate(items):
-        yield Record.of(f"{file.name}, item {index}", item, main)
+        yield Record.of(f"{file.name}, item {index}", item, file.reading.text_column)
 
 
-def read_parquet(file: File, main: str) -> Iterator[Record]:
+def read_parquet(file: File) -> Iterator[Record]:
     try:
         from pyarrow import ArrowException, parquet
     except ImportError:
@@ -38,15 +36,6 @@ def read_parquet(file: File, main: str) -> Iterator[Record]:
     try:
         batches = parquet.ParquetFile(file.data).iter_batches(batch_size=256)
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Record.of(f"{file.name}, row {number}", row, main)
+            yield Record.of(f"{file.name}, row {number}", row, file.reading.text_column)
     except (ArrowException, UnicodeError) as error:
         raise InvalidArgument(f"{file.name} isn't a whole Parquet file: {describe(error)}") from None
-
-
-# Each takes the name of the field that every record must have.
-RECORD_READERS: dict[str, Callable[[File, str], Iterator[Record]]] = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
-    **dict.fromkeys((".csv", ".tsv"), read_csv),
-    ".parquet": read_parquet,
-    ".pkl": read_pickle,
-}

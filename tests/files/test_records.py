@@ -6,20 +6,20 @@ import pickle
 import tracemalloc
 from pathlib import Path
 
-import docx
 import pyarrow
 import pytest
-from docx.oxml import OxmlElement
 from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 from pypdf import PdfWriter
 
-from msa_core.errors import NotFound
-from msa_server.files import json_records
-from msa_server.files.corpus import KINDS, Corpus, Reading
+from msa_core.errors import InvalidArgument, NotFound
+from msa_server.files.corpus import Corpus
+from msa_server.files.kinds import CODE, KINDS
 from msa_server.files.questions import Case, read_questions
-from tests.support.files import pdf, write
+from msa_server.files.reading import Reading
+from msa_server.files.rows import json_records
+from tests.support.files import FILES, pdf, read_all, saved, write, zipped
 
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 
@@ -32,14 +32,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 def read(path, content, **reading):
     """The documents, and the problems as one string."""
-    corpus = Corpus(write(path, content), Reading(**reading))
-    return list(corpus), "\n".join(map(str, corpus.problems))
-
-
-def saved(save):
-    buffer = io.BytesIO()
-    save(buffer)
-    return buffer.getvalue()
+    return read_all(path, content, **reading)[:2]
 
 
 PARQUET = saved(lambda buffer: parquet.write_table(pyarrow.Table.from_pylist(ROWS), buffer))
@@ -109,36 +102,6 @@ def test_a_large_file_is_never_held_whole(name, head, row, tail, tmp_path):
     assert count == 1001 and peak < corpus.path.stat().st_size / 3
 
 
-def test_html_gives_its_visible_text_in_its_declared_encoding(tmp_path):
-    markup = """<html><head><meta charset="iso-8859-2"><title> Łódź </title><style>p {}</style></head><body>
-        <h1>Big  <b>n</b>ews</h1><!-- hidden --><script>alert(1)</script><p>One &amp;
-        two<br>three <i>four</i> five<ul><li>a<li>b</ul><table><tr><td>x</td><td>y</td></tr></table>
-        <pre>  k\n   l</pre>"""
-    [document], _ = read(tmp_path / "a.html", markup.encode("iso-8859-2"))
-    assert document.title == "Łódź"
-    assert document.text == "Big news\n\nOne & two\nthree four five\n\na\nb\n\nx y\n\n  k\n   l"
-
-
-def test_docx_gives_paragraphs_tables_and_tracked_insertions_in_order(tmp_path):
-    source = docx.Document()
-    source.core_properties.title = "Minutes"
-    paragraph = source.add_paragraph("Before\tthe ")
-    insertion = OxmlElement("w:ins")
-    insertion.append(paragraph.add_run("table")._r)
-    paragraph._p.append(insertion)
-    for cell, text in zip(source.add_table(1, 2).rows[0].cells, "xy", strict=True):
-        cell.text = text
-    source.add_paragraph("雾山")
-    [document], _ = read(tmp_path / "a.docx", saved(source.save))
-    assert (document.title, document.text) == ("Minutes", "Before\tthe table\n\nx | y\n\n雾山")
-
-
-def test_a_pdf_keeps_its_pages_and_warns_of_those_without_text(tmp_path, caplog):
-    [document], _ = read(tmp_path / "a.pdf", pdf("One.", "", "Three."))
-    assert (document.text, document.page_starts) == ("One.\n\nThree.\n\n", [0, 6, 6])
-    assert "1 of the 3 pages" in caplog.text
-
-
 def locked_pdf():
     writer = PdfWriter(clone_from=io.BytesIO(pdf("Secret.")))
     writer.encrypt("password", algorithm="AES-256")
@@ -149,12 +112,8 @@ def locked_pdf():
     ("name", "content", "kept", "cause"),
     [
         ("c.jsonl", '"a"\n{"text": \n"c"', ["0", "2"], "line 2: not valid JSON"),
-        (
-            "c.jsonl",
-            '{"body": "a"}\n{"body": "b"}',
-            [],
-            "line 1: \"text\" is missing or empty; its fields are ['body']",
-        ),
+        ("c.json", '{"body": "a"}', [], "line 1: \"text\" is missing or empty; its fields are ['body']"),
+        ("c.jsonl", '{"text": "a"}\n{"body": "b"}', ["0"], 'line 2: "text" is missing or empty'),
         ("c.jsonl", '{"id": "x", "text": "a"}\n{"id": "x", "text": "b"}', ["x"], "line 2: the id 'x' appears twice"),
         ("c.jsonl", json.dumps({"text": "a", "title": "t" * 2000}) + '\n"b"', ["1"], "line 1: the title"),
         ("c.json", '["a",\n"b"\n"c"]', ["0", "1"], "line 3: not valid JSON"),
@@ -165,18 +124,20 @@ def locked_pdf():
         ("c.json", '[{"text": ["a"]}]', [], '"text" must be a string'),
         ("c.json", r'["\ud800"]', [], "surrogate"),
         ("c.json", "[" * 100_000, [], "not valid JSON"),
-        ("c.csv", "name,body\na,b", [], "no column named \"text\"; it begins 'name,body'"),
         ("c.csv", "id,text\na,one, two\nb,fine\nc,", ["b"], "line 2: it has 3 cells under 2 names"),
-        ("c.csv", 'id,text\na,fine\nb,"open\nc,lost', ["a"], "line 3: a quoted cell"),
+        ("c.csv", 'id,text\na,fine\nb,"open\nc,kept', ["a", "c"], "line 3: a quoted cell"),
         ("c.csv", "text,Text\na,b", [], "two columns"),
         ("c.pkl", pickle.dumps([Path("a")]), [], "it names pathlib"),
         ("c.pkl", pickle.dumps({"a": 1}), [], "holds a dict"),
         ("c.parquet", PARQUET[:-9], [], "Parquet"),
         ("c.jsonl.gz", gzip.compress(LINES.encode())[:-9], [], "damaged gzip"),
-        ("scan.pdf", pdf("", ""), [], "probably a scan"),
         ("locked.pdf", locked_pdf(), [], "password"),
         ("a.docx", b"PK", [], "DOCX"),
-        ("a.xlsx", b"PK", [], "--format"),
+        ("a.xlsx", b"PK", [], "XLSX"),
+        ("a.docx", b"\xd0\xcf\x11\xe0", [], "password"),
+        ("a.doc", b"\xd0\xcf\x11\xe0", [], "save it as .docx"),
+        ("a.zip", zipped({"a.txt": "A"}), [], "--format"),
+        ("a.bin", bytes(range(256)), [], "isn't text"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -187,11 +148,13 @@ def test_a_fault_is_named_with_its_place_and_the_rest_is_kept(name, content, kep
     assert not corpus.lacks("one that may be in the unread part")
 
 
-@given(kind=st.sampled_from(KINDS), data=st.data())
+SOUND = {path.suffix: path.read_bytes() for path in [*FILES.glob("*.*"), *FILES.glob("saved-as/*")]}
+SOUND |= {".parquet": PARQUET, ".pkl": pickle.dumps(ROWS), ".csv": TABLE.encode(), ".pdf": pdf("One.")}
+
+
+@given(kind=st.sampled_from([kind for kind in KINDS if kind not in CODE]), data=st.data())
 def test_a_damaged_file_never_crashes_a_reader(kind, data, tmp_path_factory):
-    sound = {".pdf": pdf("One."), ".parquet": PARQUET, ".pkl": pickle.dumps(ROWS), ".csv": TABLE.encode()}.get(
-        kind, LINES.encode()
-    )
+    sound = SOUND.get(kind, LINES.encode())
     at = data.draw(st.integers(0, len(sound)))
     content = sound[:at] + data.draw(st.binary(max_size=6)) + sound[at + data.draw(st.integers(0, 40)) :]
     documents, problems = read(tmp_path_factory.getbasetemp() / f"damaged{kind}", content)
@@ -200,7 +163,7 @@ def test_a_damaged_file_never_crashes_a_reader(kind, data, tmp_path_factory):
 
 def test_a_folders_ids_begin_with_its_name_and_nothing_is_dropped_unreported(tmp_path, monkeypatch):
     root = tmp_path / "notes"
-    files = {"2025/a.md": "A", "B.TXT": "B", "empty.md": " \n", "c.png": "x", ".git/d.md": "D", "rows.csv": "text\nR"}
+    files = {"2025/a.md": "A", "B.TXT": "B", "empty.md": " \n", "c.mp3": "x", ".git/d.md": "D", "rows.csv": "text\nR"}
     for name, content in (files | {"binary.txt": bytes(range(256)) + bytes(50), "package.json": '{"name": 1}'}).items():
         write(root / name, content)
     (root / "dangling.md").symlink_to("nowhere")
@@ -209,7 +172,7 @@ def test_a_folders_ids_begin_with_its_name_and_nothing_is_dropped_unreported(tmp
     for path in (root, Path()):
         corpus = Corpus(path)
         assert [document.id for document in corpus] == ["notes/B.TXT", "notes/rows.csv#0", "notes/2025/a.md"]
-        assert corpus.skipped == ["notes/c.png", "notes/empty.md", "notes/package.json", "notes/pipe.txt"]
+        assert corpus.skipped == ["notes/c.mp3", "notes/empty.md", "notes/package.json", "notes/pipe.txt"]
         assert ["binary.txt" in str(corpus.problems[0]), "dangling.md" in str(corpus.problems[1])] == [True, True]
     gone = ["notes/gone.md", "notes/rows.csv#1"]
     maybe_there = ["notes/B.TXT", "notes/binary.txt", "notes/package.json#0", "a record's own id"]
@@ -231,9 +194,20 @@ def test_questions_take_loose_types_and_ignore_other_keys(tmp_path):
     [("12.5", 12.5, False), ("007", "007", False), ("2024-05-01", "2024-05-01", False)]
     + [(cell, cell, True) for cell in ("12,5", "1,200.75", "1\xa0200", "$12.5", "１２", "5%")],
 )
-def test_a_cell_that_only_looks_like_a_number_stays_text_with_a_warning(cell, value, warned, tmp_path, caplog):
-    path = write(tmp_path / "a.csv", f"text;Price\none;{cell}\ntwo;{cell}\n")
-    assert [document.metadata["price"] for document in Corpus(path, Reading(metadata_columns=("price",)))] == [
-        value
-    ] * 2
-    assert ['line 2: "price"' in message for message in caplog.messages] == [True] * warned
+def test_a_cell_that_only_looks_like_a_number_stays_text_with_a_warning(cell, value, warned, tmp_path):
+    content = f"text;Price\none;{cell}\ntwo;{cell}\n"
+    documents, _, notices = read_all(tmp_path / "a.csv", content, metadata_columns=("price",))
+    assert [document.metadata["price"] for document in documents] == [value] * 2
+    assert notices.count('"price" holds') == notices.count("line 2") == warned
+
+
+def test_an_encoding_can_be_named_and_a_guess_is_told(tmp_path):
+    content = "It’s ¾".encode("cp1252")
+    assert "--encoding" in read_all(tmp_path / "a.txt", content)[2]
+    [document], _, notices = read_all(tmp_path / "a.txt", content, encoding="cp1252")
+    assert (document.text, notices) == ("It’s ¾", "")
+    [document], _ = read(tmp_path / "a.csv", "text\nCafé".encode("utf-8-sig"), encoding="utf-8")
+    assert document.text == "Café"
+    for name in ("nope", "base64", "idna"):
+        with pytest.raises(InvalidArgument, match="isn't an encoding"):
+            Reading(encoding=name)

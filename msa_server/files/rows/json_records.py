@@ -1,34 +1,47 @@
 """Records from a JSON list or JSON Lines, one at a time."""
 
 import json
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice
 
 from msa_core.errors import InvalidArgument
-from msa_server.files.decoding import open_text
+from msa_server.files.decoding import checked, open_text
 from msa_server.files.opening import File
-from msa_server.files.record import Record
+from msa_server.files.rows.record import Record
 
 _PIECE = 1 << 16
 # A value that still doesn't parse at this length is taken to be broken, not unfinished.
 _LONGEST_VALUE = 1 << 27
 
 
-def read_json(file: File, main: str) -> Iterator[Record]:
+def read_json(file: File) -> Iterator[Record]:
+    main = file.reading.text_column
     with open_text(file) as text:
-        opening = text.read(_PIECE).lstrip().partition("\n")[0].strip()
+        opening = text.read(_PIECE).lstrip("\ufeff \t\n").partition("\n")[0].strip()
         text.seek(0)
+        pieces = checked(iter(partial(text.read, _PIECE), ""), file)
         if opening.startswith("["):
-            yield from _list(_Scanner(text, file.name), main)
-        elif opening == "{":  # Objects spread over many lines.
-            scanner = _Scanner(text, file.name)
-            while scanner.peek():
-                yield Record.of(scanner.place, scanner.value(), main)
+            yield from _list(_Scanner(pieces, file.name), main)
+            return
+        if opening == "{":
+            records = _objects(_Scanner(pieces, file.name), main)
         else:
-            yield from _lines(text, file.name, main)
+            records = _lines(checked(text, file), file.name, main)
+        first = list(islice(records, 2))
+        if len(first) == 1 and file.kind == ".json":
+            first = [replace(first[0], is_alone=True)]
+        yield from chain(first, records)
 
 
-def _lines(text: TextIO, name: str, main: str) -> Iterator[Record]:
+def _objects(scanner: "_Scanner", main: str) -> Iterator[Record]:
+    """One after another, each spread over many lines."""
+    while scanner.peek():
+        yield Record.of(scanner.place, scanner.value(), main)
+
+
+def _lines(text: Iterable[str], name: str, main: str) -> Iterator[Record]:
     for number, line in enumerate(text, 1):
         if line.strip():
             place = f"{name}, line {number}"
@@ -57,8 +70,8 @@ class _Scanner:
     one NaN or a long id, and gives no line for an error.
     """
 
-    def __init__(self, text: TextIO, name: str) -> None:
-        self._text = text
+    def __init__(self, pieces: Iterator[str], name: str) -> None:
+        self._pieces = pieces
         self._name = name
         self._decoder = json.JSONDecoder()
         self._buffer = ""
@@ -102,6 +115,7 @@ class _Scanner:
         self._at = to
 
     def _refill(self) -> bool:
-        if more := self._text.read(max(_PIECE, len(self._buffer) - self._at)):
+        """Doubles what is in hand, so that a long value is parsed only a few times."""
+        if more := "".join(islice(self._pieces, 1 + (len(self._buffer) - self._at) // _PIECE)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

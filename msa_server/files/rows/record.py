@@ -3,12 +3,13 @@
 import contextlib
 import json
 import reprlib
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from msa_core.errors import InvalidArgument
-from msa_server.metadata import typed
+from msa_server.metadata import DEPTH, typed
 
 
 class MissingField(InvalidArgument):
@@ -23,20 +24,38 @@ def field_name(name: object) -> str:
 @dataclass(frozen=True)
 class Record:
     place: str
-    fields: dict[str, Any] = field(default_factory=dict)
+    # Each name as the file spells it, with its value.
+    columns: Sequence[tuple[str, Any]] = ()
     # Why it couldn't be parsed. It is raised when the record is used, so the file can go on.
     fault: str = ""
     # Its values are a table's cells, which are all text.
     cells: bool = False
+    # It is all that its file holds, as settings are.
+    is_alone: bool = False
+    # What stands above its table, and where it is in a workbook.
+    caption: str = ""
+    sheet: str = ""
+    row: int = 0
 
     @classmethod
     def of(cls, place: str, item: object, main: str) -> "Record":
         """A bare string stands for `{main: string}`."""
         if isinstance(item, str):
-            return cls(place, {field_name(main): item})
+            return cls(place, [(main, item)])
         if isinstance(item, Mapping):
-            return cls(place, {field_name(key): value for key, value in item.items()})
+            return cls(place, [(str(key), value) for key, value in item.items()])
         return cls(place, fault=f'expected a string or an object with "{main}"')
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return {field_name(name): value for name, value in self.columns}
+
+    def as_lines(self) -> str:
+        """A line of "column: value" for each column that has a value."""
+        if self.fault:
+            raise self.error(self.fault)
+        lines = (line for name, value in self.columns for line in _lines(name, value, DEPTH))
+        return "\n".join(lines).encode(errors="replace").decode()
 
     def error(self, problem: str) -> InvalidArgument:
         return InvalidArgument(f"{self.place}: {problem}")
@@ -84,3 +103,17 @@ class Record:
             return str(value).encode().decode()
         except UnicodeEncodeError:
             raise self.error(f'"{name}" holds half of a surrogate pair, which isn\'t text') from None
+
+
+def _lines(name: str, value: object, depth: int) -> Iterator[str]:
+    """A nested key is joined to its parent's by a dot."""
+    if not depth:
+        raise InvalidArgument(f"a row is nested more than {DEPTH} deep")
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _lines(f"{name}.{key}", item, depth - 1)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _lines(name, item, depth - 1)
+    elif value not in (None, "") and not isinstance(value, bytes):
+        yield f"{name}: {value}"

@@ -1,0 +1,116 @@
+"""Reads a file in another process, so that a parser that hangs or crashes costs only that file."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from multiprocessing import Pipe
+from multiprocessing.reduction import sendfds
+from typing import NamedTuple
+
+from msa_core.errors import InvalidArgument
+from msa_server.files.opening import File
+from msa_server.files.readers import Item
+from msa_server.files.reading import Reading
+
+MEMORY_BYTES = 4 << 30
+# How long a parser may go without giving a page, a row or a message.
+PATIENCE_SECONDS = 45.0
+_PATIENCE_SECONDS_PER_MB = 4.0
+# Starting the process takes most of a second, so it waits this long for another file.
+_IDLE_SECONDS = 10.0
+
+
+class Job(NamedTuple):
+    name: str
+    kind: str
+    reading: Reading
+    patience_seconds: float
+
+
+class Parser:
+    """One process of `parsers.py`."""
+
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._files, their_files = socket.socketpair()
+        with theirs, their_files:
+            descriptors = [theirs.fileno(), their_files.fileno()]
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "msa_server.files.parsers", *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                # The parsers' own warnings may quote the file.
+                stderr=subprocess.DEVNULL,
+                pass_fds=descriptors,
+            )
+        # False from when it is sent a file until it has said all about it.
+        self.is_free = True
+
+    def read(self, file: File, patience_seconds: float = PATIENCE_SECONDS) -> Iterator[Item]:
+        patience_seconds += _PATIENCE_SECONDS_PER_MB * file.size() / 1e6
+        self.is_free = False
+        try:
+            self._connection.send(Job(file.name, file.kind, file.reading, patience_seconds))
+            sendfds(self._files, [file.data.fileno()])
+            while self._connection.poll(patience_seconds):
+                message = self._connection.recv()
+                if not isinstance(message, list):
+                    break
+                yield from message
+            else:
+                raise InvalidArgument(
+                    f"gave up on {file.name}: its parser made no progress in {patience_seconds:.0f} s"
+                )
+        except (EOFError, OSError):
+            raise InvalidArgument(f"can't read {file.name}: its parser crashed, or ran out of memory") from None
+        self.is_free = True
+        notes, failure = message
+        file.notes.add(notes)
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._connection.close()
+        self._files.close()
+
+
+# Parsers that wait for a file, each with the timer that will end it. Whoever pops one owns it.
+_idle: dict[Parser, threading.Timer] = {}
+
+
+def read_isolated(file: File) -> Iterator[Item]:
+    parser = _take_idle() or Parser()
+    try:
+        yield from parser.read(file)
+    finally:
+        if parser.is_free:
+            _keep_idle(parser)
+        else:
+            parser.close()
+
+
+def _take_idle() -> Parser | None:
+    with contextlib.suppress(KeyError):
+        while True:
+            parser, timer = _idle.popitem()
+            timer.cancel()
+            if parser.process.poll() is None:
+                return parser
+            parser.close()
+    return None
+
+
+def _keep_idle(parser: Parser) -> None:
+    def end() -> None:
+        if _idle.pop(parser, None):
+            parser.close()
+
+    timer = threading.Timer(_IDLE_SECONDS, end)
+    timer.daemon = True
+    _idle[parser] = timer
+    timer.start()
