@@ -17,22 +17,23 @@ from msa_server.services import Api
 async def keep_rows_apart(
     gateway: Api, bank: str, corpora: Sequence[Corpus], may_be_own: Callable[[str], bool] = lambda _: False
 ) -> None:
-    """For corpora that have been peeked at. `may_be_own` tells of a source that may be the same file, since moved."""
+    """`may_be_own` tells of a source that may be the same file, since moved."""
     claimed: dict[str, str] = {}
-    for corpus in corpora:
+    for corpus in (corpus for corpus in corpora if corpus.may_be_one_table):
         await asyncio.to_thread(corpus.peek)
-        # A pipe can't be read again.
-        if not corpus.first_row_id or not corpus.path.is_file():
-            continue
-        first_ids = dict(_first_ids(corpus))
-        holders = {id: claimed.get(id) or await _holder(gateway, bank, id) for id in first_ids}
-        own = [id for id, holder in holders.items() if holder == corpus.source]
-        moved = [id for id, holder in holders.items() if holder and may_be_own(holder)]
-        free = [id for id, holder in holders.items() if holder is None]
-        chosen = next(iter([*own, *moved, *free]), corpus.first_row_id)
-        claimed[chosen] = corpus.source
-        if chosen != corpus.first_row_id:
-            corpus.qualify_rows(first_ids[chosen])
+        qualifier = ""
+        if corpus.first_row_id:
+            qualifiers = dict(_first_ids(corpus))
+            holders = {id: claimed.get(id) or await _holder(gateway, bank, id) for id in qualifiers}
+            own = [id for id, holder in holders.items() if holder == corpus.source]
+            moved = [id for id, holder in holders.items() if holder and may_be_own(holder)]
+            free = [id for id, holder in holders.items() if holder is None]
+            chosen = next(iter([*own, *moved, *free]), corpus.first_row_id)
+            claimed[chosen] = corpus.source
+            qualifier = qualifiers[chosen]
+        # Beginning again also closes the file, which would otherwise stay open until its turn.
+        if qualifier or corpus is not corpora[0]:
+            corpus.qualify_rows(qualifier)
 
 
 def _first_ids(corpus: Corpus) -> Iterator[tuple[str, str]]:
@@ -42,7 +43,8 @@ def _first_ids(corpus: Corpus) -> Iterator[tuple[str, str]]:
     yield corpus.first_row_id, ""
     for count in range(1, len(path.parts) + 1):
         qualifier = PurePosixPath(*path.parts[-count:]).as_posix()
-        yield f"{qualifier}#{key}", qualifier
+        if f"{qualifier}#{key}" != corpus.first_row_id:
+            yield f"{qualifier}#{key}", qualifier
 
 
 async def _holder(gateway: Api, bank: str, id: str) -> str | None:

@@ -89,7 +89,7 @@ async def _track(
             gateway, head.bank, corpora, lambda other: other in earlier_corpora or has_vanished(other)
         )
     for corpus in corpora:
-        files = {document.file for document in held if document.source == corpus.source != document.file}
+        files = {document.likely_file for document in held if document.source == corpus.source}
         if files and corpus.path.is_dir():
             corpus.keep_reading(files)
     distinct = {corpus.source: corpus for corpus in reversed(corpora)}.values()

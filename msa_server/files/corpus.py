@@ -69,6 +69,12 @@ class Corpus:
         return len(self._ids)
 
     @property
+    def may_be_one_table(self) -> bool:
+        """False for a folder, for a kind that has no rows, and for a pipe, which can't be read again."""
+        kind = self._reading.kind or kind_of(self.path)
+        return not self._folder and self.path.is_file() and (kind in kinds.TABLES or kind not in kinds.KINDS)
+
+    @property
     def passed_over(self) -> list[str]:
         """Files and folders that could have been read, by id."""
         return [id for ids in self._passed_over.values() for id in ids]
@@ -76,7 +82,7 @@ class Corpus:
     @property
     def notices(self) -> list[str]:
         """A line for each reason to pass files over, and for each file that something was left out of."""
-        reasons = [f"passed over {len(ids):,} {reason}: {examples(ids)}" for reason, ids in self._passed_over.items()]
+        reasons = [f"passed over {reason} ({len(ids):,}): {examples(ids)}" for reason, ids in self._passed_over.items()]
         return reasons + self._notes
 
     def again(self) -> "Corpus":
@@ -133,7 +139,9 @@ class Corpus:
         root = self.path
         name = root.resolve().name if root.name in ("", "..") else root.name
         self._folder = printable(name) or "/"
-        tracked = [Path(file).relative_to(self.source) for file in self._tracked]
+        tracked = [
+            Path(file).relative_to(self.source) for file in self._tracked if Path(file).is_relative_to(self.source)
+        ]
 
         def id_of(path: Path) -> str:
             return printable((name / path.relative_to(root)).as_posix())
@@ -238,7 +246,7 @@ class Corpus:
         return document
 
     def _pass_over(self, id: str, reason: str) -> None:
-        self._passed_over[f"files or folders {reason}, which --no-ignore would read"].append(id)
+        self._passed_over[f"{reason}, which --no-ignore would read"].append(id)
         self._miss(id, records=False)
 
     def _miss(self, id: str, records: bool) -> None:

@@ -10,9 +10,9 @@ import rignore
 from msa_server.files import kinds
 from msa_server.files.opening import kind_of
 
-IGNORED = "named by .gitignore"
-GENERATED = "that look like dependencies or build output"
-SECRET = "that look as if they hold secrets"
+IGNORED = "what .gitignore names"
+GENERATED = "what looks like dependencies or build output"
+SECRET = "what seems to hold secrets"
 
 _DEPENDENCY_FOLDERS = ("node_modules", "bower_components", "site-packages", "dist-packages", "__pycache__")
 # A folder that holds one of these is a virtual environment or a cache.

@@ -10,7 +10,8 @@ from multiprocessing import Pipe
 from multiprocessing.reduction import sendfds
 from typing import NamedTuple
 
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, MsaError
+from msa_server.files.notes import Notes
 from msa_server.files.opening import File
 from msa_server.files.readers import Item
 from msa_server.files.reading import Reading
@@ -30,6 +31,14 @@ class Job(NamedTuple):
     patience_seconds: float
 
 
+class Report(NamedTuple):
+    """One without items shows that the parser is making progress. A file's last has its notes."""
+
+    items: list[Item]
+    notes: Notes | None = None
+    failure: MsaError | None = None
+
+
 class Parser:
     """One process of `parsers.py`."""
 
@@ -46,31 +55,17 @@ class Parser:
                 stderr=subprocess.DEVNULL,
                 pass_fds=descriptors,
             )
-        # False from when it is sent a file until it has said all about it.
-        self.is_free = True
 
-    def read(self, file: File, patience_seconds: float = PATIENCE_SECONDS) -> Iterator[Item]:
+    def reports(self, file: File, patience_seconds: float = PATIENCE_SECONDS) -> Iterator[Report]:
         patience_seconds += _PATIENCE_SECONDS_PER_MB * file.size() / 1e6
-        self.is_free = False
         try:
             self._connection.send(Job(file.name, file.kind, file.reading, patience_seconds))
             sendfds(self._files, [file.data.fileno()])
             while self._connection.poll(patience_seconds):
-                message = self._connection.recv()
-                if not isinstance(message, list):
-                    break
-                yield from message
-            else:
-                raise InvalidArgument(
-                    f"gave up on {file.name}: its parser made no progress in {patience_seconds:.0f} s"
-                )
+                yield self._connection.recv()
         except (EOFError, OSError):
             raise InvalidArgument(f"can't read {file.name}: its parser crashed, or ran out of memory") from None
-        self.is_free = True
-        notes, failure = message
-        file.notes.add(notes)
-        if failure:
-            raise failure
+        raise InvalidArgument(f"gave up on {file.name}: its parser made no progress in {patience_seconds:.0f} s")
 
     def close(self) -> None:
         self.process.kill()
@@ -86,12 +81,20 @@ _idle: dict[Parser, threading.Timer] = {}
 def read_isolated(file: File) -> Iterator[Item]:
     parser = _take_idle() or Parser()
     try:
-        yield from parser.read(file)
-    finally:
-        if parser.is_free:
-            _keep_idle(parser)
-        else:
-            parser.close()
+        for report in parser.reports(file):
+            if report.notes is not None:
+                break
+            yield from report.items
+    except BaseException:
+        parser.close()
+        raise
+    # Before the last items, since the caller may be in no hurry to take them.
+    _keep_idle(parser)
+    assert report.notes is not None
+    file.notes.add(report.notes)
+    yield from report.items
+    if report.failure:
+        raise report.failure
 
 
 def _take_idle() -> Parser | None:

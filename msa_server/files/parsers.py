@@ -15,7 +15,7 @@ from msa_core.errors import InvalidArgument, MsaError, describe
 from msa_server.files import kinds
 from msa_server.files.documents import epub, html, mail, ocr, opendocument, pdf, powerpoint, rtf, word
 from msa_server.files.documents.text import Text
-from msa_server.files.isolation import MEMORY_BYTES, Job
+from msa_server.files.isolation import MEMORY_BYTES, Job, Report
 from msa_server.files.opening import File
 from msa_server.files.readers import Item, read_unparsed
 from msa_server.files.rows import excel, opendocument_sheets
@@ -81,14 +81,13 @@ def _parsing(file: File) -> Iterator[None]:
 
 
 def _serve(job: Job, descriptor: int, parent: Connection) -> None:
-    """Sends lists of items, of which an empty one only shows progress. Last come the notes and any error."""
     batch: list[Item] = []
     sent_at = time.monotonic()
 
     def send() -> None:
         nonlocal sent_at
         signal.alarm(0)
-        parent.send(batch)
+        parent.send(Report(batch))
         batch.clear()
         sent_at = time.monotonic()
         # The parent ends a parser that hangs. This is for one that has outlived its parent.
@@ -105,13 +104,12 @@ def _serve(job: Job, descriptor: int, parent: Connection) -> None:
         try:
             with _parsing(file):
                 for item in read(file):
-                    batch.append(item)
                     send_if_due()
+                    batch.append(item)
         except MsaError as error:
             failure = error
-    send()
     signal.alarm(0)
-    parent.send((file.notes, failure))
+    parent.send(Report(batch, file.notes, failure))
 
 
 def main() -> None:

@@ -31,6 +31,11 @@ class Held(NamedTuple):
         source, file = sys.intern(listed.source), sys.intern(origin.file or listed.source)
         return cls(listed.id, source, file, _shortened(origin.digest), given or None)
 
+    @property
+    def likely_file(self) -> str:
+        """For a folder's document. Format 2 kept no file, which is then told from the id."""
+        return self.file if self.file != self.source else f"{self.source}/{_within_folder(self.id).partition('#')[0]}"
+
 
 class Gone(NamedTuple):
     """The ids of documents that a source no longer has."""
@@ -84,6 +89,9 @@ class Tracker:
         corpus = self.corpus
         lacked = [document for document in self._own.values() if corpus.lacks(document.id)]
         lacked += [document for document in self._inner if document.id not in corpus and has_vanished(document.file)]
+        if corpus.passed_over:
+            # A row that has its own id, and no file on record, may be from a table that was passed over.
+            lacked = [each for each in lacked if each.file != corpus.source or "/" in each.id]
         gone = Gone([], [], [])
         for document in lacked:
             if document.digest in self._digests:

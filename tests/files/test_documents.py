@@ -159,6 +159,12 @@ def test_a_message_has_its_richest_body_and_its_attachments_text(tmp_path):
     assert "attachments of other kinds (1)" in notices and "'b.pdf' isn't a readable PDF" in notices
 
 
+@pytest.mark.parametrize("ending", [b"\r\n", b"\r"])
+def test_a_message_reads_the_same_with_other_line_ends_and_a_padded_header(ending, tmp_path):
+    content = (FILES / "message.eml").read_bytes().replace(b"printable", b"printable ").replace(b"\n", ending)
+    assert read_one(tmp_path / "a.eml", content) == read_one(FILES / "message.eml")
+
+
 def test_each_message_of_a_mailbox_is_a_document(tmp_path):
     bodies = ["First.\nFrom here on, it rains.\n>From there too.", "Second."]
     box = b"".join(b"From a@b.c Mon Mar  4 09:00:00 2024\n" + bytes(message("S", body)) + b"\n" for body in bodies)
@@ -183,7 +189,7 @@ def test_an_image_is_recognised_and_without_ocr_is_reported(tmp_path):
         f"{tmp_path}/in/a.png: {ocr.REMARK}",
     )
     assert "is an image, and OCR is turned off" in read_all(tmp_path / "in/a.png", ocr=False)[1]
-    assert "passed over 1 images, because OCR is turned off" in read_all(tmp_path / "in", ocr=False)[2]
+    assert "passed over images, because OCR is turned off (1)" in read_all(tmp_path / "in", ocr=False)[2]
 
 
 def test_without_the_extra_the_message_names_it(monkeypatch):

@@ -4,6 +4,7 @@ import signal
 import zipfile
 from email.message import EmailMessage
 
+import psutil
 import pytest
 
 from msa_core.errors import InvalidArgument
@@ -21,25 +22,31 @@ def test_a_parser_that_hangs_is_given_up_on():
     parser = isolation.Parser()
     parser.process.send_signal(signal.SIGSTOP)
     with open_file(FILES / "symbol.docx", Reading()) as file, pytest.raises(InvalidArgument, match="no progress"):
-        list(parser.read(file, patience_seconds=0.1))
+        list(parser.reports(file, patience_seconds=0.1))
     parser.close()
-    assert not parser.is_free and parser.process.returncode == -signal.SIGKILL
+    assert parser.process.returncode == -signal.SIGKILL
 
 
 def test_a_parser_that_dies_costs_only_the_file_that_it_had(tmp_path, monkeypatch):
     for name in ("a.html", "b.html", "c.html"):
         write(tmp_path / "in" / name, f"<p>{name}")
-    read = isolation.Parser.read
+    reports = isolation.Parser.reports
 
     def dying(parser, file):
         if file.name.endswith("b.html"):
             parser.process.kill()
-        return read(parser, file)
+        return reports(parser, file)
 
-    monkeypatch.setattr(isolation.Parser, "read", dying)
+    monkeypatch.setattr(isolation.Parser, "reports", dying)
     corpus = Corpus(tmp_path / "in")
     assert [document.text for document in corpus] == ["a.html", "c.html"]
     assert "b.html: its parser crashed" in str(corpus.problems) and not corpus.lacks("in/b.html")
+
+
+def test_files_that_wait_to_be_added_hold_no_parser():
+    corpora = [Corpus(path) for path in FILES.glob("*.docx")]
+    assert all(corpus.peek() for corpus in corpora)
+    assert len([each for each in psutil.Process().children() if "msa_server.files.parsers" in each.cmdline()]) < 3
 
 
 @pytest.fixture(scope="module")

@@ -6,8 +6,9 @@ import json
 import openpyxl
 import pytest
 
+from msa_server.files.corpus import Corpus
 from msa_server.files.rows.number_formats import shown
-from tests.support.files import FILES, read_all, saved
+from tests.support.files import FILES, read_all, saved, write
 
 ROWS = ["product: Kettle\nprice: 29,50", "product: Toaster, steel\nprice: 007"]
 SAME_ROWS = {
@@ -48,6 +49,11 @@ def test_each_row_is_its_columns_and_values(name, tmp_path):
 def test_a_data_cell_is_never_taken_for_the_header(table, first, tmp_path):
     documents, problems, _ = read_all(tmp_path / "a.csv", table)
     assert (documents[0].text, problems) == (first, "")
+
+
+def test_an_export_with_only_its_header_gives_nothing_and_drops_no_rows(tmp_path):
+    corpus = Corpus(write(tmp_path / "a.csv", "product,price\n"))
+    assert not list(corpus) and not corpus.tables and "no rows" in corpus.notices[0]
 
 
 def test_a_column_that_is_named_must_be_there_and_unused_ones_are_told(tmp_path):

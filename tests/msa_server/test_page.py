@@ -8,6 +8,7 @@ from playwright.async_api import async_playwright, expect
 from msa_core.proto import api
 from tests.support import tiny
 from tests.support.cluster import eventually, hold, listed, put, search, start_cluster
+from tests.support.files import FILES
 from tests.support.programs import program
 from tests.support.web import serving_http
 
@@ -75,6 +76,20 @@ async def test_upload_watch_ask_and_follow_a_citation(page, web, loaded, monkeyp
     await page.get_by_label("Delete corpus.json#0", exact=True).click()
     await expect(page.locator("#documents li")).to_have_count(39)
     assert all(url.startswith(web.url) for url in requested)
+
+
+async def test_it_says_what_was_left_out_and_cites_a_sheet(page, tmp_path):
+    async with (
+        start_cluster(tmp_path, tiny.ordinary(tmp_path / "model"), grpc=False) as cluster,
+        serving_http(cluster.gateway) as server,
+    ):
+        await page.goto(server.url)
+        await page.locator("#files").set_input_files(FILES / "saved-as/stock.xlsx")
+        await expect(page.locator("#upload-report")).to_contain_text("hidden sheets (1)")
+        await eventually(lambda: search(cluster.api, "Tractor"))
+        await ask(page, "Item Tractor Rate")
+        await expect(page.locator("#citations .source").first).to_contain_text("sheet Stock")
+        await page.close()
 
 
 async def test_a_dropped_document_full_of_markup_is_only_text(page, tmp_path):

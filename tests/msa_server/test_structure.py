@@ -130,5 +130,5 @@ async def test_a_file_that_the_bank_has_goes_on_being_followed_once_it_is_ignore
     await asyncio.to_thread(msa, *sync)
     for name, text in {".gitignore": "private", "private/b.md": "New.", "private/c.md": "C."}.items():
         write(tmp_path / "notes" / name, text)
-    assert "named by .gitignore" in (await asyncio.to_thread(msa, *sync)).stderr
+    assert "what .gitignore names" in (await asyncio.to_thread(msa, *sync)).stderr
     assert await listed(loaded.api, "ignored") == {"notes/a.md": "A.", "notes/private/b.md": "New."}

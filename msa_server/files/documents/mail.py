@@ -18,6 +18,7 @@ from msa_server.files.reading import is_encoding
 # A mailbox may have thousands of parts that can't be read. The rest are only counted.
 _MOST_REMARKS = 3
 _HEADERS = ("From", "To", "Cc", "Date", "Subject")
+_TRANSFER_ENCODING = "Content-Transfer-Encoding"
 _BODIES = {"text/plain": ".txt", "text/html": ".html"}
 # Mail programs give these names to text that has more characters than the names allow.
 _SUPERSETS = {"us-ascii": None, "iso-8859-1": "cp1252", "gb2312": "gb18030", "shift_jis": "cp932"}
@@ -27,7 +28,8 @@ _QUOTED_SEPARATOR = re.compile(rb">+From ")
 
 
 def read_message(file: File, read_embedded: Callable[[File], str]) -> Text:
-    message = email.message_from_bytes(file.data.read().removeprefix(b"\xef\xbb\xbf").lstrip(), policy=policy.default)
+    lines = file.data.read().removeprefix(b"\xef\xbb\xbf").lstrip().splitlines()
+    message = email.message_from_bytes(b"\n".join(lines), policy=policy.default)
     return _Reader(read_embedded).message(message, file)
 
 
@@ -93,6 +95,9 @@ class _Reader:
             return ""
         charset = part.get_content_charset("us-ascii")
         encoding = _SUPERSETS.get(charset, charset if is_encoding(charset) else None)
+        # With a space after it, the standard library wouldn't know the encoding's name.
+        if transfer := part.get(_TRANSFER_ENCODING):
+            part.replace_header(_TRANSFER_ENCODING, transfer.strip())
         content = cast(bytes, part.get_payload(decode=True))
         label = f"the attachment {quoted(name)}" if name else "a message's text"
         text = self._read_embedded(file.embedded(label, kind, content, encoding))

@@ -105,6 +105,9 @@ def _take_header(ahead: deque[Row], file: File, where: str) -> _Table:
         raise InvalidArgument(f'{where} {header.number}: two columns are named "{file.reading.text_column}"')
     if main in header.names and not headers.is_data(header.cells, below):
         return _Table(ahead.popleft().cells, caption, has_text=True)
+    if not below and header.width > 1 and headers.is_words(header.cells):
+        file.notes.leave_out("headers with no rows under them")
+        return _Table(ahead.popleft().cells, caption, has_text=False)
     if not below or header.fault or headers.is_data(header.cells, below):
         file.notes.remark("a table has no header, so its columns are numbered")
         return _Table([], caption, has_text=False)
