@@ -54,6 +54,49 @@ def test_a_table_keeps_its_columns_past_empty_and_wrapped_cells(tmp_path):
     assert text_of(tmp_path, [*cells, placed("After it.", 72, 620)]) == f"{table}\n\nAfter it."
 
 
+def grid(xs, ys):
+    level = (f"{xs[0]} {y} m {xs[-1]} {y} l" for y in ys)
+    upright = (f"{x} {ys[0]} m {x} {ys[-1]} l" for x in xs)
+    return f"{' '.join([*level, *upright])} S\n"
+
+
+def test_a_table_with_borders_keeps_its_cells_however_they_are_filled(tmp_path):
+    page = [
+        grid([70, 104, 300, 340], [720, 700, 660, 640]),
+        *(placed(text, x, 706) for text, x in [("Part", 80), ("Note", 190), ("Count", 304)]),
+        placed("Bolts", 76, 676),
+        *lines(["Kept in the north shed, and", "Counted every month"], x=106, top=684),
+        "106 682 m 150 682 l S\n",
+        placed("14", 324, 676),
+        placed("Nuts", 76, 646),
+        placed("27", 324, 646),
+        placed("After it.", 72, 626),
+    ]
+    rows = "| Bolts | Kept in the north shed, and Counted every month | 14 |\n| Nuts |  | 27 |"
+    assert text_of(tmp_path, page) == f"| Part | Note | Count |\n| --- | --- | --- |\n{rows}\n\nAfter it."
+
+
+def test_a_table_that_rules_only_its_columns_keeps_its_rows_and_a_frame_is_no_table(tmp_path):
+    columns = [*lines(["Item", "Rent", "Gas"], 76, 706, 20), *lines(["Sum", "900", "45"], 206, 706, 20)]
+    table = "| Item | Sum |\n| --- | --- |\n| Rent | 900 |\n| Gas | 45 |"
+    assert text_of(tmp_path, [grid([70, 200, 300], [720, 700, 650]), *columns]) == table
+    assert text_of(tmp_path, [grid([60, 500], [720, 600]), *lines(LEFT)]) == " ".join(LEFT)
+
+
+def test_a_page_that_a_browser_printed_keeps_its_columns_tables_and_right_to_left_text():
+    text, _ = read_one(FILES / "saved-as/printed.pdf")
+    for expected in (
+        "The maintenance cost 10⁶ crowns¹.\n\n## Bakery",
+        "kept in one family for five generations.",
+        "| Rivets |  | 1,270 |\n| Long pins for hinges | In the drawer. | 3 |\n\nMiddle:",
+        "on duty that week. | 14 |\n| Rivets | None | 27 |",
+        "| A | North | South |\n| --- | --- | --- |\n| Bolts | 12 | 14 |",
+        "שלום עולם, זה מבחן 123",
+        "مرحبا بالعالم",
+    ):
+        assert expected in text
+
+
 def test_a_running_header_is_kept_once_and_page_numbers_never(tmp_path):
     def page(number):
         body = lines([f"Pump {number} was serviced", "and it runs well."], top=760)

@@ -3,6 +3,16 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# A cell that goes with an earlier line is this short, or the line's first cell is.
+_SHORT_CHARACTERS = 25
+
+
+class Box(NamedTuple):
+    left: float
+    bottom: float
+    right: float
+    top: float
+
 
 class Fragment(NamedTuple):
     """Words on one line with no wide gap among them: a line of one column, or of one cell."""
@@ -12,6 +22,8 @@ class Fragment(NamedTuple):
     right: float
     # Its place in the order that the file draws them in.
     order: int
+    # The rules around it, if it has them on all sides.
+    cell: Box | None = None
 
 
 @dataclass
@@ -26,6 +38,8 @@ class Line:
     height: float = 0.5
     # Its fragments weren't drawn one after another.
     is_gathered: bool = False
+    # Set if it stands for a whole table: each of its cells, as lines.
+    rows: list[list[list[str]]] | None = None
 
     @property
     def text(self) -> str:
@@ -36,7 +50,10 @@ class Line:
         self.is_gathered = True
 
     def has_room_for(self, other: "Line") -> bool:
-        """True if the other is on the same baseline, and covers none of this one."""
+        """True if the other is level with this one, covers none of it, and isn't a neighbouring column's prose."""
+        is_cell = len(other.text) <= _SHORT_CHARACTERS and not other.text[0].islower()
+        if not is_cell and not (len(self.fragments[0].text) <= _SHORT_CHARACTERS and self.text[-1] not in ".!?"):
+            return False
         is_level = abs(self.baseline - other.baseline) < 0.3 * min(self.size, other.size)
         pairs = ((own, new) for own in self.fragments for new in other.fragments)
         return is_level and all(own.right <= new.left or new.right <= own.left for own, new in pairs)

@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from msa_server.files.documents import text as markdown
 from msa_server.files.documents.lines import Line
+from msa_server.files.documents.ruled_tables import with_ruled_tables
 from msa_server.files.documents.running_heads import without_running_heads
 
 _Span: TypeAlias = tuple[float, float]
@@ -52,13 +53,17 @@ class _Writer:
         self._words = {word for line in lines for word in _WORD.findall(line.text.lower())[1:-1]}
 
     def blocks(self, lines: list[Line]) -> Iterator[str]:
-        lines = [_with_marker_joined(line) for line in lines]
+        lines = [_with_marker_joined(line) for line in with_ruled_tables(lines)]
         prose: list[Line] = []
         start = 0
         while start < len(lines):
             run, columns = _aligned(lines, start)
             start += len(run)
-            if not _are_columns(run, columns):
+            if run[0].rows:
+                yield from self._paragraphs(prose)
+                yield markdown.table([[self._unwrapped(cell) for cell in row] for row in run[0].rows])
+                prose = []
+            elif not _are_columns(run, columns):
                 prose += run
             elif _is_prose(run, columns):
                 prose += _column_by_column(run, columns)
@@ -151,19 +156,18 @@ def _with_marker_joined(line: Line) -> Line:
 def _aligned(lines: list[Line], start: int) -> tuple[list[Line], list[_Span]]:
     """The lines from `start` that leave the same gutters free, and the columns between those."""
     columns = _merged([], lines[start])
-    end = last_wide = start + 1
+    end = start + 1
     while len(columns) > 1 and end < len(lines):
         line = lines[end]
         pitch = (lines[end - 1].baseline - line.baseline) / line.size
+        # A line of one fragment belongs only if it follows as closely as wrapped text does.
+        is_near = 0 < pitch <= (_ROW_PITCH if len(line.fragments) > 1 else _WRAP_PITCH)
         wider = _merged(columns, line)
-        if not 0 < pitch <= _ROW_PITCH or len(wider) < max(len(columns), len(line.fragments)):
+        if line.rows or not is_near or len(wider) < max(len(columns), len(line.fragments)):
             break
-        # A line of one fragment belongs at the end only if it follows as closely as wrapped text does.
-        if len(line.fragments) > 1 or (pitch <= _WRAP_PITCH and last_wide == end):
-            last_wide = end + 1
         columns = wider
         end += 1
-    return lines[start:last_wide], columns
+    return lines[start:end], columns
 
 
 def _are_columns(lines: list[Line], columns: list[_Span]) -> bool:

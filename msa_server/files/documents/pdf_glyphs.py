@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import pypdfium2
@@ -17,15 +17,18 @@ from msa_server.files.documents.pdf_rules import Rules
 from msa_server.files.documents.symbols import without_private_codes
 from msa_server.files.documents.text import lowered, raised, struck
 
-# In ems: a gap that parts two cells or columns, and how far off the baseline a character is still on its line.
+# In ems: a gap that parts cells or columns, how far off the baseline a character is still on its line, and a space.
 _WIDE_GAP = 1.2
 _SAME_LINE = 0.6
+_WORD_GAP = 0.15
 # A table's cells are often drawn one by one, so a line may go on after so many others.
 _LOOKBACK_LINES = 6
 # PDFium's codes for a hyphen at a line's end, and the soft hyphen.
 _HYPHENS = (0x02, 0xFFFE, 0xAD)
 _TEXT_CODES = range(0x20, 0x110000)
 _LIGATURES = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]")
+_RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
+_LEFT_TO_RIGHT = re.compile(r"[\dA-Za-z]")
 _BOLD = re.compile(rb"bold|black|heavy|CMBX", re.IGNORECASE)
 
 
@@ -53,7 +56,7 @@ def lines_of(page: pypdfium2.PdfPage, rules: Rules, with_invisible: bool) -> Gly
     reader = _GlyphReader(text.raw, page.get_cropbox(), rules, with_invisible)
     lines: list[Line] = []
     for glyphs in _by_line(reader.glyphs(text.count_chars())):
-        line = _line(glyphs, text.raw)
+        line = _line(glyphs, text.raw, rules)
         line.height = _height(page, glyphs[0], line.baseline)
         earlier = next((each for each in lines[-_LOOKBACK_LINES:] if each.has_room_for(line)), None)
         if earlier:
@@ -94,6 +97,7 @@ class _GlyphReader:
                 if not self._with_invisible:
                     continue
             if not is_on_page:
+                self.invisible += not self._with_invisible
                 continue
             raw.FPDFText_GetLooseCharBox(text, index, box)
             raw.FPDFText_GetMatrix(text, index, matrix)
@@ -112,7 +116,11 @@ def _by_line(glyphs: Iterator[_Glyph]) -> Iterator[list[_Glyph]]:
     line: list[_Glyph] = []
     largest = None
     for glyph in glyphs:
-        if largest and not _is_beside(glyph, largest):
+        # A cell that is centred beside two lines lies near both, but those two don't lie near each other.
+        is_wrapped = (
+            line and largest and glyph.size == line[-1].size == largest.size and not _is_beside(glyph, line[-1])
+        )
+        if largest and (is_wrapped or not _is_beside(glyph, largest)):
             yield line
             line = []
         if not line or (largest and glyph.size > largest.size):
@@ -127,15 +135,26 @@ def _is_beside(glyph: _Glyph, other: _Glyph) -> bool:
     return is_level and glyph.direction == other.direction
 
 
-def _line(glyphs: list[_Glyph], text: Any) -> Line:
-    runs = [[glyphs[0]]]
-    for glyph in glyphs[1:]:
-        if _gap(runs[-1][-1], glyph) > _WIDE_GAP * max(glyph.size, runs[-1][-1].size):
-            runs.append([])
-        runs[-1].append(glyph)
+def _line(glyphs: list[_Glyph], text: Any, rules: Rules) -> Line:
     [((size, baseline), _)] = Counter((round(each.size, 1), each.baseline) for each in glyphs).most_common(1)
-    fragments = sorted(map(_fragment, runs), key=lambda fragment: fragment.left)
+    fragments = [_fragment(run, rules) for run in _runs(glyphs, rules)]
     return Line(fragments, baseline, size or 1, _is_bold(text, glyphs[0]) and _is_bold(text, glyphs[-1]))
+
+
+def _runs(glyphs: list[_Glyph], rules: Rules) -> list[list[_Glyph]]:
+    """From left to right, the glyphs that no wide gap or rule parts. Each run keeps the file's order."""
+    runs: list[list[_Glyph]] = []
+    reach = glyphs[0]
+    for glyph in sorted(glyphs, key=lambda glyph: glyph.left):
+        gap = glyph.left - reach.right
+        is_wide = gap > _WIDE_GAP * max(glyph.size, reach.size)
+        is_ruled = gap > 0 and not glyph.direction and rules.divide(reach.right, glyph.left, glyph.baseline)
+        if not runs or is_wide or is_ruled:
+            runs.append([])
+            reach = glyph
+        runs[-1].append(glyph)
+        reach = glyph if glyph.right > reach.right else reach
+    return [sorted(run, key=lambda glyph: glyph.order) for run in runs]
 
 
 def _gap(one: _Glyph, other: _Glyph) -> float:
@@ -143,10 +162,12 @@ def _gap(one: _Glyph, other: _Glyph) -> float:
     return max(one.left - other.right, other.left - one.right)
 
 
-def _fragment(glyphs: list[_Glyph]) -> Fragment:
+def _fragment(glyphs: list[_Glyph], rules: Rules) -> Fragment:
     pieces = []
     main = max(glyphs, key=lambda glyph: glyph.size)
-    for (shift, is_struck), run in groupby(_spaced(glyphs), lambda glyph: (_shift(glyph, main), glyph.is_struck)):
+    for (shift, is_struck), run in groupby(
+        _spaced(_in_reading_order(glyphs)), lambda glyph: (_shift(glyph, main), glyph.is_struck)
+    ):
         piece = "".join(glyph.text for glyph in run)
         piece = raised(piece) if shift > 0 else lowered(piece) if shift < 0 else piece
         pieces.append(struck(piece) if is_struck else piece)
@@ -154,7 +175,30 @@ def _fragment(glyphs: list[_Glyph]) -> Fragment:
     text = "".join(pieces).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     text = _LIGATURES.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
     text = " ".join(without_private_codes(f"{text} ").split())
-    return Fragment(text, min(each.left for each in glyphs), max(each.right for each in glyphs), glyphs[0].order)
+    left = min(glyph.left for glyph in glyphs)
+    right = max(glyph.right for glyph in glyphs)
+    cell = None if main.direction else rules.cell_at((left + right) / 2, main.baseline + main.size / 2)
+    return Fragment(text, left, right, glyphs[0].order, cell)
+
+
+def _in_reading_order(glyphs: list[_Glyph]) -> list[_Glyph]:
+    """For Hebrew and Arabic. PDFium leaves some files' letters, or their words, in the order that they lie in."""
+    if 2 * sum(bool(_RIGHT_TO_LEFT.search(glyph.text)) for glyph in glyphs) <= len(glyphs):
+        return glyphs
+    leftward = sorted(glyphs, key=lambda glyph: -round(glyph.left + glyph.right, 2))
+    words = [[leftward[0]]]
+    for before, glyph in pairwise(leftward):
+        later = max(before, glyph, key=lambda each: each.order)
+        is_spaced = later.text[0] == " " and abs(before.order - glyph.order) == 2
+        if is_spaced or _gap(before, glyph) > 2 * _WORD_GAP * glyph.size:
+            words.append([])
+        words[-1].append(glyph)
+    ordered = []
+    # Numbers and Latin words within such text still run from left to right.
+    for is_latin, run in groupby(words, lambda word: any(_LEFT_TO_RIGHT.search(glyph.text) for glyph in word)):
+        for word in [word[::-1] for word in run][::-1] if is_latin else run:
+            ordered += [glyph._replace(text=" " * (glyph is word[0]) + glyph.text.strip()) for glyph in word]
+    return ordered
 
 
 def _spaced(glyphs: list[_Glyph]) -> Iterator[_Glyph]:
@@ -162,7 +206,7 @@ def _spaced(glyphs: list[_Glyph]) -> Iterator[_Glyph]:
     previous = glyphs[0]
     for glyph in glyphs:
         if abs(glyph.size - previous.size) > 0.1 * glyph.size:
-            space = " " if _gap(previous, glyph) > 0.15 * max(glyph.size, previous.size) else ""
+            space = " " if _gap(previous, glyph) > _WORD_GAP * max(glyph.size, previous.size) else ""
             yield glyph._replace(text=space + glyph.text.lstrip())
         else:
             yield glyph
