@@ -1,7 +1,7 @@
 """The routing index against the exact scan at a million chunks, on keys from real text.
 
-They are the adapted router's keys at layer 0, the one layer that can encode 64M tokens in minutes: there a token's
-state is its embedding. The text is by default the source code and manuals of the installed Python packages.
+A chunk's key is the mean of its tokens' whitened embeddings, since no real router could encode 64M tokens in minutes.
+The text is by default the source code and manuals of the installed Python packages.
 """
 
 import argparse
@@ -20,7 +20,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.nn import functional
 
-from benchmarks.routers import fitted_router
 from benchmarks.routing import TOP_K, table_of
 from benchmarks.timing import SMOL, report, seconds
 from memory_node.search.query import Query
@@ -30,10 +29,9 @@ from msa_core.routing import Hit, Reductions
 from msa_core.runtime.folders import cache_folder
 from msa_core.settings import NodeSettings
 from msa_server.files.questions import read_questions
-from prefill_node.encoding.encoder import encode, layer_inputs
 
 PASSAGE_CHUNKS, QUERIES, QUERY_TOKENS = 6, 64, 32
-# A native router keeps a query's tokens apart, and takes the best. An adapted one averages them into one vector.
+# A native router keeps a query's tokens apart, and takes the best. A sentence encoder gives one vector.
 NATIVE, ADAPTED = Reductions("mean", "max", "max"), Reductions("mean", "mean", "max")
 Search = Callable[[list[Query]], list[list[Hit]]]
 _KINDS = (".py", ".pyi", ".h", ".md", ".rst", ".txt")
@@ -71,6 +69,13 @@ def corpus(checkpoint: Checkpoint, folders: list[Path], count: int) -> tuple[Ten
     return tokens["held"].view(-1, QUERY_TOKENS), tokens["bank"]
 
 
+def whitened(embeddings: Tensor, sample: Tensor) -> Tensor:
+    """So that the tokens of `sample` have no mean, and vary about alike in every direction."""
+    units = functional.normalize(embeddings).double()
+    variances, directions = torch.linalg.eigh(units[sample].T.cov())
+    return ((units - units[sample].mean(0)) @ directions / (variances + 0.1 * variances.mean()).sqrt()).float()
+
+
 @torch.inference_mode()
 def prepare(chunks: int, folders: list[Path] | None, asked: Path | None) -> tuple[Tensor, list[Tensor]]:
     """The keys, and each question's token vectors."""
@@ -79,14 +84,9 @@ def prepare(chunks: int, folders: list[Path] | None, asked: Path | None) -> tupl
     folders = folders or [Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib", "include")]
     held_out, tokens = corpus(checkpoint, folders, chunks * size)
     passages = tokens[: len(tokens) - len(tokens) % (size * PASSAGE_CHUNKS)].view(-1, size * PASSAGE_CHUNKS)
-    router = fitted_router(model, [0], passages[:: max(1, len(passages) // 64)].tolist())
-
-    every_token = [range(checkpoint.vocabulary)]
-    vectors = router.keys(0, next(layer_inputs(model, every_token, [0])).unit).flatten(1)
+    vectors = whitened(model.decoder.embeddings, passages[:: max(1, len(passages) // 128)].flatten())
     keys = functional.embedding_bag(passages.view(-1, size), vectors)
     keys = functional.normalize(keys, out=keys)[:, None]
-    [first] = encode(model, router, passages[:1].tolist(), cosine=True)
-    torch.testing.assert_close(keys[:PASSAGE_CHUNKS], first.keys[0], atol=1e-4, rtol=0)
 
     questions = held_out[:: len(held_out) // QUERIES][:QUERIES]
     if asked:

@@ -1,4 +1,4 @@
-"""A load through `msa serve` against the bare stage-1 forward pass, in tokens per second, on synthetic documents."""
+"""A load through `msa serve` against the encoder's bare forward pass, in tokens per second, on synthetic documents."""
 
 import argparse
 import asyncio
@@ -11,16 +11,14 @@ from benchmarks.serving import serving
 from benchmarks.synthetic import documents
 from benchmarks.timing import SMOL, report, seconds, side_by_side
 from msa_core.checkpoint import Checkpoint
-from msa_core.models.loader import load_model
+from msa_core.checkpoint.encoder_files import EncoderFiles
+from msa_core.models.encoders import SentenceEncoder
 from msa_core.proto import api
 from msa_core.runtime.tasks import stream_of
-from msa_core.settings import NodeSettings
 from msa_server.client.connection import connect
 from msa_server.client.uploading import put_requests
-from msa_server.gateway.catalog.bank_settings import BankSettings
-from msa_server.gateway.text.templates import Templates
+from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.gateway.text.tokenizer import Tokenizer
-from prefill_node.encoding.encoder import batch_tokens, layer_inputs, packs
 
 WORDS = 200
 
@@ -39,17 +37,15 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--documents", type=int, default=100)
     arguments = parser.parse_args()
-    checkpoint = Checkpoint.open(arguments.model)
-    model = load_model(checkpoint, NodeSettings(device="cpu", dtype="float32"))
-    batch, layers = list(documents(arguments.documents, WORDS)), BankSettings.defaults(checkpoint).router_layers
-    templates, serial = Templates(Tokenizer(checkpoint)), count()
-    passages = [templates.passage(number, document.text) for number, document in enumerate(batch)]
-    tokens = sum(map(len, passages))
+    tokenizer = Tokenizer(Checkpoint.open(arguments.model))
+    encoder = SentenceEncoder(EncoderFiles.open(DEFAULT_ENCODERS["encoder"]), torch.device("cpu"))
+    batch = list(documents(arguments.documents, WORDS))
+    serial = count()
+    tokens = sum(len(tokenizer.ids(document.text)) for document in batch)
 
     def bare() -> None:
-        for span in packs(passages, batch_tokens(model)):
-            for _ in layer_inputs(model, passages[span], layers):
-                pass
+        for rows in encoder.passages([document.text for document in batch]):
+            encoder.vectors(rows)
 
     def through(address: str) -> float:
         fresh = [api.Document(id=str(next(serial)), text=document.text) for document in batch]
@@ -61,7 +57,7 @@ def main() -> None:
             "embedded": lambda: through(embedded.address),
             "processes": lambda: through(processes.address),
         }
-        rates = side_by_side(contenders, 7)  # The turn that warms up also fits the routers.
+        rates = side_by_side(contenders, 7)
     report(**rates, **{f"{name}_ratio": rates[name] / rates["bare"] for name in ("embedded", "processes")})
 
 

@@ -1,4 +1,4 @@
-"""Grows a stopped cluster's default bank with passages of random keys and K/V, shaped like those that it has.
+"""Grows a stopped cluster's default bank with passages of random keys, and K/V or terms, shaped like those that it has.
 
 They are written straight into the catalog and the shards' folders.
 """
@@ -23,6 +23,7 @@ from msa_server.launcher.layout import catalog_file, memory_folder
 
 _PASSAGE_TOKENS = 384
 _PASSAGE_CHUNKS = 6
+_PASSAGE_TERMS = 180
 _STRETCH_PASSAGES = 1360
 # So that every shard gets some of a stretch.
 _FEWEST_PASSAGES = 16
@@ -71,9 +72,17 @@ def _add_stretch(db: Connection, passages: int, shards: int) -> tuple[int, dict[
 
 def _random_segment(like: Segment, after: int, through: int, additions: list[Addition]) -> Segment:
     """Its layers are alike, which saves drawing. Their queries differ, so each still selects other passages."""
-    chunks = len(additions) * _PASSAGE_CHUNKS
-    keys = torch.nn.functional.normalize(torch.randn(chunks, *like.keys.shape[2:]), dim=-1).to(like.keys.dtype)
-    kv = torch.randn(chunks, *like.kv.shape[2:]).to(like.kv.dtype)
     layers = len(like.layers)
-    tensors = {"keys": torch.stack([keys] * layers), "kv": torch.stack([kv] * layers)}
+    if like.terms is not None:
+        additions = [addition._replace(chunks=1) for addition in additions]
+    chunks = sum(addition.chunks for addition in additions)
+    keys = torch.nn.functional.normalize(torch.randn(chunks, *like.keys.shape[2:]), dim=-1).to(like.keys.dtype)
+    tensors = {"keys": torch.stack([keys] * layers)}
+    if like.terms is None:
+        tensors["kv"] = torch.stack([torch.randn(chunks, *like.kv.shape[2:]).to(like.kv.dtype)] * layers)
+    else:
+        # One in ten is a real term, so that questions meet long postings.
+        real = like.terms[torch.randint(len(like.terms), (chunks * _PASSAGE_TERMS,))]
+        tensors["terms"] = torch.where(torch.rand(len(real)) < 0.1, real, torch.randint(100_000, real.shape))
+        tensors["lengths"] = torch.full((chunks,), _PASSAGE_TERMS)
     return replace(like, after=after, through=through, additions=additions, removals=[], oldest=0, **tensors)

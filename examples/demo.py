@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 NOTES = Path(__file__).parent / "notes"
+# The smaller of the two default models, since the larger may take minutes to download.
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Each question, words that its answer must hold, and the note that it must cite.
 QUESTIONS = [
     ("Who discovered the comet?", "Halloran", "notes/discoveries.md"),
@@ -56,9 +58,8 @@ def ask_all(address: str) -> list[str]:
 def main() -> None:
     port = free_port()
     with tempfile.TemporaryDirectory() as data:
-        cluster = msa(
-            "serve", "--memory", "2", "--prefill", "1", "--decode", "1", "--data", data, "--grpc-port", str(port)
-        )
+        layout = ("--memory", "2", "--prefill", "1", "--decode", "1")
+        cluster = msa("serve", "--model", MODEL, *layout, "--data", data, "--grpc-port", str(port))
         with subprocess.Popen(cluster, stderr=subprocess.PIPE) as server:
             try:
                 if "Ready." not in relay(server.stderr, until="Ready."):

@@ -12,15 +12,16 @@ from torch import Tensor
 
 from memory_node.readiness import Readiness
 from memory_node.scans import Scans
+from memory_node.search import terms
 from memory_node.storage.placement import Placement
 from memory_node.storage.replica import Replica
 from memory_node.storage.segment import Stamp
 from memory_node.storage.shard import Shard
-from memory_node.wire import queries_of, segment_of
+from memory_node.wire import queries_of, segment_of, term_query_of
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.proto import api, node
-from msa_core.routing import selection_of
+from msa_core.routing import Hit, selection_of
 from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
@@ -126,6 +127,24 @@ class MemoryNode:
         with self._scans.waiting(replica.shard, head.layer, queries) as scan:
             rankings = await replica.read(scan)
         return node.ScoreResponse(selections=[selection_of(head.layer, hits) for hits in rankings])
+
+    async def count(self, request: node.CountRequest) -> node.CountResponse:
+        query = term_query_of(request)
+        replica = await self._open_to_read(request.bank)
+        counts = await replica.read(lambda shard: terms.count(shard.term_tables(query.version), query))
+        return node.CountResponse(**counts._asdict())
+
+    async def match(self, request: node.MatchRequest) -> node.MatchResponse:
+        query = term_query_of(request.query)
+        if len(request.weights) != len(query.terms) or not request.mean_length > 0 or request.top_k < 1:
+            raise InvalidArgument("a match needs a weight for each term, a mean length and a positive top-k")
+
+        def match(shard: Shard) -> list[Hit]:
+            tables = shard.term_tables(query.version)
+            return terms.match(tables, query, request.weights, request.mean_length, request.top_k)
+
+        replica = await self._open_to_read(request.query.bank)
+        return node.MatchResponse(selection=selection_of(0, await replica.read(match)))
 
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
         def read(shard: Shard) -> list[node.FetchResponse]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from memory_node.search.changes import Addition, Removal
 from memory_node.search.query import Query
-from memory_node.storage.segment import Segment, Stamp, join_chunks
+from memory_node.search.terms import TermQuery
+from memory_node.storage.segment import Segment, Stamp, join_chunks, join_terms
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
@@ -24,11 +26,19 @@ def _query_of(message: node.Query, vectors: Tensor) -> Query:
     return Query(vectors, message.version, message.top_k, Reductions().overridden_by(message.reductions), allowed)
 
 
+def term_query_of(request: node.CountRequest) -> TermQuery:
+    allowed = request.allowed if request.HasField("allowed") else None
+    return TermQuery(list(request.terms.hashes), request.version, allowed)
+
+
 def segment_of(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]) -> Segment:
-    each = 1 + bank.pooled_kv
-    if len(tensors) != each * len(stretch.additions) or any(tensor.dim() < 4 for tensor in tensors):
-        raise InvalidArgument(f"an append of {len(stretch.additions)} passages came with {len(tensors)} tensors")
-    keys, kv = tensors[::each], tensors[1::2] if bank.pooled_kv else []
+    ranks = [4, 1 if bank.adapted else 5]
+    if [tensor.dim() for tensor in tensors] != ranks * len(stretch.additions):
+        raise InvalidArgument(f"the {len(tensors)} tensors of an append don't fit {len(stretch.additions)} passages")
+    keys = tensors[::2]
+    kv, terms = ([], tensors[1::2]) if bank.adapted else (tensors[1::2], [])
+    if any(own.dtype != torch.int64 for own in terms):
+        raise InvalidArgument("a passage's terms must be int64")
     return Segment(
         stretch.after,
         stretch.through,
@@ -41,4 +51,5 @@ def segment_of(bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], te
         # That part of the log no longer names the passages that were removed by then.
         bank.horizon if stretch.after < bank.horizon else 0,
         [Stamp(stamp.position, stamp.mark) for stamp in stretch.stamps],
+        *join_terms(terms),
     )

@@ -34,10 +34,6 @@ class Mismatch(MsaError):
     code = StatusCode.FAILED_PRECONDITION
 
 
-class RouterMissing(Mismatch):
-    """A prefill node hasn't been given the bank's router yet."""
-
-
 class Unavailable(MsaError):
     code = StatusCode.UNAVAILABLE
 

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from itertools import chain
 from typing import NamedTuple, Self, TypeAlias
 
 from msa_core.errors import InvalidArgument, quoted
@@ -54,18 +54,16 @@ def best(rankings: Iterable[Iterable[Hit]], count: int) -> list[Hit]:
     return heapq.nsmallest(count, chain.from_iterable(rankings), key=lambda hit: (-hit.score, hit.number))
 
 
-def combine_layers(rankings: Sequence[Sequence[Hit]], count: int, weights: Iterable[float] = ()) -> list[Hit]:
+def combine_layers(rankings: Sequence[Sequence[Hit]], count: int) -> list[Hit]:
     """Ranks passages by their mean score over the layers.
 
     A passage that a layer didn't report takes that layer's lowest reported score, its upper bound.
     """
-    weighted = zip(rankings, chain(weights, repeat(1.0)), strict=False)
-    layers = [(dict(hits), hits[-1].score, weight) for hits, weight in weighted if hits]
+    layers = [(dict(hits), hits[-1].score) for hits in rankings if hits]
     numbers = {hit.number for hits in rankings for hit in hits}
-    total_weight = sum(weight for _, _, weight in layers)
 
     def mean_score(number: int) -> float:
-        return sum(scores.get(number, floor) * weight for scores, floor, weight in layers) / total_weight
+        return sum(scores.get(number, floor) for scores, floor in layers) / len(layers)
 
     means = (Hit(number, mean_score(number)) for number in numbers)
     return best([means], count)

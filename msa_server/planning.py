@@ -1,7 +1,7 @@
 """How much memory and disk a model and a bank need, and how many nodes. It is arithmetic, and measures nothing."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from msa_core.checkpoint import Architecture
@@ -42,6 +42,11 @@ _BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 _NODE_BYTES, _GATEWAY_BYTES = 10**9, 3 * 10**8
 # Some four characters, kept in the document and in its passage, and their rows.
 _CATALOG_TOKEN_BYTES = 10
+# With the default models of an adapted bank: a passage's key, and the models themselves on a prefill node.
+_ENCODER_KEY_BYTES = 384 * 4
+_ENCODERS_BYTES = 15 * 10**8
+# A term takes eight bytes, and about every second token gives one.
+_TERM_BYTES_PER_TOKEN = 4
 # A compaction writes a segment before it deletes the old ones.
 _DISK_MARGIN = 1.25
 
@@ -125,35 +130,50 @@ def plan_for(model: Architecture, dtype: str, settings: BankSettings, demand: De
     if dtype not in _BYTES:
         raise InvalidArgument(f"the dtype must be auto or one of {', '.join(_BYTES)}, not {dtype!r}")
     width, layers, slot = _BYTES[dtype], len(settings.router_layers), math.prod(config.slot_shape)
-    chunks = _chunks(demand, settings.passage_tokens, model.chunk_tokens)
-    keys = chunks * layers * width * (settings.router_heads * settings.router_head_dim or slot // 2)
-    pooled = chunks * layers * width * slot * settings.pooled_kv
+    if settings.adapted:
+        chunks = _passages(demand, settings.passage_tokens)
+        keys = chunks * _ENCODER_KEY_BYTES
+        pooled = 0
+        terms = demand.tokens * _TERM_BYTES_PER_TOKEN
+    else:
+        chunks = _chunks(demand, settings.passage_tokens, model.chunk_tokens)
+        keys = chunks * layers * width * slot // 2
+        pooled = 2 * keys
+        terms = 0
     routers = layers * config.hidden_size * (config.heads + config.kv_heads) * config.head_dim
     weights = width * (config.parameters + routers * bool(model.native and model.native.decoupled))
     footprint = _Footprint(config, width, weights, demand.request_tokens)
+    encoders = _ENCODERS_BYTES * settings.adapted
 
     # On a device, each key has a scale and an error bound in float32.
     on_device = keys + chunks * (8 * layers + ROUTING_BYTES_PER_CHUNK)
-    shards, memory = _memory_nodes(keys, keys // width, on_device, pooled, demand.replicas, machine)
+    shards, memory = _memory_nodes(
+        keys, keys // (4 if settings.adapted else width), on_device, pooled + terms, demand.replicas, machine
+    )
     decode_tp, per_node = _fit(footprint, demand.decode_tp, machine)
     decode_nodes = max(demand.replicas, math.ceil(demand.concurrency / per_node))
     pool = math.ceil(demand.concurrency / decode_nodes)
     # A prefill node's pool is as large as a decode node's, as far as its devices allow.
     prefill_tp, most = _fit(footprint, demand.prefill_tp, machine)
+    prefill = _model_nodes("prefill", demand.replicas, prefill_tp, min(pool, most), footprint, machine)
     roles = [
         memory,
-        _model_nodes("prefill", demand.replicas, prefill_tp, min(pool, most), footprint, machine),
+        replace(prefill, host_bytes=prefill.host_bytes + encoders),
         _model_nodes("decode", decode_nodes, decode_tp, pool, footprint, machine),
         Role("gateway", 1, 0, _GATEWAY_BYTES, weights + demand.tokens * _CATALOG_TOKEN_BYTES),
     ]
-    sizes = (keys, pooled, keys + pooled, weights)
+    sizes = (keys, pooled, keys + pooled + terms, weights)
     return Plan(model.name, dtype, demand.tokens, demand.documents, chunks, *sizes, shards, demand.replicas, roles)
+
+
+def _passages(demand: Demand, passage_tokens: int) -> int:
+    each = demand.tokens / demand.documents
+    return demand.documents * math.ceil(each / (passage_tokens or each))
 
 
 def _chunks(demand: Demand, passage_tokens: int, chunk_tokens: int) -> int:
     """Each passage is rounded up to whole chunks, and its last is on average half empty."""
-    each = demand.tokens / demand.documents
-    passages = demand.documents * math.ceil(each / (passage_tokens or each))
+    passages = _passages(demand, passage_tokens)
     return math.ceil(max(passages, (demand.tokens + passages * (chunk_tokens - 1) / 2) / chunk_tokens))
 
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.encoder_files import EncoderFiles
 from msa_core.errors import MsaError
 from msa_core.proto import api
 from msa_core.runtime.tasks import running
@@ -71,9 +72,15 @@ def open_checkpoint(model: str, revision: str | None) -> Checkpoint:
         return Checkpoint.open(model, revision, partial(bars.show, f"Downloading {model}"))
 
 
+def open_encoder(name: str, pin: str = "") -> EncoderFiles:
+    """Shows its download, if it needs one."""
+    with contextlib.closing(Bars()) as bars:
+        return EncoderFiles.open(name, pin, partial(bars.show, f"Downloading {name}"))
+
+
 @contextlib.asynccontextmanager
 async def watching(gateway: Api, bank: str) -> AsyncIterator[None]:
-    """Shows the bank's adapting and encoding while the block runs."""
+    """Shows the bank's encoding while the block runs."""
 
     async def watch(bars: Bars) -> None:
         while True:

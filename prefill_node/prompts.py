@@ -11,7 +11,7 @@ from prefill_node.routing.registry import Routers
 from prefill_node.routing.retrieval import Retrieval
 from prefill_node.routing.shards import Shards
 from prefill_node.shared_cache.tier import SharedTier
-from prefill_node.wire import read_memory
+from prefill_node.wire import read_prompts_memory
 
 
 class LocalSupply:
@@ -52,7 +52,7 @@ class LocalPrefiller:
     async def prepare(self, request: Request, prompt: node.Prompt) -> LocalSupply:
         retrieval = None
         if prompt.HasField("memory"):
-            memory = read_memory(prompt)
+            memory = read_prompts_memory(prompt)
             self._routers.require_model_of(memory.bank)
             retrieval = Retrieval(request, memory, self._engine, self._shards)
             if not memory.given:

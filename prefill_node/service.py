@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size, router_hash
+from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size
 from msa_core.engine.engine import Engine
 from msa_core.engine.policy import PRIORITY_SECONDS
 from msa_core.engine.request import LayerKV, Output, Prefilled, Request, Token
@@ -17,21 +17,21 @@ from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 from msa_core.routing import round_of
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import Stream, pieces
+from msa_core.rpc.services import Stream
 from msa_core.runtime.tasks import all_of, running
 from msa_core.sampling.decoding import Decoding
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.settings import NodeSettings
-from prefill_node.adapting.fitting import Fitting
-from prefill_node.encoding.ingest import ingest
+from prefill_node.adapted.encoders import LAYER, Encoders
+from prefill_node.adapted.search import Search
+from prefill_node.encoding.encoder import Encoded
+from prefill_node.encoding.ingest import deliver, encode_natively
 from prefill_node.prompts import LocalPrefiller
-from prefill_node.reranking.reranker import Reranker
 from prefill_node.routing.pooled_cache import PooledCache
 from prefill_node.routing.registry import Routers
-from prefill_node.routing.router import AdaptedRouter
 from prefill_node.routing.shards import Shards
 from prefill_node.shared_cache.tier import SharedTier
-from prefill_node.wire import layer_messages, read_held_tokens
+from prefill_node.wire import layer_messages, read_held_tokens, read_memory
 
 # The cache of pooled K/V is this share of the pool's size, and at most this share of the host's free memory.
 _POOLED_SHARE = 0.0625
@@ -53,7 +53,8 @@ class PrefillNode:
         self._routers = routers
         self._model = engine.model
         self._worker = engine.worker
-        self._reranker = Reranker(engine.model)
+        self._encoders = Encoders(engine.model.decoder.device, engine.worker)
+        self._search = Search(self._encoders, self._shards)
         self._peers = peers
         self._cache_epoch = secrets.randbits(64)
 
@@ -96,8 +97,16 @@ class PrefillNode:
         return node.EvictResponse()
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
-        failed = await ingest(request, self._model, self._routers.of(request.bank), self._peers, self._worker)
-        return node.EncodeResponse(failed=failed)
+        if request.bank.adapted:
+            layers: tuple[int, ...] = (LAYER,)
+            results = await self._encoders.encode(request.bank, dict(sorted(request.passages.items())))
+        else:
+            router = self._routers.of(request.bank)
+            layers = router.layers
+            results = await encode_natively(request, self._model, router, self._worker)
+        encoded = {number: result for number, result in results.items() if isinstance(result, Encoded)}
+        await deliver(request, layers, encoded, self._peers)
+        return node.EncodeResponse(failed={number: why for number, why in results.items() if isinstance(why, str)})
 
     async def route(self, message: node.RouteRequest) -> node.RouteResponse:
         request = read_request(message.prompt, self.engine, message.urgency, _FIRST_TOKEN)
@@ -145,33 +154,11 @@ class PrefillNode:
                         last.token.SetInParent()
         yield last
 
-    async def fit_router(self, request: node.FitRouterRequest) -> Stream[node.FitRouterResponse]:
-        fitting = Fitting(self._model, self._worker, request)
-        async for done in fitting.read():
-            yield node.FitRouterResponse(done_tokens=done)
-        for piece in pieces(await self._worker.run(AdaptedRouter(await fitting.fit()).to_bytes)):
-            yield node.FitRouterResponse(done_tokens=done, data=piece)
-
-    async def tune_router(self, request: node.TuneRouterRequest) -> Stream[node.TuneRouterResponse]:
-        if not isinstance(current := self._routers.of(request.bank), AdaptedRouter):
-            raise InvalidArgument("a native checkpoint keeps its own router")
-        fitting = Fitting(self._model, self._worker, request.sample, request.held_out_passages)
-        async for done in fitting.read(current.layers):
-            yield node.TuneRouterResponse(done_tokens=done)
-        trials, best = await fitting.tune(current, request.choose, request.training_steps)
-        yield node.TuneRouterResponse(done_tokens=done, trials=trials)
-        for piece in pieces(await self._worker.run(AdaptedRouter(best).to_bytes)) if best else ():
-            yield node.TuneRouterResponse(done_tokens=done, data=piece)
+    async def retrieve(self, request: node.RetrieveRequest) -> node.RetrieveResponse:
+        return await self._search.retrieve(read_memory(request.memory), request.text, request.terms)
 
     async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
-        self._model.fingerprint.require(Fingerprint.from_proto(request.fingerprint), "the prefill node", "the bank")
-        return await self._worker.run(self._reranker.rerank, request)
-
-    async def load_router(self, requests: AsyncIterator[node.LoadRouterRequest]) -> node.LoadRouterResponse:
-        data = b"".join([request.data async for request in requests])
-        router = await self._worker.run(AdaptedRouter.from_bytes, data, self._model.decoder)
-        self._routers.add(router_hash(data), router)
-        return node.LoadRouterResponse()
+        return node.RerankResponse(logits=await self._encoders.rerank(request))
 
     @contextlib.asynccontextmanager
     async def _running(

@@ -11,17 +11,21 @@ from msa_core.transport.tensors import pack
 from prefill_node.routing.memory import Memory
 
 
-def read_memory(prompt: node.Prompt) -> Memory:
-    message = prompt.memory
+def read_prompts_memory(prompt: node.Prompt) -> Memory:
+    memory = read_memory(prompt.memory)
+    length = len(prompt.token_ids)
+    can_route = memory.routing_indices and all(0 <= index < length for index in memory.routing_indices)
+    if not memory.given and not can_route:
+        raise InvalidArgument(f"routing needs at least one token, at indices below {length}")
+    return memory
+
+
+def read_memory(message: node.Memory) -> Memory:
     given = {selection.layer: hits_of(selection) for selection in message.given}
     if given and set(given) != set(message.layers):
         raise InvalidArgument("given selections must cover exactly the memory layers")
-    if not given:
-        length = len(prompt.token_ids)
-        if not message.routing_indices or not all(0 <= index < length for index in message.routing_indices):
-            raise InvalidArgument(f"routing needs at least one token, at indices below {length}")
-        if message.top_k < 1:
-            raise InvalidArgument(f"top_k must be 1 or more, not {message.top_k}")
+    if not given and message.top_k < 1:
+        raise InvalidArgument(f"top_k must be 1 or more, not {message.top_k}")
     return Memory(
         bank=message.bank,
         shards=list(message.shards),
@@ -32,7 +36,6 @@ def read_memory(prompt: node.Prompt) -> Memory:
         routing_indices=list(message.routing_indices),
         given=given,
         allowed=message.allowed if message.HasField("allowed") else None,
-        routing_layers=message.routing_layers or None,
     )
 
 

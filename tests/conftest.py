@@ -11,6 +11,7 @@ from msa_core.errors import Unavailable
 from msa_core.kernels.library import kernels, usable_builds
 from msa_server.gateway.maintenance import keeper
 from msa_server.gateway.text.tokenizer import Tokenizer
+from prefill_node.adapted.encoders import Encoders
 from prefill_node.encoding import ingest
 from tests import stand_in
 from tests.support import tiny
@@ -166,8 +167,11 @@ async def stocked(request, tmp_path_factory):
 @pytest.fixture
 def encoded(monkeypatch):
     """The length of every passage that is encoded from now on."""
-    lengths, encode = [], ingest.encode
+    lengths, encode, encode_adapted = [], ingest.encode, Encoders.encode
     monkeypatch.setattr(ingest, "encode", lambda *a: lengths.extend(map(len, a[2])) or encode(*a))
+    monkeypatch.setattr(
+        Encoders, "encode", lambda *a: lengths.extend(len(each.text) for each in a[2].values()) or encode_adapted(*a)
+    )
     return lengths
 
 

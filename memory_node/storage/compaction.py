@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from memory_node.storage.segment import Segment, Stamp, join_chunks
+from memory_node.storage.segment import Segment, Stamp, join_chunks, join_terms
 from memory_node.storage.shard import Part, Shard
 
 # A merger is built in memory, and appends wait for it.
@@ -52,7 +52,8 @@ def merge(shard: Shard, span: slice, horizon: int) -> Segment:
         if removal.version > horizon
         or any(stay.removed == removal.version and stay.part not in parts for stay in shard.stays_of(removal.number))
     ]
-    keys, kv = ([tensors[i] for stay in kept if len(tensors := stay.tensors()) > i] for i in (0, 1))
+    tensors = [stay.tensors() for stay in kept]
+    keys, kv, terms = ([own[name] for own in tensors if name in own] for name in ("keys", "kv", "terms"))
     return Segment(
         segments[0].after,
         segments[-1].through,
@@ -64,4 +65,5 @@ def merge(shard: Shard, span: slice, horizon: int) -> Segment:
         join_chunks(kv),
         max(purged + [segment.oldest for segment in segments]),
         [stamp for segment in segments for stamp in segment.stamps or [Stamp(segment.through, 0)]],
+        *join_terms(terms),
     )

@@ -69,7 +69,7 @@ class Replica:
             stays = {number: found[0] for number in numbers if (found := self.shard.stays_of(number))}
             for stored in {stay.part.stored for stay in stays.values()}:
                 await asyncio.to_thread(stored.verify, _EXPORT_SECONDS)
-            return {number: stay.tensors() for number, stay in stays.items()}
+            return {number: list(stay.tensors().values()) for number, stay in stays.items()}
 
     async def compact(self, horizon: int, thorough: bool) -> bool:
         """Rewrites one run of segments, or else checks one. False if there was nothing to do."""

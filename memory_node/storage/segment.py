@@ -21,7 +21,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.runtime.folders import make_private_folder, private_opener
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NAME = re.compile(r"(?P<after>\d{16})-(?P<through>\d{16})-(?P<checksum>[0-9a-f]{8})\.segment")
 _HEADER_BYTES = 1 << 20
 
@@ -47,6 +47,9 @@ class Segment:
     oldest: int = 0
     # In order. Positions after the last have the mark 0, as in format 2, which had no stamps.
     stamps: Sequence[Stamp] = ()
+    # An adapted bank's, in int64: the terms of all passages end to end, and how many each passage has.
+    terms: Tensor | None = None
+    lengths: Tensor | None = None
 
     def mark_at(self, position: int) -> int:
         index = bisect_left(self.stamps, position, key=lambda stamp: stamp.position)
@@ -63,6 +66,22 @@ class Segment:
         for tensor, rank in ((self.keys, 4), (self.kv, 5)):
             if tensor is not None and (tensor.dim() != rank or tensor.shape[:2] != expected):
                 raise InvalidArgument(f"a tensor of shape {list(tensor.shape)} isn't (layers, chunks) {expected}")
+        if self.terms is not None and not self._terms_fit(self.terms):
+            raise InvalidArgument("a segment's terms don't fit its passages")
+
+    def _terms_fit(self, terms: Tensor) -> bool:
+        if self.lengths is None or self.lengths.dtype != torch.int64 or terms.dtype != torch.int64:
+            return False
+        lengths = self.lengths.numpy()
+        return lengths.shape == (len(self.additions),) and bool((lengths > 0).all()) and terms.shape == (lengths.sum(),)
+
+
+def join_terms(parts: Sequence[Tensor]) -> tuple[Tensor | None, Tensor | None]:
+    """Passages' terms as a segment's `terms` and `lengths`."""
+    if not parts:
+        return None, None
+    terms = numpy.concatenate([part.numpy() for part in parts])
+    return torch.from_numpy(terms), torch.tensor([len(part) for part in parts])
 
 
 def join_chunks(parts: Sequence[Tensor]) -> Tensor | None:
@@ -84,6 +103,8 @@ def write_segment(folder: Path, segment: Segment) -> Path:
         "stamps": torch.tensor(segment.stamps, dtype=torch.int64).view(-1, 2),
         "keys": segment.keys,
         "kv": segment.kv,
+        "terms": segment.terms,
+        "lengths": segment.lengths,
     }
     header = {
         "format": FORMAT_VERSION,
@@ -147,6 +168,8 @@ def map_segment(path: Path) -> Segment:
             tensors.get("kv"),
             header["oldest"],
             [Stamp(*row) for row in tensors["stamps"].tolist()],
+            tensors.get("terms"),
+            tensors.get("lengths"),
         )
     except (SafetensorError, InvalidArgument, KeyError, RuntimeError, TypeError, ValueError) as error:
         raise Corrupt(f"{path} isn't a segment: {error}") from None
@@ -166,7 +189,8 @@ def read_outline(path: Path) -> Outline:
             header = file.read(min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES))
             spans = {name: entry["data_offsets"] for name, entry in json.loads(header).items() if name[0] != "_"}
             checksum = zlib.crc32(f"{path.name} {size} ".encode() + header)
-            for start, end in (spans["additions"], spans["removals"], spans.get("stamps", (0, 0))):
+            optional = [spans[name] for name in ("stamps", "terms", "lengths") if name in spans]
+            for start, end in (spans["additions"], spans["removals"], *optional):
                 checksum = zlib.crc32(
                     os.pread(file.fileno(), min(end - start, size), 8 + len(header) + start), checksum
                 )

@@ -15,6 +15,7 @@ from memory_node.search.key_table import KeyTable
 from memory_node.search.keys import Keys
 from memory_node.search.passages import NEVER
 from memory_node.search.query import Query
+from memory_node.search.terms import TermTable
 from memory_node.storage.placement import Placement, PooledKV
 from memory_node.storage.segment import Segment, Stamp
 from memory_node.storage.stored import Rows, Stored
@@ -30,6 +31,7 @@ class Part:
 
     stored: Stored
     pooled: PooledKV | None
+    terms: TermTable | None
     stays: list["Stay"] = field(default_factory=list)
     # Those of them that have been removed.
     ended: list["Stay"] = field(default_factory=list)
@@ -41,14 +43,19 @@ class Stay:
 
     addition: Addition
     part: Part
-    # Among its part's passages, and among its chunks.
+    # Among its part's passages, among its chunks, and among its terms.
     place: int
     start: int
+    terms: slice
     removed: int = NEVER
 
-    def tensors(self) -> list[Tensor]:
-        segment, end = self.part.stored.segment, self.start + self.addition.chunks
-        return [tensor[:, self.start : end] for tensor in (segment.keys, segment.kv) if tensor is not None]
+    def tensors(self) -> dict[str, Tensor]:
+        """Its keys, and then its pooled K/V or its terms."""
+        segment = self.part.stored.segment
+        chunks = slice(self.start, self.start + self.addition.chunks)
+        pooled = {"keys": segment.keys, "kv": segment.kv}
+        own = {name: tensor[:, chunks] for name, tensor in pooled.items() if tensor is not None}
+        return own if segment.terms is None else own | {"terms": segment.terms[self.terms]}
 
 
 class Shard:
@@ -139,6 +146,10 @@ class Shard:
         """For queries that are answerable."""
         return self._keys.search(self._index_of(layer), queries)
 
+    def term_tables(self, version: int) -> list[TermTable]:
+        self._require_version(version)
+        return [part.terms for part in self.parts if part.terms]
+
     def fetch(self, layer: int, wanted: Sequence[tuple[int, int]]) -> dict[int, Tensor]:
         """The pooled K/V of each (number, version) that is here, on the host."""
         index = self._index_of(layer)
@@ -152,13 +163,20 @@ class Shard:
         on_disk = {number: stay for number, stay in stays.items() if number not in found}
         return found | dict(zip(on_disk, _read(on_disk.values(), "kv", index), strict=True))
 
-    def _index(self, stored: Stored, removed: Iterable[int]) -> Part:
-        kv = stored.segment.kv
-        part, start = Part(stored, None if kv is None else self._placement.place(kv)), 0
-        for addition, version in zip(stored.segment.additions, removed, strict=True):
-            part.stays.append(Stay(addition, part, len(part.stays), start, version))
-            self._stays.setdefault(addition.number, []).append(part.stays[-1])
+    def _index(self, stored: Stored, removed: Sequence[int]) -> Part:
+        segment = stored.segment
+        pooled = None if segment.kv is None else self._placement.place(segment.kv)
+        terms = TermTable(stored.postings, segment.additions, removed) if stored.postings else None
+        part = Part(stored, pooled, terms)
+        lengths = stored.postings.lengths.tolist() if stored.postings else [0] * len(removed)
+        start = 0
+        first_term = 0
+        for addition, length, version in zip(segment.additions, lengths, removed, strict=True):
+            stay = Stay(addition, part, len(part.stays), start, slice(first_term, first_term + length), version)
+            part.stays.append(stay)
+            self._stays.setdefault(addition.number, []).append(stay)
             start += addition.chunks
+            first_term += length
         part.ended = [stay for stay in part.stays if stay.removed != NEVER]
         return part
 
@@ -167,6 +185,8 @@ class Shard:
             if stay.addition.version < removal.version and stay.removed == NEVER:
                 stay.removed = removal.version
                 stay.part.ended.append(stay)
+                if stay.part.terms:
+                    stay.part.terms.removed[stay.place] = removal.version
                 self.chunks -= stay.addition.chunks
                 return True
         return False

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from memory_node.search.keys import Keys
+from memory_node.search.terms import Postings
 from memory_node.storage.segment import Segment, map_segment, read_outline, verify_segment, write_segment
 from memory_node.storage.sidecar import Sidecar, vouches_for
 from msa_core.errors import Corrupt
@@ -44,6 +45,7 @@ class Stored:
         stat = path.stat()
         self.path = path
         self.segment = map_segment(path)
+        self.postings = _postings_of(self.segment)
         self.size = stat.st_size
         # When the checksum last held, and the file's modification time then.
         self._verified = (time.monotonic() if verified else -math.inf, stat.st_mtime_ns)
@@ -134,6 +136,12 @@ class Stored:
         with contextlib.suppress(OSError):
             self._sidecar.unlink()
         return Corrupt(cause)
+
+
+def _postings_of(segment: Segment) -> Postings | None:
+    if segment.terms is None or segment.lengths is None:
+        return None
+    return Postings(segment.terms.numpy(), segment.lengths.numpy())
 
 
 def _read_ahead(path: Path, offset: int, size: int) -> None:

@@ -43,6 +43,7 @@ class NativeRouting:
 class Architecture:
     """What a config.json tells, of a model that we serve."""
 
+    # An adapted bank pools nothing. Its shards are balanced, and its encoding is paced, by runs of so many tokens.
     ADAPTED_CHUNK_TOKENS = 64
 
     def __init__(self, config: dict[str, Any], name: str) -> None:

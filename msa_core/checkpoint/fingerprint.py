@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +15,7 @@ from msa_core.runtime.folders import cache_folder, make_private_folder, write_pr
 
 # Keys of config.json that a save rewrites without changing what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
+_COMPARED = ("weights", "config", "tokenizer", "dtype")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Fingerprint:
     config: str
     tokenizer: str
     dtype: str
+    # An adapted bank's: by name, the pin of its encoder and of each reranker.
+    encoders: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, dtype: str = "") -> Self:
@@ -31,21 +34,23 @@ class Fingerprint:
         config = {key: value for key, value in checkpoint.config.items() if key not in _INCIDENTAL}
         return cls(
             checkpoint.name,
-            _digest(map(_file_digest, checkpoint.weight_files)),
+            digest_of(checkpoint.weight_files),
             _digest([json.dumps(config, sort_keys=True)]),
-            _digest([_file_digest(checkpoint.folder / "tokenizer.json")]),
+            digest_of([checkpoint.folder / "tokenizer.json"]),
             dtype,
         )
 
     @classmethod
     def from_proto(cls, message: node.Fingerprint) -> Self:
-        return cls(message.model, message.weights, message.config, message.tokenizer, message.dtype)
+        encoders = dict(message.encoders)
+        return cls(message.model, message.weights, message.config, message.tokenizer, message.dtype, encoders)
 
     def to_proto(self) -> node.Fingerprint:
         return node.Fingerprint(**vars(self))
 
     def differences(self, other: "Fingerprint") -> list[str]:
-        pairs = {part: (getattr(other, part), getattr(self, part)) for part in vars(self) if part != "model"}
+        pairs = {part: (getattr(other, part), getattr(self, part)) for part in _COMPARED}
+        pairs |= {name: (other.encoders.get(name), pin) for name, pin in self.encoders.items()}
         return [f"{part} {a} against {b}" for part, (a, b) in pairs.items() if a and b and a != b]
 
     def require(self, other: "Fingerprint", ours: str, theirs: str) -> None:
@@ -59,9 +64,8 @@ def require_block_size(size: int, other: int, ours: str, theirs: str) -> None:
         raise Mismatch(f"{theirs} doesn't match {ours}: block size {other} against {size}")
 
 
-def router_hash(data: bytes) -> str:
-    """The name of an adapted router."""
-    return hashlib.sha256(data).hexdigest()
+def digest_of(files: Iterable[Path]) -> str:
+    return _digest(map(_file_digest, files))
 
 
 def _digest(parts: Iterable[str]) -> str:

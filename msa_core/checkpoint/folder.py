@@ -8,7 +8,7 @@ from msa_core.checkpoint import hub
 from msa_core.checkpoint.architecture import Architecture, require_supported
 from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 
-_DOWNLOADS = ["*.json", "model*.safetensors", "*.jinja"]
+DOWNLOADS = ["*.json", "model*.safetensors", "*.jinja"]
 _INDEX = "model.safetensors.index.json"
 
 
@@ -19,7 +19,7 @@ class Checkpoint(Architecture):
         super().__init__(read_json(folder / "config.json"), name)
         self.folder = folder
         self.revision = revision
-        self.weight_files = _weight_files(folder)
+        self.weight_files = weight_files_in(folder)
         for path in (*self.weight_files, folder / "tokenizer.json"):
             if not path.is_file():
                 raise NotFound(f"the checkpoint {name} has no {path.name}")
@@ -27,14 +27,14 @@ class Checkpoint(Architecture):
     @classmethod
     def open(cls, model: str, revision: str | None = None, on_progress: hub.OnProgress | None = None) -> Self:
         """`model` is a folder or a hub name. A copy in the hub's cache is used without going online."""
-        if folder := _local_folder(model):
+        if folder := local_folder(model):
             return cls(folder, model)
         try:
-            return cls(hub.cached(model, revision, _DOWNLOADS), model, revision)
+            return cls(hub.cached(model, revision, DOWNLOADS), model, revision)
         except (NotFound, Unavailable):
             # The config comes first, so that an unsupported model is refused before its weights load.
             require_supported(read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
-            return cls(hub.download(model, revision, _DOWNLOADS, on_progress), model, revision)
+            return cls(hub.download(model, revision, DOWNLOADS, on_progress), model, revision)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
@@ -48,7 +48,7 @@ class Checkpoint(Architecture):
 
 def read_architecture(model: str, revision: str | None = None) -> Architecture:
     """Of a folder or a hub name. Downloads no weights."""
-    folder = _local_folder(model)
+    folder = local_folder(model)
     if folder is None:
         try:
             folder = hub.cached(model, revision, ["config.json"])
@@ -57,7 +57,7 @@ def read_architecture(model: str, revision: str | None = None) -> Architecture:
     return Architecture(read_json(folder / "config.json"), model)
 
 
-def _local_folder(model: str) -> Path | None:
+def local_folder(model: str) -> Path | None:
     """None for a hub name."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -67,7 +67,7 @@ def _local_folder(model: str) -> Path | None:
     return None
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files_in(folder: Path) -> list[Path]:
     if not (folder / _INDEX).is_file():
         return [folder / "model.safetensors"]
     names = {Path(name).name for name in read_json(folder / _INDEX).get("weight_map", {}).values()}

@@ -219,7 +219,7 @@ class ScoredToken(_message.Message):
     def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[Alternative, _Mapping]]] = ..., logits: _Optional[_Iterable[float]] = ..., hidden_state: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Choice(_message.Message):
-    __slots__ = ("text", "reasoning", "token_ids", "finish_reason", "tokens", "cumulative_logprob", "score")
+    __slots__ = ("text", "reasoning", "token_ids", "finish_reason", "tokens", "cumulative_logprob", "score", "unsupported")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -227,6 +227,7 @@ class Choice(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     CUMULATIVE_LOGPROB_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -234,7 +235,8 @@ class Choice(_message.Message):
     tokens: _containers.RepeatedCompositeFieldContainer[ScoredToken]
     cumulative_logprob: float
     score: float
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., score: _Optional[float] = ...) -> None: ...
+    unsupported: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., score: _Optional[float] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PromptScores(_message.Message):
     __slots__ = ("tokens", "loss")
@@ -369,6 +371,28 @@ class Citation(_message.Message):
     headings: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class Source(_message.Message):
+    __slots__ = ("number", "text", "span")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    text: str
+    span: Span
+    def __init__(self, number: _Optional[int] = ..., text: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("text", "span", "sources", "unsupported")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SPAN_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    span: Span
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    unsupported: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, text: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "injected_tokens", "cached_tokens", "moves", "reasoning_tokens")
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -436,7 +460,7 @@ class AskRequest(_message.Message):
     def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -452,6 +476,9 @@ class Answer(_message.Message):
     REASONING_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     FINISH_NOTE_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
+    UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
+    RELEVANCE_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -467,16 +494,20 @@ class Answer(_message.Message):
     reasoning: str
     refusal: str
     finish_note: str
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ...) -> None: ...
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    unsupported: _containers.RepeatedScalarFieldContainer[str]
+    relevance: float
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ...) -> None: ...
 
 class AskResponse(_message.Message):
-    __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "usage", "choice", "tokens")
+    __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "claim", "usage", "choice", "tokens")
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CITATION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -486,10 +517,11 @@ class AskResponse(_message.Message):
     text: str
     answer: Answer
     reasoning: str
+    claim: Claim
     usage: Usage
     choice: int
     tokens: _containers.RepeatedCompositeFieldContainer[ScoredToken]
-    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., reasoning: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
+    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., reasoning: _Optional[str] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
 
 class BatchAskRequest(_message.Message):
     __slots__ = ("requests", "concurrency")
@@ -726,20 +758,20 @@ class Origin(_message.Message):
     def __init__(self, file: _Optional[str] = ..., metadata_keys: _Optional[_Iterable[str]] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class BankSettings(_message.Message):
-    __slots__ = ("passage_tokens", "cosine", "pooled_kv", "router_layers", "router_heads", "router_head_dim")
+    __slots__ = ("passage_tokens", "cosine", "router_layers", "encoder", "reranker", "english_reranker")
     PASSAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COSINE_FIELD_NUMBER: _ClassVar[int]
-    POOLED_KV_FIELD_NUMBER: _ClassVar[int]
     ROUTER_LAYERS_FIELD_NUMBER: _ClassVar[int]
-    ROUTER_HEADS_FIELD_NUMBER: _ClassVar[int]
-    ROUTER_HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    RERANKER_FIELD_NUMBER: _ClassVar[int]
+    ENGLISH_RERANKER_FIELD_NUMBER: _ClassVar[int]
     passage_tokens: int
     cosine: bool
-    pooled_kv: bool
     router_layers: _containers.RepeatedScalarFieldContainer[int]
-    router_heads: int
-    router_head_dim: int
-    def __init__(self, passage_tokens: _Optional[int] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., router_layers: _Optional[_Iterable[int]] = ..., router_heads: _Optional[int] = ..., router_head_dim: _Optional[int] = ...) -> None: ...
+    encoder: str
+    reranker: str
+    english_reranker: str
+    def __init__(self, passage_tokens: _Optional[int] = ..., cosine: _Optional[bool] = ..., router_layers: _Optional[_Iterable[int]] = ..., encoder: _Optional[str] = ..., reranker: _Optional[str] = ..., english_reranker: _Optional[str] = ...) -> None: ...
 
 class PutDocumentsRequest(_message.Message):
     __slots__ = ("bank", "settings", "background", "documents", "dry_run")
@@ -904,91 +936,6 @@ class ReindexBankRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: _Optional[bool] = ..., cancel: _Optional[bool] = ...) -> None: ...
 
 class ReindexBankResponse(_message.Message):
-    __slots__ = ("bank",)
-    BANK_FIELD_NUMBER: _ClassVar[int]
-    bank: BankStatus
-    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ...) -> None: ...
-
-class LabelledQuestion(_message.Message):
-    __slots__ = ("question", "relevant")
-    QUESTION_FIELD_NUMBER: _ClassVar[int]
-    RELEVANT_FIELD_NUMBER: _ClassVar[int]
-    question: str
-    relevant: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, question: _Optional[str] = ..., relevant: _Optional[_Iterable[str]] = ...) -> None: ...
-
-class AdaptBankRequest(_message.Message):
-    __slots__ = ("name", "train", "questions", "layers", "max_layer")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    TRAIN_FIELD_NUMBER: _ClassVar[int]
-    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
-    LAYERS_FIELD_NUMBER: _ClassVar[int]
-    MAX_LAYER_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    train: bool
-    questions: _containers.RepeatedCompositeFieldContainer[LabelledQuestion]
-    layers: _containers.RepeatedScalarFieldContainer[int]
-    max_layer: int
-    def __init__(self, name: _Optional[str] = ..., train: _Optional[bool] = ..., questions: _Optional[_Iterable[_Union[LabelledQuestion, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., max_layer: _Optional[int] = ...) -> None: ...
-
-class RouterTrial(_message.Message):
-    __slots__ = ("name", "layers", "recall", "mrr", "kept")
-    class RecallEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: int
-        value: float
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    LAYERS_FIELD_NUMBER: _ClassVar[int]
-    RECALL_FIELD_NUMBER: _ClassVar[int]
-    MRR_FIELD_NUMBER: _ClassVar[int]
-    KEPT_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    layers: _containers.RepeatedScalarFieldContainer[int]
-    recall: _containers.ScalarMap[int, float]
-    mrr: float
-    kept: bool
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., recall: _Optional[_Mapping[int, float]] = ..., mrr: _Optional[float] = ..., kept: _Optional[bool] = ...) -> None: ...
-
-class AdaptBankResponse(_message.Message):
-    __slots__ = ("bank", "trials", "held_out_questions", "ranked_passages", "skipped_questions")
-    BANK_FIELD_NUMBER: _ClassVar[int]
-    TRIALS_FIELD_NUMBER: _ClassVar[int]
-    HELD_OUT_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
-    RANKED_PASSAGES_FIELD_NUMBER: _ClassVar[int]
-    SKIPPED_QUESTIONS_FIELD_NUMBER: _ClassVar[int]
-    bank: BankStatus
-    trials: _containers.RepeatedCompositeFieldContainer[RouterTrial]
-    held_out_questions: int
-    ranked_passages: int
-    skipped_questions: int
-    def __init__(self, bank: _Optional[_Union[BankStatus, _Mapping]] = ..., trials: _Optional[_Iterable[_Union[RouterTrial, _Mapping]]] = ..., held_out_questions: _Optional[int] = ..., ranked_passages: _Optional[int] = ..., skipped_questions: _Optional[int] = ...) -> None: ...
-
-class ExportRouterRequest(_message.Message):
-    __slots__ = ("name",)
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
-
-class ExportRouterResponse(_message.Message):
-    __slots__ = ("data",)
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
-
-class ImportRouterRequest(_message.Message):
-    __slots__ = ("name", "settings", "data")
-    NAME_FIELD_NUMBER: _ClassVar[int]
-    SETTINGS_FIELD_NUMBER: _ClassVar[int]
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    settings: BankSettings
-    data: bytes
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
-
-class ImportRouterResponse(_message.Message):
     __slots__ = ("bank",)
     BANK_FIELD_NUMBER: _ClassVar[int]
     bank: BankStatus
@@ -1217,7 +1164,7 @@ class Progress(_message.Message):
     def __init__(self, stage: _Optional[str] = ..., done_tokens: _Optional[int] = ..., total_tokens: _Optional[int] = ...) -> None: ...
 
 class BankStatus(_message.Message):
-    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem", "model", "needs_reindex", "lagging_replicas", "router_outgrown")
+    __slots__ = ("name", "uuid", "settings", "documents", "passages", "pending_passages", "failed_passages", "version", "visible_version", "router", "progress", "problem", "model", "needs_reindex", "lagging_replicas")
     NAME_FIELD_NUMBER: _ClassVar[int]
     UUID_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
@@ -1233,7 +1180,6 @@ class BankStatus(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NEEDS_REINDEX_FIELD_NUMBER: _ClassVar[int]
     LAGGING_REPLICAS_FIELD_NUMBER: _ClassVar[int]
-    ROUTER_OUTGROWN_FIELD_NUMBER: _ClassVar[int]
     name: str
     uuid: str
     settings: BankSettings
@@ -1249,8 +1195,7 @@ class BankStatus(_message.Message):
     model: str
     needs_reindex: bool
     lagging_replicas: int
-    router_outgrown: bool
-    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: _Optional[bool] = ..., lagging_replicas: _Optional[int] = ..., router_outgrown: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: _Optional[bool] = ..., lagging_replicas: _Optional[int] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
     __slots__ = ("ready", "model", "nodes", "banks", "shards", "adapters", "warnings")

@@ -476,21 +476,6 @@ class BankServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.ReindexBankRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.ReindexBankResponse.FromString,
                 _registered_method=True)
-        self.AdaptBank = channel.unary_unary(
-                '/msa.v1.BankService/AdaptBank',
-                request_serializer=msa_dot_v1_dot_api__pb2.AdaptBankRequest.SerializeToString,
-                response_deserializer=msa_dot_v1_dot_api__pb2.AdaptBankResponse.FromString,
-                _registered_method=True)
-        self.ExportRouter = channel.unary_stream(
-                '/msa.v1.BankService/ExportRouter',
-                request_serializer=msa_dot_v1_dot_api__pb2.ExportRouterRequest.SerializeToString,
-                response_deserializer=msa_dot_v1_dot_api__pb2.ExportRouterResponse.FromString,
-                _registered_method=True)
-        self.ImportRouter = channel.stream_unary(
-                '/msa.v1.BankService/ImportRouter',
-                request_serializer=msa_dot_v1_dot_api__pb2.ImportRouterRequest.SerializeToString,
-                response_deserializer=msa_dot_v1_dot_api__pb2.ImportRouterResponse.FromString,
-                _registered_method=True)
         self.SnapshotBank = channel.unary_stream(
                 '/msa.v1.BankService/SnapshotBank',
                 request_serializer=msa_dot_v1_dot_api__pb2.SnapshotBankRequest.SerializeToString,
@@ -537,30 +522,8 @@ class BankServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReindexBank(self, request, context):
-        """Builds a bank again from its stored text, with this gateway's model and a router fitted anew.
+        """Builds a bank again from its stored text, with this gateway's model and any new settings.
         The old bank answers and takes writes until the new one takes its place.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def AdaptBank(self, request, context):
-        """Looks for a better router for an adapted bank. If one does better on held-out questions, the
-        bank is reindexed with it, and answers meanwhile.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ExportRouter(self, request, context):
-        """An adapted bank's router, as a file in pieces.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def ImportRouter(self, request_iterator, context):
-        """Gives a bank a router from a file. It creates a bank that is new, and reindexes one that isn't.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -607,21 +570,6 @@ def add_BankServiceServicer_to_server(servicer, server):
                     servicer.ReindexBank,
                     request_deserializer=msa_dot_v1_dot_api__pb2.ReindexBankRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.ReindexBankResponse.SerializeToString,
-            ),
-            'AdaptBank': grpc.unary_unary_rpc_method_handler(
-                    servicer.AdaptBank,
-                    request_deserializer=msa_dot_v1_dot_api__pb2.AdaptBankRequest.FromString,
-                    response_serializer=msa_dot_v1_dot_api__pb2.AdaptBankResponse.SerializeToString,
-            ),
-            'ExportRouter': grpc.unary_stream_rpc_method_handler(
-                    servicer.ExportRouter,
-                    request_deserializer=msa_dot_v1_dot_api__pb2.ExportRouterRequest.FromString,
-                    response_serializer=msa_dot_v1_dot_api__pb2.ExportRouterResponse.SerializeToString,
-            ),
-            'ImportRouter': grpc.stream_unary_rpc_method_handler(
-                    servicer.ImportRouter,
-                    request_deserializer=msa_dot_v1_dot_api__pb2.ImportRouterRequest.FromString,
-                    response_serializer=msa_dot_v1_dot_api__pb2.ImportRouterResponse.SerializeToString,
             ),
             'SnapshotBank': grpc.unary_stream_rpc_method_handler(
                     servicer.SnapshotBank,
@@ -770,87 +718,6 @@ class BankService(object):
             '/msa.v1.BankService/ReindexBank',
             msa_dot_v1_dot_api__pb2.ReindexBankRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.ReindexBankResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def AdaptBank(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/msa.v1.BankService/AdaptBank',
-            msa_dot_v1_dot_api__pb2.AdaptBankRequest.SerializeToString,
-            msa_dot_v1_dot_api__pb2.AdaptBankResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ExportRouter(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
-            target,
-            '/msa.v1.BankService/ExportRouter',
-            msa_dot_v1_dot_api__pb2.ExportRouterRequest.SerializeToString,
-            msa_dot_v1_dot_api__pb2.ExportRouterResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def ImportRouter(request_iterator,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.stream_unary(
-            request_iterator,
-            target,
-            '/msa.v1.BankService/ImportRouter',
-            msa_dot_v1_dot_api__pb2.ImportRouterRequest.SerializeToString,
-            msa_dot_v1_dot_api__pb2.ImportRouterResponse.FromString,
             options,
             channel_credentials,
             insecure,

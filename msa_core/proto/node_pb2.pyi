@@ -15,11 +15,13 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DATA_TYPE_FLOAT16: _ClassVar[DataType]
     DATA_TYPE_BFLOAT16: _ClassVar[DataType]
     DATA_TYPE_INT8: _ClassVar[DataType]
+    DATA_TYPE_INT64: _ClassVar[DataType]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT16: DataType
 DATA_TYPE_BFLOAT16: DataType
 DATA_TYPE_INT8: DataType
+DATA_TYPE_INT64: DataType
 
 class TensorFrame(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -32,18 +34,27 @@ class TensorFrame(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
-    __slots__ = ("model", "weights", "config", "tokenizer", "dtype")
+    __slots__ = ("model", "weights", "config", "tokenizer", "dtype", "encoders")
+    class EncodersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
+    ENCODERS_FIELD_NUMBER: _ClassVar[int]
     model: str
     weights: str
     config: str
     tokenizer: str
     dtype: str
-    def __init__(self, model: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ...) -> None: ...
+    encoders: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
     __slots__ = ("caught_up_epoch",)
@@ -87,22 +98,22 @@ class EvictResponse(_message.Message):
     def __init__(self, found: _Optional[bool] = ...) -> None: ...
 
 class Bank(_message.Message):
-    __slots__ = ("uuid", "fingerprint", "router", "cosine", "pooled_kv", "horizon", "visible")
+    __slots__ = ("uuid", "fingerprint", "encoder", "cosine", "adapted", "horizon", "visible")
     UUID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
     COSINE_FIELD_NUMBER: _ClassVar[int]
-    POOLED_KV_FIELD_NUMBER: _ClassVar[int]
+    ADAPTED_FIELD_NUMBER: _ClassVar[int]
     HORIZON_FIELD_NUMBER: _ClassVar[int]
     VISIBLE_FIELD_NUMBER: _ClassVar[int]
     uuid: str
     fingerprint: Fingerprint
-    router: str
+    encoder: str
     cosine: bool
-    pooled_kv: bool
+    adapted: bool
     horizon: int
     visible: Stamp
-    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., router: _Optional[str] = ..., cosine: _Optional[bool] = ..., pooled_kv: _Optional[bool] = ..., horizon: _Optional[int] = ..., visible: _Optional[_Union[Stamp, _Mapping]] = ...) -> None: ...
+    def __init__(self, uuid: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., encoder: _Optional[str] = ..., cosine: _Optional[bool] = ..., adapted: _Optional[bool] = ..., horizon: _Optional[int] = ..., visible: _Optional[_Union[Stamp, _Mapping]] = ...) -> None: ...
 
 class Stamp(_message.Message):
     __slots__ = ("position", "mark")
@@ -258,6 +269,52 @@ class ScoreResponse(_message.Message):
     selections: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
     def __init__(self, selections: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ...) -> None: ...
 
+class Terms(_message.Message):
+    __slots__ = ("hashes",)
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    hashes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hashes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class CountRequest(_message.Message):
+    __slots__ = ("bank", "version", "allowed", "terms")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    bank: Bank
+    version: int
+    allowed: bytes
+    terms: Terms
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., allowed: _Optional[bytes] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
+
+class CountResponse(_message.Message):
+    __slots__ = ("passages", "length", "having")
+    PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    HAVING_FIELD_NUMBER: _ClassVar[int]
+    passages: int
+    length: int
+    having: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, passages: _Optional[int] = ..., length: _Optional[int] = ..., having: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MatchRequest(_message.Message):
+    __slots__ = ("query", "weights", "mean_length", "top_k")
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    query: CountRequest
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    mean_length: float
+    top_k: int
+    def __init__(self, query: _Optional[_Union[CountRequest, _Mapping]] = ..., weights: _Optional[_Iterable[float]] = ..., mean_length: _Optional[float] = ..., top_k: _Optional[int] = ...) -> None: ...
+
+class MatchResponse(_message.Message):
+    __slots__ = ("selection",)
+    SELECTION_FIELD_NUMBER: _ClassVar[int]
+    selection: _api_pb2.Selection
+    def __init__(self, selection: _Optional[_Union[_api_pb2.Selection, _Mapping]] = ...) -> None: ...
+
 class Wanted(_message.Message):
     __slots__ = ("number", "version")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +359,16 @@ class Delivery(_message.Message):
     stretch: Stretch
     def __init__(self, shard: _Optional[_Union[Shard, _Mapping]] = ..., stretch: _Optional[_Union[Stretch, _Mapping]] = ...) -> None: ...
 
+class Content(_message.Message):
+    __slots__ = ("token_ids", "text", "terms")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    text: str
+    terms: Terms
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
+
 class EncodeRequest(_message.Message):
     __slots__ = ("bank", "deliveries", "passages")
     class PassagesEntry(_message.Message):
@@ -309,15 +376,15 @@ class EncodeRequest(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: _api_pb2.TokenIds
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_api_pb2.TokenIds, _Mapping]] = ...) -> None: ...
+        value: Content
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Content, _Mapping]] = ...) -> None: ...
     BANK_FIELD_NUMBER: _ClassVar[int]
     DELIVERIES_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     deliveries: _containers.RepeatedCompositeFieldContainer[Delivery]
-    passages: _containers.MessageMap[int, _api_pb2.TokenIds]
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., passages: _Optional[_Mapping[int, _api_pb2.TokenIds]] = ...) -> None: ...
+    passages: _containers.MessageMap[int, Content]
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., passages: _Optional[_Mapping[int, Content]] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
     __slots__ = ("failed",)
@@ -333,7 +400,7 @@ class EncodeResponse(_message.Message):
     def __init__(self, failed: _Optional[_Mapping[int, str]] = ...) -> None: ...
 
 class Memory(_message.Message):
-    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed", "routing_layers")
+    __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed")
     BANK_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
@@ -344,7 +411,6 @@ class Memory(_message.Message):
     GIVEN_FIELD_NUMBER: _ClassVar[int]
     MAX_CHUNKS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
-    ROUTING_LAYERS_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     version: int
     shards: _containers.RepeatedCompositeFieldContainer[Shard]
@@ -355,8 +421,7 @@ class Memory(_message.Message):
     given: _containers.RepeatedCompositeFieldContainer[_api_pb2.Selection]
     max_chunks: int
     allowed: bytes
-    routing_layers: int
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ..., routing_layers: _Optional[int] = ...) -> None: ...
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter", "salt")
@@ -470,111 +535,41 @@ class PrefillResponse(_message.Message):
     token: Token
     def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
 
-class Indices(_message.Message):
-    __slots__ = ("indices",)
-    INDICES_FIELD_NUMBER: _ClassVar[int]
-    indices: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, indices: _Optional[_Iterable[int]] = ...) -> None: ...
+class RetrieveRequest(_message.Message):
+    __slots__ = ("memory", "text", "terms")
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    memory: Memory
+    text: str
+    terms: Terms
+    def __init__(self, memory: _Optional[_Union[Memory, _Mapping]] = ..., text: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
 
-class Example(_message.Message):
-    __slots__ = ("token_ids", "relevant", "held_out", "labelled")
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    RELEVANT_FIELD_NUMBER: _ClassVar[int]
-    HELD_OUT_FIELD_NUMBER: _ClassVar[int]
-    LABELLED_FIELD_NUMBER: _ClassVar[int]
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    relevant: _containers.RepeatedCompositeFieldContainer[Indices]
-    held_out: bool
-    labelled: bool
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., relevant: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., held_out: _Optional[bool] = ..., labelled: _Optional[bool] = ...) -> None: ...
-
-class FitRouterRequest(_message.Message):
-    __slots__ = ("passages", "layers", "heads", "head_dim", "prefix_ids", "examples")
-    PASSAGES_FIELD_NUMBER: _ClassVar[int]
-    LAYERS_FIELD_NUMBER: _ClassVar[int]
-    HEADS_FIELD_NUMBER: _ClassVar[int]
-    HEAD_DIM_FIELD_NUMBER: _ClassVar[int]
-    PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
-    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
-    passages: _containers.RepeatedCompositeFieldContainer[_api_pb2.TokenIds]
-    layers: _containers.RepeatedScalarFieldContainer[int]
-    heads: int
-    head_dim: int
-    prefix_ids: _containers.RepeatedScalarFieldContainer[int]
-    examples: _containers.RepeatedCompositeFieldContainer[Example]
-    def __init__(self, passages: _Optional[_Iterable[_Union[_api_pb2.TokenIds, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., prefix_ids: _Optional[_Iterable[int]] = ..., examples: _Optional[_Iterable[_Union[Example, _Mapping]]] = ...) -> None: ...
-
-class TuneRouterRequest(_message.Message):
-    __slots__ = ("sample", "bank", "held_out_passages", "choose", "training_steps")
-    SAMPLE_FIELD_NUMBER: _ClassVar[int]
-    BANK_FIELD_NUMBER: _ClassVar[int]
-    HELD_OUT_PASSAGES_FIELD_NUMBER: _ClassVar[int]
-    CHOOSE_FIELD_NUMBER: _ClassVar[int]
-    TRAINING_STEPS_FIELD_NUMBER: _ClassVar[int]
-    sample: FitRouterRequest
-    bank: Bank
-    held_out_passages: int
-    choose: int
-    training_steps: int
-    def __init__(self, sample: _Optional[_Union[FitRouterRequest, _Mapping]] = ..., bank: _Optional[_Union[Bank, _Mapping]] = ..., held_out_passages: _Optional[int] = ..., choose: _Optional[int] = ..., training_steps: _Optional[int] = ...) -> None: ...
-
-class TuneRouterResponse(_message.Message):
-    __slots__ = ("done_tokens", "data", "trials")
-    DONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    TRIALS_FIELD_NUMBER: _ClassVar[int]
-    done_tokens: int
-    data: bytes
-    trials: _containers.RepeatedCompositeFieldContainer[_api_pb2.RouterTrial]
-    def __init__(self, done_tokens: _Optional[int] = ..., data: _Optional[bytes] = ..., trials: _Optional[_Iterable[_Union[_api_pb2.RouterTrial, _Mapping]]] = ...) -> None: ...
+class RetrieveResponse(_message.Message):
+    __slots__ = ("by_meaning", "by_terms")
+    BY_MEANING_FIELD_NUMBER: _ClassVar[int]
+    BY_TERMS_FIELD_NUMBER: _ClassVar[int]
+    by_meaning: _api_pb2.Selection
+    by_terms: _api_pb2.Selection
+    def __init__(self, by_meaning: _Optional[_Union[_api_pb2.Selection, _Mapping]] = ..., by_terms: _Optional[_Union[_api_pb2.Selection, _Mapping]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("fingerprint", "word_lengths", "word_token_ids", "questions", "passages", "read")
-    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    WORD_LENGTHS_FIELD_NUMBER: _ClassVar[int]
-    WORD_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("reranker", "pin", "question", "passages")
+    RERANKER_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
-    READ_FIELD_NUMBER: _ClassVar[int]
-    fingerprint: Fingerprint
-    word_lengths: _containers.RepeatedScalarFieldContainer[int]
-    word_token_ids: _containers.RepeatedScalarFieldContainer[int]
-    questions: _containers.RepeatedCompositeFieldContainer[Indices]
-    passages: _containers.RepeatedCompositeFieldContainer[Indices]
-    read: int
-    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., word_lengths: _Optional[_Iterable[int]] = ..., word_token_ids: _Optional[_Iterable[int]] = ..., questions: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., passages: _Optional[_Iterable[_Union[Indices, _Mapping]]] = ..., read: _Optional[int] = ...) -> None: ...
-
-class Matches(_message.Message):
-    __slots__ = ("scores", "coverage")
-    SCORES_FIELD_NUMBER: _ClassVar[int]
-    COVERAGE_FIELD_NUMBER: _ClassVar[int]
-    scores: _containers.RepeatedScalarFieldContainer[float]
-    coverage: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, scores: _Optional[_Iterable[float]] = ..., coverage: _Optional[_Iterable[float]] = ...) -> None: ...
+    reranker: str
+    pin: str
+    question: str
+    passages: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, reranker: _Optional[str] = ..., pin: _Optional[str] = ..., question: _Optional[str] = ..., passages: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
-    __slots__ = ("matches",)
-    MATCHES_FIELD_NUMBER: _ClassVar[int]
-    matches: _containers.RepeatedCompositeFieldContainer[Matches]
-    def __init__(self, matches: _Optional[_Iterable[_Union[Matches, _Mapping]]] = ...) -> None: ...
-
-class FitRouterResponse(_message.Message):
-    __slots__ = ("done_tokens", "data")
-    DONE_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    done_tokens: int
-    data: bytes
-    def __init__(self, done_tokens: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
-
-class LoadRouterRequest(_message.Message):
-    __slots__ = ("data",)
-    DATA_FIELD_NUMBER: _ClassVar[int]
-    data: bytes
-    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
-
-class LoadRouterResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("logits",)
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    logits: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, logits: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Stopping(_message.Message):
     __slots__ = ("max_tokens", "stop_token_ids")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from msa_core.proto import api_pb2 as msa_dot_v1_dot_api__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emsa/snapshot/v1/snapshot.proto\x12\x0fmsa.snapshot.v1\x1a\x10msa/v1/api.proto\"\xbd\x01\n\x06Record\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.msa.snapshot.v1.HeaderH\x00\x12-\n\x08\x64ocument\x18\x02 \x01(\x0b\x32\x19.msa.snapshot.v1.DocumentH\x00\x12)\n\x06states\x18\x03 \x01(\x0b\x32\x17.msa.snapshot.v1.StatesH\x00\x12#\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x14.msa.snapshot.v1.EndH\x00\x42\t\n\x07\x63ontent\"\xd6\x01\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12=\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32(.msa.snapshot.v1.Header.FingerprintEntry\x12&\n\x08settings\x18\x03 \x01(\x0b\x32\x14.msa.v1.BankSettings\x12\x0e\n\x06router\x18\x04 \x01(\x0c\x12\x13\n\x0bnext_number\x18\x05 \x01(\x03\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x01\n\x08\x44ocument\x12\"\n\x08\x64ocument\x18\x01 \x01(\x0b\x32\x10.msa.v1.Document\x12\x11\n\tpreloaded\x18\x02 \x01(\x08\x12\x14\n\x0c\x66irst_number\x18\x03 \x01(\x03\x12*\n\x08passages\x18\x04 \x03(\x0b\x32\x18.msa.snapshot.v1.Passage\"D\n\x07Passage\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x11\n\x04page\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x63hunks\x18\x03 \x01(\x05\x42\x07\n\x05_page\"B\n\x06States\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12(\n\x07tensors\x18\x02 \x03(\x0b\x32\x17.msa.snapshot.v1.Tensor\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x16\n\x03\x45nd\x12\x0f\n\x07records\x18\x01 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1emsa/snapshot/v1/snapshot.proto\x12\x0fmsa.snapshot.v1\x1a\x10msa/v1/api.proto\"\xbd\x01\n\x06Record\x12)\n\x06header\x18\x01 \x01(\x0b\x32\x17.msa.snapshot.v1.HeaderH\x00\x12-\n\x08\x64ocument\x18\x02 \x01(\x0b\x32\x19.msa.snapshot.v1.DocumentH\x00\x12)\n\x06states\x18\x03 \x01(\x0b\x32\x17.msa.snapshot.v1.StatesH\x00\x12#\n\x03\x65nd\x18\x04 \x01(\x0b\x32\x14.msa.snapshot.v1.EndH\x00\x42\t\n\x07\x63ontent\"\xc0\x02\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12=\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32(.msa.snapshot.v1.Header.FingerprintEntry\x12&\n\x08settings\x18\x03 \x01(\x0b\x32\x14.msa.v1.BankSettings\x12\x0e\n\x06router\x18\x04 \x01(\x0c\x12\x13\n\x0bnext_number\x18\x05 \x01(\x03\x12\x37\n\x08\x65ncoders\x18\x06 \x03(\x0b\x32%.msa.snapshot.v1.Header.EncodersEntry\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rEncodersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x83\x01\n\x08\x44ocument\x12\"\n\x08\x64ocument\x18\x01 \x01(\x0b\x32\x10.msa.v1.Document\x12\x11\n\tpreloaded\x18\x02 \x01(\x08\x12\x14\n\x0c\x66irst_number\x18\x03 \x01(\x03\x12*\n\x08passages\x18\x04 \x03(\x0b\x32\x18.msa.snapshot.v1.Passage\"D\n\x07Passage\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x11\n\x04page\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06\x63hunks\x18\x03 \x01(\x05\x42\x07\n\x05_page\"B\n\x06States\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12(\n\x07tensors\x18\x02 \x03(\x0b\x32\x17.msa.snapshot.v1.Tensor\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x16\n\x03\x45nd\x12\x0f\n\x07records\x18\x01 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,20 +34,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HEADER_FINGERPRINTENTRY']._loaded_options = None
   _globals['_HEADER_FINGERPRINTENTRY']._serialized_options = b'8\001'
+  _globals['_HEADER_ENCODERSENTRY']._loaded_options = None
+  _globals['_HEADER_ENCODERSENTRY']._serialized_options = b'8\001'
   _globals['_RECORD']._serialized_start=70
   _globals['_RECORD']._serialized_end=259
   _globals['_HEADER']._serialized_start=262
-  _globals['_HEADER']._serialized_end=476
-  _globals['_HEADER_FINGERPRINTENTRY']._serialized_start=426
-  _globals['_HEADER_FINGERPRINTENTRY']._serialized_end=476
-  _globals['_DOCUMENT']._serialized_start=479
-  _globals['_DOCUMENT']._serialized_end=610
-  _globals['_PASSAGE']._serialized_start=612
-  _globals['_PASSAGE']._serialized_end=680
-  _globals['_STATES']._serialized_start=682
-  _globals['_STATES']._serialized_end=748
-  _globals['_TENSOR']._serialized_start=750
-  _globals['_TENSOR']._serialized_end=802
-  _globals['_END']._serialized_start=804
-  _globals['_END']._serialized_end=826
+  _globals['_HEADER']._serialized_end=582
+  _globals['_HEADER_FINGERPRINTENTRY']._serialized_start=483
+  _globals['_HEADER_FINGERPRINTENTRY']._serialized_end=533
+  _globals['_HEADER_ENCODERSENTRY']._serialized_start=535
+  _globals['_HEADER_ENCODERSENTRY']._serialized_end=582
+  _globals['_DOCUMENT']._serialized_start=585
+  _globals['_DOCUMENT']._serialized_end=716
+  _globals['_PASSAGE']._serialized_start=718
+  _globals['_PASSAGE']._serialized_end=786
+  _globals['_STATES']._serialized_start=788
+  _globals['_STATES']._serialized_end=854
+  _globals['_TENSOR']._serialized_start=856
+  _globals['_TENSOR']._serialized_end=908
+  _globals['_END']._serialized_start=910
+  _globals['_END']._serialized_end=932
 # @@protoc_insertion_point(module_scope)

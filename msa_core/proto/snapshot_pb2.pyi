@@ -20,8 +20,15 @@ class Record(_message.Message):
     def __init__(self, header: _Optional[_Union[Header, _Mapping]] = ..., document: _Optional[_Union[Document, _Mapping]] = ..., states: _Optional[_Union[States, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ...) -> None: ...
 
 class Header(_message.Message):
-    __slots__ = ("name", "fingerprint", "settings", "router", "next_number")
+    __slots__ = ("name", "fingerprint", "settings", "router", "next_number", "encoders")
     class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class EncodersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -33,12 +40,14 @@ class Header(_message.Message):
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     ROUTER_FIELD_NUMBER: _ClassVar[int]
     NEXT_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ENCODERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     fingerprint: _containers.ScalarMap[str, str]
     settings: _api_pb2.BankSettings
     router: bytes
     next_number: int
-    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Union[_api_pb2.BankSettings, _Mapping]] = ..., router: _Optional[bytes] = ..., next_number: _Optional[int] = ...) -> None: ...
+    encoders: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Union[_api_pb2.BankSettings, _Mapping]] = ..., router: _Optional[bytes] = ..., next_number: _Optional[int] = ..., encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Document(_message.Message):
     __slots__ = ("document", "preloaded", "first_number", "passages")

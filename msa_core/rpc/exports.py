@@ -13,13 +13,14 @@ from msa_core.transport.frames import RawTensor, open_parcel
 @dataclass
 class Exported:
     layers: tuple[int, ...] = ()
-    # By number: routing keys and, if the bank keeps it, pooled K/V.
+    # By number: routing keys, and then pooled K/V or terms.
     passages: dict[int, list[RawTensor]] = field(default_factory=dict)
 
 
 async def gather_exports(peers: Peers, bank: node.Bank, numbers: Iterable[int], sources: Sequence[str]) -> Exported:
     """What no source gives is left out. All must have the catalog's history, or a number could name other content."""
-    found, wanted, each = Exported(), set(numbers), 1 + bank.pooled_kv
+    found = Exported()
+    wanted = set(numbers)
     for address in sources:
         if not (missing := wanted - found.passages.keys()):
             break
@@ -29,5 +30,5 @@ async def gather_exports(peers: Peers, bank: node.Bank, numbers: Iterable[int], 
         except (Unavailable, Unauthenticated, Corrupt):
             continue
         found.layers = tuple(head.layers) or found.layers
-        found.passages.update((number, tensors[i * each : (i + 1) * each]) for i, number in enumerate(head.numbers))
+        found.passages.update((number, tensors[2 * i : 2 * i + 2]) for i, number in enumerate(head.numbers))
     return found

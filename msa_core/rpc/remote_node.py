@@ -17,6 +17,8 @@ class RemoteNode:
         self.export = channel.server_streaming(node.ExportRequest, node.ExportResponse)
         self.compact = channel.unary(node.CompactRequest, node.CompactResponse)
         self.score = channel.client_streaming(node.ScoreRequest, node.ScoreResponse)
+        self.count = channel.unary(node.CountRequest, node.CountResponse)
+        self.match = channel.unary(node.MatchRequest, node.MatchResponse)
         self.fetch = channel.server_streaming(node.FetchRequest, node.FetchResponse)
         self.drop = channel.unary(node.DropRequest, node.DropResponse)
 
@@ -24,10 +26,8 @@ class RemoteNode:
         self.route = channel.unary(node.RouteRequest, node.RouteResponse)
         self.warm = channel.unary(node.WarmRequest, node.WarmResponse)
         self.prefill = channel.server_streaming(node.PrefillRequest, node.PrefillResponse)
-        self.fit_router = channel.server_streaming(node.FitRouterRequest, node.FitRouterResponse)
-        self.tune_router = channel.server_streaming(node.TuneRouterRequest, node.TuneRouterResponse)
+        self.retrieve = channel.unary(node.RetrieveRequest, node.RetrieveResponse)
         self.rerank = channel.unary(node.RerankRequest, node.RerankResponse)
-        self.load_router = channel.client_streaming(node.LoadRouterRequest, node.LoadRouterResponse)
 
         self.generate = channel.bidirectional(node.GenerateRequest, node.GenerateResponse)
         self.feed = channel.server_streaming(node.FeedRequest, node.FeedResponse)

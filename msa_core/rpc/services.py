@@ -1,13 +1,12 @@
 """The node protocol as Python interfaces. proto/msa/node/v1/node.proto documents each call."""
 
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from google.protobuf.descriptor import MethodDescriptor
 
 from msa_core.proto import node
-from msa_core.transport.frames import FRAME_BYTES
 
 Item = TypeVar("Item")
 Stream: TypeAlias = AsyncGenerator[Item, None]
@@ -27,12 +26,8 @@ MESSAGE_BYTES = 64 << 20
 
 
 def python_name(method: MethodDescriptor) -> str:
-    """`FitRouter` is served by `fit_router`."""
+    """`PutDocuments` is served by `put_documents`."""
     return re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
-
-
-def pieces(data: bytes) -> Iterator[bytes]:
-    return (data[start : start + FRAME_BYTES] for start in range(0, len(data), FRAME_BYTES))
 
 
 class NodeService(Protocol):
@@ -47,6 +42,8 @@ class MemoryService(Protocol):
     def export(self, request: node.ExportRequest, /) -> Stream[node.ExportResponse]: ...
     async def compact(self, request: node.CompactRequest, /) -> node.CompactResponse: ...
     async def score(self, requests: AsyncIterator[node.ScoreRequest], /) -> node.ScoreResponse: ...
+    async def count(self, request: node.CountRequest, /) -> node.CountResponse: ...
+    async def match(self, request: node.MatchRequest, /) -> node.MatchResponse: ...
     def fetch(self, request: node.FetchRequest, /) -> Stream[node.FetchResponse]: ...
     async def drop(self, request: node.DropRequest, /) -> node.DropResponse: ...
 
@@ -56,10 +53,8 @@ class PrefillService(Protocol):
     async def route(self, request: node.RouteRequest, /) -> node.RouteResponse: ...
     async def warm(self, request: node.WarmRequest, /) -> node.WarmResponse: ...
     def prefill(self, request: node.PrefillRequest, /) -> Stream[node.PrefillResponse]: ...
-    def fit_router(self, request: node.FitRouterRequest, /) -> Stream[node.FitRouterResponse]: ...
-    def tune_router(self, request: node.TuneRouterRequest, /) -> Stream[node.TuneRouterResponse]: ...
+    async def retrieve(self, request: node.RetrieveRequest, /) -> node.RetrieveResponse: ...
     async def rerank(self, request: node.RerankRequest, /) -> node.RerankResponse: ...
-    async def load_router(self, requests: AsyncIterator[node.LoadRouterRequest], /) -> node.LoadRouterResponse: ...
 
 
 class DecodeService(Protocol):

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeVar
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import node
 
-# Tensors and routers travel in pieces of this size, well below gRPC's default limit of 4 MiB.
+# Tensors and snapshots travel in pieces of this size, well below gRPC's default limit of 4 MiB.
 FRAME_BYTES = 1 << 20
 
 Parcel = TypeVar(
     "Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse, node.PrefillResponse
 )
 
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1}
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int64": 8}
 _CODES = {dtype: getattr(node, f"DATA_TYPE_{dtype.upper()}") for dtype in _ITEM_BYTES}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _MAX_RANK = 8

@@ -13,7 +13,6 @@ import typer
 from msa_core.errors import MsaError, describe
 from msa_core.telemetry import logs
 from msa_server.cli.commands import (
-    adapt,
     ask,
     banks,
     bench,
@@ -53,7 +52,6 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "eval": evaluate.evaluate,
     "bench": bench.bench,
     "bench-report": bench.bench_report,
-    "adapt": adapt.adapt,
     "compact": upkeep.compact,
     "reindex": upkeep.reindex,
     "snapshot": snapshots.snapshot,
@@ -137,5 +135,6 @@ def main() -> None:
         code = 1
     if code == _INTERRUPTED:
         os._exit(code)  # Without waiting for a download or a forward pass on another thread.
-    gc.freeze()  # Or the interpreter would collect them all before it exits.
+    if "triton" not in sys.modules:  # Its bindings report each object that is left as a leak.
+        gc.freeze()  # Or the interpreter would collect them all before it exits.
     sys.exit(code or 0)

@@ -110,7 +110,5 @@ async def _warn(gateway: Api, corpora: list[Corpus], bank: str) -> None:
     if skipped := [name for corpus in corpora for name in corpus.skipped]:
         say(f"Skipped {plural(len(skipped), 'file')}, empty or of other kinds: {examples(skipped)}")
     status = await bank_status(gateway, bank)
-    if status.router_outgrown:
-        say("warning: the bank has outgrown the text that its router was fitted on; `msa adapt` fits another")
     if failed := status.failed_passages:
         say(f"warning: {plural(failed, 'passage')} couldn't be encoded and won't be found; the server's log says why")

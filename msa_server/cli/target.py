@@ -32,9 +32,10 @@ async def open_target(target: Target, other_models: bool = False, attempts: int 
 
     with _interruptible():
         corpus = loading.open_corpora([local.corpus], local.files.reading())[0] if local.corpus else None
-        checkpoint = local.model.open(local.node.device)
-    data = local.data_folder(checkpoint)
-    settings = GatewaySettings(local.catalog_in(data), other_models=other_models or local.reindexes)
+        checkpoint, data = local.open(local.node.device)
+    settings = GatewaySettings(
+        local.catalog_in(data), other_models=other_models or local.reindexes, encoders=local.bank.encoders
+    )
     async with local_cluster(checkpoint, data, settings, local.node.settings(), Layout()) as gateway:
         if local.reindexes:
             await reindex_outdated(gateway, target.bank, local.bank.settings(), say)

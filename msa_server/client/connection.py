@@ -45,11 +45,6 @@ class RemoteGateway:
         self.delete_bank = retries.if_refused(channel.unary(api.DeleteBankRequest, api.DeleteBankResponse))
         self.compact_bank = retries.always(channel.unary(api.CompactBankRequest, api.CompactBankResponse))
         self.reindex_bank = retries.if_refused(channel.unary(api.ReindexBankRequest, api.ReindexBankResponse))
-        self.adapt_bank = retries.always(channel.unary(api.AdaptBankRequest, api.AdaptBankResponse))
-        self.export_router = retries.until_begun(
-            channel.server_streaming(api.ExportRouterRequest, api.ExportRouterResponse)
-        )
-        self.import_router = channel.client_streaming(api.ImportRouterRequest, api.ImportRouterResponse)
         self.snapshot_bank = retries.until_begun(
             channel.server_streaming(api.SnapshotBankRequest, api.SnapshotBankResponse)
         )

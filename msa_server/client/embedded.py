@@ -18,7 +18,7 @@ from msa_server.files.corpus import Corpus, examples, require_documents
 from msa_server.gateway.app import Gateway
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.data_folder import default_data
-from msa_server.launcher.defaults import default_model
+from msa_server.launcher.defaults import default_model, stored_model
 from msa_server.launcher.layout import Layout, catalog_file
 from msa_server.launcher.local import local_cluster
 from msa_server.progress import open_checkpoint, watching
@@ -64,8 +64,11 @@ class Embedding:
             yield gateway
 
     def _find(self) -> tuple[Checkpoint, Path]:
-        checkpoint = open_checkpoint(self.model or default_model(self.device), self.revision)
-        return checkpoint, self.data or default_data(checkpoint, self.corpus)
+        named = open_checkpoint(self.model, self.revision) if self.model else None
+        data = self.data or default_data(named, self.corpus)
+        if named:
+            return named, data
+        return open_checkpoint(stored_model(catalog_file(data)) or default_model(self.device), self.revision), data
 
 
 def _report(loaded: sourcing.Loaded, corpus: Corpus) -> None:

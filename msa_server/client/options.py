@@ -78,10 +78,9 @@ class BankOptions(TypedDict, total=False):
 
     passage_tokens: int
     cosine: bool
-    pooled_kv: bool
-    router_layers: Sequence[int]
-    router_heads: int
-    router_head_dim: int
+    encoder: str
+    reranker: str
+    english_reranker: str
 
 
 @contextlib.contextmanager

@@ -22,7 +22,4 @@ async def reindex_outdated(gateway: Api, name: str, settings: api.BankSettings, 
 
 
 def _differs(stored: api.BankSettings, given: api.BankSettings) -> bool:
-    wanted = api.BankSettings()
-    wanted.CopyFrom(given)
-    wanted.router_layers[:] = sorted(set(given.router_layers))
-    return any(value != getattr(stored, field.name) for field, value in wanted.ListFields())
+    return any(value != getattr(stored, field.name) for field, value in given.ListFields())

@@ -48,6 +48,25 @@ class Citation:
 
 
 @dataclass(frozen=True)
+class Source:
+    """A sentence of the cited passage `number`. `span` is within its document."""
+
+    number: int
+    text: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A sentence of an answer, with the sentences that support it, or with what no passage holds of it."""
+
+    text: str
+    span: Span
+    sources: list[Source]
+    unsupported: list[str]
+
+
+@dataclass(frozen=True)
 class SearchHit(Citation):
     """A ranked passage."""
 
@@ -145,6 +164,7 @@ class Choice:
     tokens: list[ScoredToken] = field(repr=False)
     cumulative_logprob: float | None
     score: float | None
+    unsupported: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -172,6 +192,9 @@ class Answer:
     reasoning: str = field(repr=False)
     refusal: str = field(default="", repr=False)
     finish_note: str = field(default="", repr=False)
+    claims: list[Claim] = field(default_factory=list, repr=False)
+    unsupported: list[str] = field(default_factory=list)
+    relevance: float | None = field(default=None, repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -201,7 +224,7 @@ class Notice:
     text: str
 
 
-Event: TypeAlias = Notice | Round | Citation | Reasoning | Text | Answer
+Event: TypeAlias = Notice | Round | Citation | Reasoning | Text | Claim | Answer
 
 
 @dataclass(frozen=True)
@@ -253,7 +276,6 @@ class Bank:
     problem: str
     model: str
     needs_reindex: bool
-    router_outgrown: bool
 
 
 @dataclass(frozen=True)
@@ -313,6 +335,8 @@ def event_of(response: api.AskResponse) -> Event | None:
             return result_of(Round, response.round)
         case "citation":
             return result_of(Citation, response.citation)
+        case "claim":
+            return result_of(Claim, response.claim)
         case "answer":
             return result_of(Answer, response.answer)
     return None

@@ -12,7 +12,8 @@ from msa_server.evaluation.metrics import RECALL_AT
 
 _RESAMPLES = 2000
 _RESAMPLES_AT_ONCE = 100
-_PLAIN = ("mrr", "contains", "f1", "exact_match", "judge", "citation_precision", "citation_recall", "abstained")
+_ANSWERS = ("contains", "f1", "exact_match", "judge", "abstained", "unsupported")
+_PLAIN = ("mrr", *_ANSWERS, "citation_precision", "citation_recall")
 
 
 @dataclass

@@ -13,6 +13,7 @@ from msa_core.runtime.tasks import all_of
 from msa_server.evaluation import metrics
 from msa_server.evaluation.judge import Judge
 from msa_server.evaluation.report import Scores
+from msa_server.evaluation.retrievers import Retriever
 from msa_server.files.questions import Case
 from msa_server.progress import Bars
 from msa_server.services import Api
@@ -20,8 +21,6 @@ from msa_server.terminal import say
 
 # Enough passages to find sixteen documents among, even if each has several.
 _HITS = 128
-# From texts, questions and a depth, to each question's best texts.
-Retriever = Callable[[Sequence[str], Sequence[str], int], list[list[int]]]
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Trial:
     # Every request is this with a question, so baselines have the same model, prompt and budgets.
     request: api.AskRequest
     answering: bool
+    # Our answers have the best sentence repeated, and so the baselines' have too.
+    highlights: bool
     concurrency: int
     judge: Judge | None
     bars: Bars
@@ -76,14 +77,19 @@ class Trial:
         await self._answer(scores := Scores(), "Answering without documents", [[] for _ in self.cases])
         return {0: scores}
 
-    async def baseline(self, name: str, retriever: Retriever, counts: Sequence[int]) -> dict[int, Scores]:
+    async def baseline(
+        self, name: str, index_of: Callable[[Sequence[str]], Retriever], counts: Sequence[int]
+    ) -> dict[int, Scores]:
         """By the number of passages in the prompt. It ranks the bank's own passages."""
         listing = self.gateway.list_documents(api.ListDocumentsRequest(bank=self.request.bank, passages=True))
         passages = [passage async for page in listing for passage in page.passages]
         if not passages:
             raise InvalidArgument(f"the bank {quoted(self.request.bank)} has no passages for {name} to rank")
-        texts, questions = [f"{p.title}\n{p.text}" for p in passages], [case.question for case in self.cases]
-        rankings = await asyncio.to_thread(retriever, texts, questions, max(_HITS, *counts))
+        retriever = await asyncio.to_thread(index_of, [f"{p.title}\n{p.text}".strip() for p in passages])
+        rankings = []
+        for case in self.cases:
+            rankings.append(await asyncio.to_thread(retriever.rank, case.question, max(_HITS, *counts)))
+            self.bars.show(f"Searching with {name}", len(rankings), len(self.cases))
         ranked = Scores()
         for index, ranking in enumerate(rankings):
             if self.cases[index].relevant:
@@ -102,7 +108,7 @@ class Trial:
             request.CopyFrom(self.request)
             request.question, request.explain = self.cases[index].question, True
             if selections is not None:
-                request.routing.ClearField("highlight")
+                request.routing.highlight = self.highlights
                 request.routing.selections.CopyFrom(api.Selections(numbers=selections[index]))
         async with aclosing(self.gateway.batch_ask(batch)) as responses:
             async for response in responses:
@@ -160,6 +166,7 @@ class Trial:
         for metric in (metrics.contains, metrics.f1, metrics.exact_match):
             scores.metrics[metric.__name__][index] = 0.0 if abstained else metric(answer.text, case.answers)
         scores.metrics["abstained"][index] = abstained
+        scores.metrics["unsupported"][index] = bool(answer.unsupported)
         scores.metrics["passages"][index] = len(cited)
         if case.relevant:
             scores.metrics["citation_precision"][index] = metrics.precision(cited, case.relevant)

@@ -27,19 +27,17 @@ from msa_server.gateway.api.caches import CacheCalls
 from msa_server.gateway.api.documents import DocumentCalls
 from msa_server.gateway.api.inference import InferenceCalls
 from msa_server.gateway.api.keys import KeyCalls
-from msa_server.gateway.api.routers import RouterCalls
 from msa_server.gateway.api.shards import ShardCalls, StartShard
 from msa_server.gateway.api.snapshots import SnapshotCalls
 from msa_server.gateway.banks.directory import BankDirectory
+from msa_server.gateway.banks.encoders import EncoderPins
 from msa_server.gateway.banks.filtering import Filters
 from msa_server.gateway.banks.presence import Presence
-from msa_server.gateway.banks.routers import Routers
 from msa_server.gateway.catalog import banks, keys, topology
 from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.indexing.feeder import Feeder
-from msa_server.gateway.indexing.fitter import RouterFitter
 from msa_server.gateway.indexing.indexer import BankState, Indexer
 from msa_server.gateway.indexing.replicas import Replicas
 from msa_server.gateway.maintenance.compactor import Compactor
@@ -55,7 +53,6 @@ from msa_server.gateway.nodes.decode_stream import DecodeStreams
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.feeds import Feeds
 from msa_server.gateway.nodes.generation import Generations
-from msa_server.gateway.nodes.prefill_calls import PrefillCaller
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.gateway.snapshots.restoring import Restorer
 from msa_server.gateway.snapshots.taking import SnapshotTaker
@@ -91,34 +88,32 @@ class Gateway:
         # Calls to the nodes.
         affinity = Affinity()
         attempts = partial(Attempts, cluster, affinity, settings)
-        prefills = PrefillCaller(cluster, peers, catalog)
-        self.nodes = nodes = Dispatcher(cluster, peers, prefills, attempts)
-        streams = DecodeStreams(cluster, Feeds(peers), prefills)
+        self.nodes = nodes = Dispatcher(cluster, peers, attempts)
+        streams = DecodeStreams(cluster, Feeds(peers))
         self.generations = Generations(streams, attempts, settings.stream_tokens)
 
         # What is known of banks.
-        self._directory = directory = BankDirectory(catalog, cluster, model.checkpoint)
+        pins = EncoderPins(catalog, model.checkpoint, settings.encoders, self.keyring.require_operator)
+        self._directory = directory = BankDirectory(catalog, cluster, model.checkpoint, pins)
         self.presence = presence = Presence(catalog)
         filters = Filters(catalog)
-        routers = Routers(catalog)
 
         # Answering. Questions that wait for a token go before documents that wait to be split.
         questions = Precedence()
-        views = Views(catalog, cluster, presence, model, filters, routers)
+        views = Views(catalog, cluster, presence, model, filters)
         self.strategies = strategies = Strategies(directory, views, nodes, model)
         runs = Runs(model, cluster, self.generations)
 
         # Indexing.
         replicas = Replicas(catalog, cluster, nodes)
         feeder = Feeder(catalog, cluster, nodes, directory, presence, model)
-        fitter = RouterFitter(catalog, nodes, directory, presence, model)
-        self._indexer = indexer = Indexer(catalog, cluster, replicas, feeder, fitter)
+        self._indexer = indexer = Indexer(catalog, cluster, replicas, feeder, directory)
 
         # Maintenance.
         compactor = Compactor(catalog, cluster, nodes)
         self._keeper = keeper = Keeper(catalog, cluster, directory, presence, model, indexer, compactor)
         self.warmer = Warmer(catalog, cluster, nodes, directory, strategies, self.keyring, settings.system_prompts)
-        self._statuses = statuses = BankStatuses(catalog, directory, routers, indexer, keeper)
+        self._statuses = statuses = BankStatuses(catalog, directory, indexer, keeper)
         reindexer = Reindexer(catalog, directory, keeper)
         taker = SnapshotTaker(catalog, nodes, presence, replicas)
         restorer = Restorer(catalog, cluster, nodes, model, indexer)
@@ -145,11 +140,6 @@ class Gateway:
         self.delete_bank = whole_banks.delete_bank
         self.compact_bank = whole_banks.compact_bank
         self.reindex_bank = whole_banks.reindex_bank
-
-        router_calls = RouterCalls(catalog, nodes, directory, model, routers, statuses, indexer, reindexer)
-        self.adapt_bank = router_calls.adapt_bank
-        self.export_router = router_calls.export_router
-        self.import_router = router_calls.import_router
 
         snapshots = SnapshotCalls(catalog, directory, presence, model, statuses, keeper, taker, restorer)
         self.snapshot_bank = snapshots.snapshot_bank

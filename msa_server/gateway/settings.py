@@ -1,5 +1,6 @@
 """What an operator can set on a gateway."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -24,3 +25,5 @@ class GatewaySettings:
     stream_tokens: int = 1
     # The secret of a key with admin on every bank, which is put into the catalog.
     admin_key: str = field(default="", repr=False)
+    # By setting, the models that new adapted banks get in place of the built-in defaults.
+    encoders: Mapping[str, str] = field(default_factory=dict)

@@ -81,7 +81,7 @@ def question_routes(guard: Guard) -> APIRouter:
 
     @routes.post("/ask", response_model=Answer, responses=STREAMED)
     async def ask(bank: str, body: AskBody) -> Answer | Response:
-        """With `stream`, `notice`, `round`, `citation`, `reasoning` and `text` events end in `answer` or `error`."""
+        """With `stream`, `notice`, `round`, `citation`, `reasoning`, `text` and `claim` end in `answer` or `error`."""
         options: dict[str, Any] = {**body, "bank": bank}
         if options.pop("stream", False):
             return EventStream(_named(client.stream(**options)))

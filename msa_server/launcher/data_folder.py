@@ -19,7 +19,7 @@ from msa_server.launcher.corpus_record import CorpusRecord
 log = logging.getLogger(__name__)
 
 
-def default_data(checkpoint: Checkpoint, corpus: Path | None) -> Path:
+def default_data(checkpoint: Checkpoint | None, corpus: Path | None) -> Path:
     root = data_home() / "banks"
     make_private_folder(root)
     path = corpus.expanduser().resolve() if corpus else None
@@ -44,11 +44,11 @@ def _has_label(folder: Path, label: str) -> bool:
     return bool(re.fullmatch(rf"{re.escape(label)}-\w+", folder.name))
 
 
-def _choose(folders: list[Path], checkpoint: Checkpoint) -> Path:
+def _choose(folders: list[Path], checkpoint: Checkpoint | None) -> Path:
     """A corpus may have several, from when there was one for each model. Keys count first, so none is left open."""
     if len(folders) == 1:
         return folders[0]
-    weights = Fingerprint.of(checkpoint).weights
+    weights = Fingerprint.of(checkpoint).weights if checkpoint else None
     contents = {folder: contents_of(folder) for folder in folders}
 
     def rank(folder: Path) -> tuple[bool, bool, bool]:

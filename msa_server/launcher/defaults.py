@@ -1,19 +1,48 @@
 """What is used when the user names no model."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from msa_core.errors import Unsupported
 from msa_core.runtime.cards import warn_of_idle_card
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
-CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+CPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# What a machine that is sold with 16 GB reports, less what its graphics take.
+_CPU_MODEL_BYTES = 14 << 30
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def default_model(device: str) -> str:
-    return CUDA_MODEL if device.startswith("cuda") or (device == "auto" and _has_cuda()) else CPU_MODEL
+    if device.startswith("cuda") or (device == "auto" and _has_cuda()):
+        return CUDA_MODEL
+    return CPU_MODEL if _host_memory() >= _CPU_MODEL_BYTES else SMALL_CPU_MODEL
+
+
+def stored_model(catalog: Path | str) -> str:
+    """The model that most of its documents were stored with. Empty if it has no bank."""
+    from msa_server.gateway.catalog import banks  # Slow to import, and a client needs none of it.
+    from msa_server.gateway.catalog.database import Database
+
+    if isinstance(catalog, Path) and not catalog.exists():
+        return ""
+    stored: list[banks.Bank] = []
+    Database(catalog, lambda db: stored.extend(banks.every(db))).close()
+    return max(stored, key=lambda bank: bank.documents).fingerprint.model if stored else ""
+
+
+def _host_memory() -> int:
+    """All of it, and not what is free, so that the choice is the same at every start."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # Without a limit, the file says "max".
+        return min(total, int(_CONTAINER_LIMIT.read_text()))
+    return total
 
 
 def _has_cuda() -> bool:

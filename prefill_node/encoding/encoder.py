@@ -19,7 +19,8 @@ class Encoded(NamedTuple):
     """One passage, on the host."""
 
     keys: Tensor  # [layers, chunks, heads, head size]
-    kv: Tensor  # [layers, chunks, 2, KV heads, head size]
+    # Its pooled K/V [layers, chunks, 2, KV heads, head size], or in an adapted bank its terms.
+    content: Tensor
 
 
 def go_on() -> None:

@@ -1,7 +1,7 @@
 """Encodes a stretch of a bank's log and sends each shard its part."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -18,11 +18,11 @@ from prefill_node.routing.router import Router
 Passages = list[tuple[int, list[int]]]
 
 
-async def ingest(
-    request: node.EncodeRequest, model: Model, router: Router, peers: Peers, worker: Worker
-) -> dict[int, str]:
-    """Returns the passages that couldn't be encoded, with the reasons. The shards go on without them."""
-    passages = sorted((number, list(tokens.ids)) for number, tokens in request.passages.items())
+async def encode_natively(
+    request: node.EncodeRequest, model: Model, router: Router, worker: Worker
+) -> dict[int, Encoded | str]:
+    """Each passage's keys and pooled K/V, or why it has none."""
+    passages = sorted((number, list(content.token_ids)) for number, content in request.passages.items())
     results: dict[int, Encoded | str] = {}
 
     def run(sequences: list[list[int]]) -> list[Encoded]:
@@ -30,15 +30,20 @@ async def ingest(
 
     for span in packs([token_ids for _, token_ids in passages], batch_tokens(model)):
         results |= await worker.run_in_background(_try_encode, model, run, passages[span])
-    encoded = {number: result for number, result in results.items() if isinstance(result, Encoded)}
+    return results
 
-    async def deliver(delivery: node.Delivery) -> None:
-        messages = await asyncio.to_thread(_append, request.bank, delivery.stretch, router, encoded)
+
+async def deliver(
+    request: node.EncodeRequest, layers: Sequence[int], encoded: dict[int, Encoded], peers: Peers
+) -> None:
+    """The shards go on without the passages that weren't encoded."""
+
+    async def to_shard(delivery: node.Delivery) -> None:
+        messages = await asyncio.to_thread(_append, request.bank, delivery.stretch, layers, encoded)
         # A replica that fails catches up from one that didn't.
         await any_of(peers.memory(address).append(stream_of(messages)) for address in delivery.shard.addresses)
 
-    await all_of(map(deliver, request.deliveries))
-    return {number: result for number, result in results.items() if isinstance(result, str)}
+    await all_of(map(to_shard, request.deliveries))
 
 
 def _try_encode(
@@ -64,9 +69,9 @@ def _try_encode(
 
 
 def _append(
-    bank: node.Bank, stretch: node.Stretch, router: Router, encoded: dict[int, Encoded]
+    bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], encoded: dict[int, Encoded]
 ) -> list[node.AppendRequest]:
-    head = node.AppendRequest(bank=bank, stretch=stretch, layers=router.layers)
+    head = node.AppendRequest(bank=bank, stretch=stretch, layers=layers)
     del head.stretch.additions[:]
     head.stretch.additions.extend(addition for addition in stretch.additions if addition.number in encoded)
-    return pack(head, (t for added in head.stretch.additions for t in encoded[added.number][: 1 + bank.pooled_kv]))
+    return pack(head, (t for added in head.stretch.additions for t in encoded[added.number]))

@@ -4,7 +4,6 @@ from functools import cached_property
 
 import numpy
 from torch import Tensor
-from torch.nn import functional
 
 from msa_core.layers.lora import NO_ADAPTER
 from msa_core.models.loader import Model
@@ -32,13 +31,8 @@ class LayerInput:
         self._kv = kv
 
     @cached_property
-    def unit(self) -> Tensor:
-        """[tokens, hidden]: the layer's input, RMS-normalised."""
-        return functional.rms_norm(self._hidden, self._hidden.shape[1:], eps=self._model.decoder.config.norm_eps)
-
-    @cached_property
     def normed(self) -> Tensor:
-        """`unit` times the norm's weight."""
+        """[tokens, hidden]: the layer's input, after its norm."""
         return self._model.decoder.input_norm(self.layer, self._hidden)
 
     @property

@@ -22,5 +22,3 @@ class Memory:
     given: dict[int, list[Hit]]
     # The request's filter, as a bit per passage.
     allowed: bytes | None
-    # Only so many of the router's first layers route.
-    routing_layers: int | None

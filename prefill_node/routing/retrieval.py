@@ -32,7 +32,7 @@ class Retrieval:
     def route_with(self, router: Router) -> None:
         """Before the request is added: has it stop at each of the router's layers, with a query."""
         request, memory = self._request, self._memory
-        layers = router.layers[: memory.routing_layers]
+        layers = router.layers
         if not set(memory.layers) <= set(layers):
             raise InvalidArgument(f"only the router layers {list(layers)} can attend to memory")
         tokens = numpy.array(memory.routing_indices) + request.prompt.prefix_tokens

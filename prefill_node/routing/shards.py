@@ -57,6 +57,10 @@ class Shards:
         """The pooled K/V of those that exist, and perhaps of others. One with no home is asked of every shard."""
         return await self._fetches.submit(_call_key(memory, layer), _Wanted(memory, layer, numbers, homes))
 
+    async def each(self, memory: Memory, call: Callable[[MemoryService], Coroutine[Any, Any, Result]]) -> list[Result]:
+        """Makes the call on some replica of every shard."""
+        return await all_of(self._any_replica(shard, call) for shard in memory.shards)
+
     async def _score(self, batch: list[_Query]) -> list[Ranking]:
         memory, layer = batch[0].memory, batch[0].layer
         head = node.ScoreRequest(bank=memory.bank, layer=layer, queries=map(_query_message, batch))

@@ -14,7 +14,7 @@ from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.sampling.sampler import Sampled
 from msa_server.gateway.nodes.requests import Prompt
-from prefill_node.routing.router import NativeRouter
+from prefill_node.routing.router import Router
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, record_batches, stall_prompts, start_cluster
 from tests.support.reference import assert_logits_of
@@ -185,7 +185,7 @@ async def test_a_transfer_that_breaks_off_is_an_error(tmp_path, kept, monkeypatc
         assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 2, "ignore_eos": True})).token_ids
 
 
-@pytest.mark.parametrize(("owner", "name"), [(ModelRunner, "forward"), (NativeRouter, "query"), (DrawBatch, "apply")])
+@pytest.mark.parametrize(("owner", "name"), [(ModelRunner, "forward"), (Router, "query"), (DrawBatch, "apply")])
 async def test_an_exception_in_a_worker_fails_that_request_and_the_next_succeeds(loaded, owner, name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, lambda *_: 1 / 0)

@@ -156,11 +156,11 @@ async def test_what_does_not_belong_is_refused_before_it_is_written(tmp_path):
     async with opened(tmp_path) as memory:
         await append(memory, 0)
         with pytest.raises(Mismatch, match="weights other against w"):
-            await append(memory, 1, bank=node.Bank(uuid=BANK.uuid, fingerprint={"weights": "other"}, pooled_kv=True))
+            await append(memory, 1, bank=node.Bank(uuid=BANK.uuid, fingerprint={"weights": "other"}))
         with pytest.raises(InvalidArgument, match="shape"):
             await append(memory, 1, width=8)
         with pytest.raises(InvalidArgument, match="UUID"):
-            await append(memory, 0, bank=node.Bank(uuid="../elsewhere", pooled_kv=True))
+            await append(memory, 0, bank=node.Bank(uuid="../elsewhere"))
         with pytest.raises(Unavailable, match="another process"):
             MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None, None)
     assert len(list(tmp_path.rglob("*.segment"))) == 1

@@ -5,7 +5,7 @@ import torch
 
 from msa_core.errors import Unsupported
 from msa_core.runtime.device import pick_device
-from msa_server.launcher.defaults import CPU_MODEL, default_model
+from msa_server.launcher.defaults import default_model
 from tests.support.cards import install_cuda_build, install_nvidia_smi
 
 CPU = torch.device("cpu")
@@ -20,7 +20,7 @@ def cuda_build(monkeypatch):
 
 def test_a_cpu_build_warns_once_of_a_card_that_it_leaves_idle(tmp_path, monkeypatch, caplog):
     install_nvidia_smi(tmp_path, monkeypatch, "NVIDIA L4, 580.65.06")
-    assert default_model("auto") == CPU_MODEL
+    assert default_model("auto") == default_model("cpu")
     assert pick_device("auto") == CPU
     [warning] = caplog.messages
     assert "NVIDIA L4" in warning and "built without CUDA" in warning
@@ -43,7 +43,7 @@ def test_the_small_model_is_not_chosen_in_place_of_a_refusal(tmp_path, monkeypat
     with pytest.raises(Unsupported, match=r"535\.183\.01, which is too old"):
         default_model("auto")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert default_model("auto") == CPU_MODEL
+    assert default_model("auto") == default_model("cpu")
 
 
 def test_a_machine_without_a_card_gets_the_cpu_and_no_warning(cuda_build, tmp_path, monkeypatch, caplog):

@@ -26,7 +26,7 @@ class Failing:
 @pytest.mark.parametrize(
     ("raised", "kind", "text"),
     [
-        (errors.RouterMissing("é\n雾"), errors.RouterMissing, "é\n雾"),
+        (errors.Abandoned("é\n雾"), errors.Abandoned, "é\n雾"),
         (errors.NotFound("雾" * 50_000), errors.NotFound, "雾雾"),
         (KeyError("bug"), errors.MsaError, "KeyError: 'bug'"),
     ],

@@ -1,110 +1,184 @@
-"""An ordinary checkpoint, with a router fitted to its bank."""
+"""An ordinary checkpoint's banks: their encoders, their terms, and what their answers read."""
 
-import asyncio
+import shutil
 
 import pytest
+import torch
+import transformers
 
-from msa_core.errors import InvalidArgument
+from msa_core.checkpoint.encoder_files import EncoderFiles
+from msa_core.errors import InvalidArgument, Mismatch, NotFound, PermissionDenied, Unsupported
+from msa_core.models.encoders import SentenceEncoder
 from msa_core.proto import api
+from msa_server.client.connection import connect
+from msa_server.launcher.defaults import stored_model
+from msa_server.launcher.layout import catalog_file
 from prefill_node import service
-from prefill_node.routing.shards import Shards
 from tests.support import tiny
-from tests.support.cluster import ask, generate, put, search, start_cluster
+from tests.support.cluster import (
+    ask,
+    bank_status,
+    compact,
+    delete,
+    generate,
+    put,
+    reindex,
+    restore,
+    scores,
+    search,
+    snapshot,
+    start_cluster,
+)
 
-NOTES = {
-    "boiler": "The boiler was last serviced by Marta Quill on 3 May.",
-    "wifi": "The guest wifi password is plum-otter-42.",
-    "bins": "Glass is collected on Thursdays, and paper on Mondays.",
-}
 SHORT = {"max_tokens": 4}
-
-
-async def test_three_short_notes_are_enough_to_adapt_a_pretrained_model(smol, tmp_path):
-    questions = {
-        "Who serviced the boiler?": ("boiler", "Marta Quill"),
-        "What is the password for the guest wifi?": ("wifi", "plum-otter-42"),
-        "When is glass collected?": ("bins", "Thursday"),
-    }
-    async with start_cluster(tmp_path, smol, shards=2, corpus=NOTES, dtype="float32") as cluster:
-        answers = await asyncio.gather(*(ask(cluster.api, q, stopping={"max_tokens": 40}) for q in questions))
-    for answer, (id, words) in zip(answers, questions.values(), strict=True):
-        assert answer.citations[0].id == id and words in answer.text
+QUESTION = "Who built the Tarn bridge?"
 
 
 @pytest.fixture(scope="module")
-async def adapted(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("adapted")
-    async with start_cluster(
-        folder, tiny.ordinary(folder / "model"), shards=2, prefill=2, corpus=tiny.CORPUS
-    ) as cluster:
-        yield cluster
+def model(tmp_path_factory):
+    return tiny.ordinary(tmp_path_factory.mktemp("ordinary") / "model")
 
 
-async def test_the_best_passages_are_cited_injected_and_attended_to(adapted, monkeypatch):
-    fetched, fetch = [], Shards.fetch
-    monkeypatch.setattr(
-        Shards,
-        "fetch",
-        lambda *a: fetched.append((a[2], set(a[3]))) or fetch(*a),
-    )
+@pytest.fixture(scope="module")
+async def adapted(model, tmp_path_factory):
+    async with start_cluster(tmp_path_factory.mktemp("adapted"), model, shards=2, prefill=2, corpus=tiny.CORPUS) as own:
+        yield own
+
+
+async def test_the_best_passages_are_cited_and_injected(adapted):
     best = [hit.number for hit in await search(adapted.api, tiny.CORPUS[27], limit=2)]
-    fetched.clear()
     answer = await ask(adapted.api, tiny.CORPUS[27], routing={"top_k": 2}, stopping=SHORT)
     assert [citation.number for citation in answer.citations] == best and best[0] == 27
     assert all(citation.text in answer.transcript for citation in answer.citations)
-    assert [entry for entry in fetched if entry[1]] == [(layer, set(best)) for layer in (0, 1, 2)]
 
 
 async def test_given_selections_and_the_injection_cap_decide_what_is_read(adapted):
     routing = {"selections": {"numbers": [39, 3, 4]}}
     answer = await ask(adapted.api, "q", routing=routing, max_injected_tokens=30, stopping=SHORT)
     assert [citation.number for citation in answer.citations] == [3, 4]
-    assert answer.notices == ["only 2 of the 3 best passages fit the prompt"]
+    assert answer.notices[0] == "only 2 of the 3 best passages fit the prompt"
 
 
-async def test_a_bank_of_routing_keys_alone_still_answers(adapted):
-    settings = {"pooled_kv": False, "router_layers": [1, 0], "router_heads": 2, "router_head_dim": 24}
-    await put(adapted.api, tiny.CORPUS, "keys", **settings)
-    answer = await ask(adapted.api, tiny.CORPUS[27], bank="keys", stopping=SHORT)
-    assert answer.citations[0].number == 27 and [s.layer for s in answer.rounds[0].selections] == [0, 1]
+async def test_there_is_no_memory_to_attend_to_and_no_gap_in_the_positions(adapted, monkeypatch):
+    prompts, read = [], service.read_request
+    monkeypatch.setattr(service, "read_request", lambda prompt, *rest: prompts.append(prompt) or read(prompt, *rest))
+    await ask(adapted.api, "comet", stopping=SHORT)
+    [prompt] = prompts
+    assert prompt.first_position == len(prompt.prefix_ids) and not prompt.HasField("memory")
     with pytest.raises(InvalidArgument, match="no pooled K/V"):
-        await generate(adapted.api, text="q", memory={"bank": "keys"})
+        await generate(adapted.api, text="q", memory={})
+
+
+async def test_scores_depend_on_neither_the_shards_nor_what_was_deleted(adapted, model, tmp_path):
+    expected = pytest.approx(await scores(adapted.api, QUESTION), abs=1e-4)
+    async with start_cluster(tmp_path, model, shards=3, replicas=2, corpus=tiny.CORPUS) as cluster:
+        await put(cluster.api, {"extra": "Tarn bridge " * 9})
+        assert await scores(cluster.api, QUESTION) != expected
+        await delete(cluster.api, "extra")
+        assert await scores(cluster.api, QUESTION) == expected
+        await compact(cluster.api)
+        await cluster.api.drain_shard(api.DrainShardRequest(shard=0))
+        assert await scores(cluster.api, QUESTION) == expected
+    shutil.rmtree(tmp_path / "memory/replica-0")
+    async with start_cluster(tmp_path, model, shards=None) as cluster:
+        await cluster.gateway.await_shards()
+        assert await scores(cluster.api, QUESTION) == expected
+
+
+async def test_what_a_filter_hides_changes_no_score(adapted):
+    texts = {n: (text, {"open": n < 30}) for n, text in enumerate(tiny.CORPUS)}
+    await put(adapted.api, texts, "filtered")
+    await put(adapted.api, tiny.CORPUS[:30], "part")
+    expected = pytest.approx(await scores(adapted.api, QUESTION, bank="part"), abs=1e-4)
+    assert await scores(adapted.api, QUESTION, bank="filtered", filter={"open": True}) == expected
+
+
+async def test_without_an_encoder_terms_alone_route(adapted):
+    await put(
+        adapted.api, ["Cafés were closing.", "Ключи от подвала.", "地下室的钥匙", "... !", ""], "terms", encoder="none"
+    )
+    for number, question in enumerate(["CAFE closed", "ключ", "钥匙"]):
+        assert [hit.number for hit in await search(adapted.api, question, bank="terms")] == [number]
+    assert (await ask(adapted.api, "zebra", bank="terms")).finish_reason == api.FINISH_REASON_NOTHING_RELEVANT
 
 
 @pytest.mark.parametrize(
-    "settings", [{"router_layers": [4]}, {"router_heads": 9, "router_head_dim": 8}, {"cosine": False}]
+    ("settings", "error", "cause"),
+    [
+        ({"router_layers": [1]}, InvalidArgument, "router_layers"),
+        ({"cosine": False}, InvalidArgument, "cosine"),
+        ({"encoder": ""}, InvalidArgument, "encoder takes"),
+        ({"encoder": "./nowhere"}, NotFound, "no model folder"),
+        ({"reranker": str(tiny.ENCODER)}, Unsupported, "can't rerank"),
+        ({"english_reranker": str(tiny.ENCODER)}, InvalidArgument, "needs a reranker"),
+    ],
 )
-async def test_an_impossible_router_is_refused_before_anything_is_stored(adapted, settings):
-    with pytest.raises(InvalidArgument, match="router"):
+async def test_impossible_settings_are_refused_before_anything_is_stored(adapted, settings, error, cause):
+    with pytest.raises(error, match=cause):
         await put(adapted.api, ["a"], "impossible", **settings)
     assert "impossible" not in [bank.name for bank in (await adapted.api.status(api.StatusRequest())).banks]
 
 
-async def test_the_router_is_kept_with_the_bank_and_loaded_on_demand(tmp_path, monkeypatch):
-    checkpoint = tiny.ordinary(tmp_path / "model")
-    async with start_cluster(tmp_path, checkpoint) as cluster:
+async def test_a_bank_keeps_its_models_and_notices_when_one_has_changed(model, tmp_path):
+    encoder = shutil.copytree(tiny.ENCODER, tmp_path / "encoder")
+    async with start_cluster(tmp_path, model, grpc=False) as cluster:
         empty = await ask(cluster.api, "q", stopping=SHORT)
         assert empty.notices == ["the bank 'default' is empty"] and not empty.citations
-        assert empty.finish_reason == api.FINISH_REASON_NOTHING_RELEVANT
+        await put(cluster.api, tiny.CORPUS, encoder=str(encoder))
+        before, saved = await search(cluster.api, "comet"), await snapshot(cluster.api)
+    assert stored_model(catalog_file(tmp_path)) == model.name and not stored_model(tmp_path / "missing")
+    async with start_cluster(tmp_path, model, grpc=False, gateway={"encoders": {"encoder": "./gone"}}) as cluster:
         await put(cluster.api, tiny.CORPUS)
-        before = await search(cluster.api, "comet")
-    monkeypatch.setattr(service, "Fitting", None)
-    async with start_cluster(tmp_path, checkpoint) as cluster:
-        assert (await generate(cluster.api, text="comet", memory={}, stopping=SHORT)).finish_reason
         assert await search(cluster.api, "comet") == before
 
+    (encoder / "config.json").write_text((encoder / "config.json").read_text() + "\n")
+    async with start_cluster(tmp_path, model, grpc=False) as cluster:
+        for call in (search(cluster.api, "comet"), restore(cluster.api, saved, name="copy")):
+            with pytest.raises(Mismatch, match="has changed"):
+                await call
+        old = await bank_status(cluster.api)
+        assert (await reindex(cluster.api)).router != old.router
+        assert [hit.id for hit in await search(cluster.api, "comet")] == [hit.id for hit in before]
 
-async def test_far_weaker_passages_are_left_out_unless_the_caller_sets_top_k(adapted):
-    hits = await search(adapted.api, tiny.CORPUS[18], limit=3)
-    assert hits[2].score < hits[0].score * 0.8
-    default, three = [await ask(adapted.api, tiny.CORPUS[18], routing=r, stopping=SHORT) for r in ({}, {"top_k": 3})]
-    assert [c.number for c in default.citations] == [hit.number for hit in hits if hit.score >= hits[0].score * 0.8]
-    assert [c.number for c in three.citations] == [hit.number for hit in hits]
+
+async def test_only_an_operator_can_name_a_new_model(model, tmp_path):
+    async def key(client, name, bank):
+        grants = [api.Grant(bank=bank, scope=api.SCOPE_ADMIN)]
+        return (await client.create_key(api.CreateKeyRequest(key=api.Key(name=name, grants=grants)))).secret
+
+    other = str(shutil.copytree(tiny.ENCODER, tmp_path / "encoder"))
+    async with (
+        start_cluster(tmp_path, model) as cluster,
+        connect(cluster.address, await key(cluster.api, "root", "*")) as root,
+        connect(cluster.address, await key(root, "ann", "own")) as ann,
+    ):
+        await put(root, ["a"], "gone", encoder=other)
+        saved = await snapshot(root, "gone")
+        await root.delete_bank(api.DeleteBankRequest(name="gone"))
+        with pytest.raises(PermissionDenied, match="naming a model"):
+            await put(ann, ["a"], "own", encoder=other)
+        await put(ann, ["a"], "own")
+        for call in (reindex(ann, name="own", settings={"encoder": other}), restore(ann, saved, name="own")):
+            with pytest.raises(PermissionDenied, match="naming a model"):
+                await call
+        await put(root, ["a"], "first", encoder=other)
+        assert (await reindex(ann, name="own", settings={"encoder": other})).settings.encoder == other
 
 
-async def test_an_adapted_model_never_sees_a_gap_in_its_positions(adapted, monkeypatch):
-    prompts, read = [], service.read_request
-    monkeypatch.setattr(service, "read_request", lambda prompt, *rest: prompts.append(prompt) or read(prompt, *rest))
-    await ask(adapted.api, "comet", stopping=SHORT)
-    await generate(adapted.api, text="comet", memory={}, stopping=SHORT)
-    assert len(prompts) >= 3 and all(prompt.first_position == len(prompt.prefix_ids) for prompt in prompts)
+@pytest.mark.parametrize(("mode", "position"), [("cls_token", 0), ("lasttoken", -1), ("mean_tokens", None)])
+def test_an_encoder_pools_as_its_files_say_whatever_shares_its_batch(mode, position, tmp_path):
+    folder = shutil.copytree(tiny.ENCODER, tmp_path / "encoder")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(f'{{"pooling_mode_{mode}": true}}')
+    encoder = SentenceEncoder(EncoderFiles.open(str(folder)), torch.device("cpu"))
+    [batch] = encoder.passages(["a longer text, which pads the other", "a [SEP]"])
+    assert batch.indices == [1, 0] and batch.rows[0].tokens.count("[SEP]") == 1
+    [states] = transformers.AutoModel.from_pretrained(folder)(torch.tensor([batch.rows[0].ids])).last_hidden_state
+    expected = states.mean(0) if position is None else states[position]
+    torch.testing.assert_close(encoder.vectors(batch)[0], expected / expected.norm())
+
+
+def test_a_text_longer_than_the_encoder_reads_has_a_row_for_each_window():
+    files = EncoderFiles.open(str(tiny.ENCODER))
+    batches = SentenceEncoder(files, torch.device("cpu")).passages(["a " * 3 * files.max_tokens])
+    assert sum(row.tokens.count("a") for batch in batches for row in batch.rows) == 3 * files.max_tokens

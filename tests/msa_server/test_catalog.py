@@ -43,8 +43,11 @@ async def test_the_migrations_give_todays_schema(tmp_path, catalog):
 
 @pytest.mark.parametrize("name", STORED)
 async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, tmp_path, encoded):
-    data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
+    data = shutil.copytree(stored.ROOT / name, tmp_path / name)
     async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
+        await cluster.gateway.await_shards()
+        assert bool(encoded) == (name in stored.FITTED)
+        encoded.clear()
         await stored.assert_holds(cluster.api, data)
         assert await cluster.gateway.catalog.read(differences) == []
         await compact(cluster.api)
@@ -56,9 +59,9 @@ async def test_a_bank_stored_in_any_format_opens_whole_and_can_be_changed(name, 
         assert {hit.id for hit in await search(cluster.api, "q", filter={"new": True})} == {"3"} and not encoded
 
 
-async def test_a_bank_adapted_on_a_native_checkpoint_answers_is_encoded_alike_and_reindexes_to_native(tmp_path):
+async def test_a_bank_adapted_on_a_native_checkpoint_answers_and_reindexes_to_native(tmp_path):
     name = stored.ADAPTED_ON_NATIVE[-1]
-    data = shutil.copytree(stored.ROOT / name, tmp_path / "data")
+    data = shutil.copytree(stored.ROOT / name, tmp_path / name)
     shutil.rmtree(data / "memory")
     async with start_cluster(data, stored.checkpoint(name, tmp_path), shards=None) as cluster:
         await put(cluster.api, {"new": tiny.CORPUS[0]})
@@ -78,7 +81,8 @@ async def test_a_snapshot_in_any_format_is_restored(name, tmp_path, catalog, enc
     async with start_cluster(tmp_path, stored.checkpoint(name, tmp_path), catalog=catalog) as cluster:
         await restore(cluster.api, (stored.ROOT / name / "bank.snapshot").read_bytes())
         await stored.assert_holds(cluster.api, stored.ROOT / name)
-        assert {hit.id for hit in await search(cluster.api, "q", filter={"n": 3})} == {"3"} and not encoded
+        assert {hit.id for hit in await search(cluster.api, "q", filter={"n": 3})} == {"3"}
+        assert bool(encoded) == (name in stored.FITTED)
 
 
 @pytest.mark.parametrize(

@@ -118,3 +118,11 @@ def test_each_rank_is_dealt_a_device():
 def test_the_default_model_follows_the_device(device, has_cuda, model, monkeypatch):
     monkeypatch.setattr(defaults, "_has_cuda", lambda: has_cuda)
     assert model in defaults.default_model(device)
+
+
+@pytest.mark.parametrize(("limit", "model"), [(8 << 30, "360M"), (15 << 30, "1.7B"), ("max", "1.7B")])
+def test_the_default_model_follows_the_memory_that_a_container_may_use(limit, model, monkeypatch, tmp_path):
+    monkeypatch.setattr(defaults.os, "sysconf", lambda name: 1 << 18)
+    monkeypatch.setattr(defaults, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    assert model in defaults.default_model("cpu")

@@ -314,7 +314,6 @@ def test_eval_reads_the_references_question_files(server, tmp_path):
         (["gateway", "--nodes=127.0.0.1:{closed}"], "needs a catalog"),
         (["eval", "--needles=9", "--questions=q.json"], "give one of"),
         (["eval", "--needles=9", "--judge-url=ftp://x", "--judge-model=m"], "--judge-url takes"),
-        (["adapt", "--router", __file__], "isn't a router"),
         (["ask", "--wrong"], "--wrong"),
         (["serve", *MODEL, "--grpc-port={busy}"], "already in use"),
         (["serve", *MODEL, "--grpc-port=0", "--http", "--http-port={busy}"], "already in use"),
@@ -349,12 +348,12 @@ def test_an_embedded_run_follows_its_corpus_and_encodes_only_what_changed(tmp_pa
     for name in "abc":
         (notes / f"{name}.md").write_text(f"Note {name}")
     ordinary = ("--model", tiny.ordinary(tmp_path / "model").folder, "--corpus", notes)
-    [bank] = msa_json("adapt", *ordinary)
-    assert bank["router"] and bank["passages"] == 3
+    [found] = msa_json("search", *ordinary, "--encoder", tiny.ENCODER, "--reranker=none", "note")
+    assert len(found["hits"]) == 3
 
     (notes / "a.md").unlink()
     (notes / "b.md").write_text("Changed")
-    result = msa("search", *ordinary, "--json", "note")
+    result = msa("search", "--corpus", notes, "--json", "note")  # The folder keeps its model and its encoders.
     assert "0 documents added, 1 replaced, 1 unchanged" in result.stderr
     assert {hit["id"]: hit["number"] for hit in json.loads(result.stdout)["hits"]} == {"notes/c.md": 2, "notes/b.md": 3}
 

@@ -96,7 +96,7 @@ async def test_a_made_up_id_from_another_source_is_reported_and_kept(stocked):
         ({"雾" * 1000: "text"}, {}, InvalidArgument, "3000 bytes"),
         (["a"], {"bank": "a/b"}, InvalidArgument, "can't name a bank"),
         (["a"], {"passage_tokens": 7}, Mismatch, "passage_tokens = 2048"),
-        (["a"], {"bank": "new", "pooled_kv": False}, InvalidArgument, "native"),
+        (["a"], {"bank": "new", "encoder": "none"}, InvalidArgument, "native"),
         (["z " * 40_000], {"bank": "whole", "passage_tokens": 0}, InvalidArgument, "limit is 32768"),
         # The server refuses at the first of many messages, while the client is still sending.
         (["y" * 5000] * 3000, {"bank": "a/b"}, InvalidArgument, "can't name a bank"),

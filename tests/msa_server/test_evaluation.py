@@ -17,6 +17,7 @@ from msa_server.evaluation import judge, metrics, paper, retrievers
 from msa_server.evaluation.needles import Haystack
 from msa_server.evaluation.report import Scores, interval, report
 from msa_server.gateway.api import requests
+from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.prose import prose
 from tests.support import tiny
@@ -69,9 +70,12 @@ def test_an_interval_is_the_textbooks_and_a_difference_is_paired():
 def test_each_retriever_ranks_by_its_own_lights():
     texts = ["The boiler was serviced in May.", "A physician examined my child.", "Doctor Who is on television."]
     questions = ["Did a doctor see the kid?", "the", "unheard-of"]
-    assert [len(ranking) for ranking in retrievers.bm25(texts, questions, 9)] == [3, 3, 3]
-    assert retrievers.bm25(texts, questions, 1)[0] == [2]
-    assert retrievers.dense(retrievers.DENSE_MODEL, texts, questions, 1)[0] == [1]
+    bm25 = retrievers.Bm25(texts)
+    assert [len(bm25.rank(question, 9)) for question in questions] == [3, 3, 3]
+    assert bm25.rank(questions[0], 1) == [2]
+    assert retrievers.Dense(retrievers.DENSE_MODEL, texts).rank(questions[0], 1) == [1]
+    pipeline = retrievers.Pipeline(retrievers.DENSE_MODEL, DEFAULT_ENCODERS["english_reranker"], texts)
+    assert [pipeline.rank(question, 1) for question in ("Who examines children?", "servicing boilers")] == [[1], [0]]
 
 
 @pytest.mark.parametrize(

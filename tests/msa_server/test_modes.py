@@ -40,7 +40,9 @@ MODES = {
 @pytest.fixture(scope="module")
 async def adapted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapted")
-    async with start_cluster(folder, tiny.ordinary(folder / "model"), corpus=tiny.CORPUS) as cluster:
+    async with start_cluster(
+        folder, tiny.ordinary(folder / "model"), corpus=tiny.CORPUS, gateway={"encoders": tiny.NO_ENCODERS}
+    ) as cluster:
         yield cluster
 
 

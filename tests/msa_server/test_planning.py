@@ -11,6 +11,7 @@ from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.folder import read_architecture
 from msa_core.errors import InvalidArgument
 from msa_server.cli.app import build
+from msa_server.prose import prose
 from tests.support import tiny
 from tests.support.cluster import put, start_cluster
 
@@ -75,9 +76,11 @@ def test_every_node_fits_its_machine_and_the_shards_hold_the_bank(plan, device, 
 
 
 @pytest.mark.parametrize("adapted", [False, True])
-async def test_it_matches_what_a_real_bank_holds(plan, adapted, tmp_path):
-    checkpoint = tiny.ordinary(tmp_path / "model") if adapted else tiny.checkpoint()
+async def test_it_matches_what_a_real_bank_holds(plan, adapted, tmp_path, request):
+    checkpoint = request.getfixturevalue("smol") if adapted else tiny.checkpoint()
     texts = [" ".join(tiny.CORPUS[: 10 + count]) for count in range(30)]
+    if adapted:
+        texts = [prose()[100 * count :][:1000] for count in range(30)]
     async with start_cluster(tmp_path, checkpoint, grpc=False) as cluster:
         await put(cluster.api, texts)
         tokens = sum(len(cluster.gateway.model.tokenizer.ids(text)) for text in texts)

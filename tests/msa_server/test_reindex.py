@@ -26,13 +26,13 @@ from tests.support.cluster import (
 CASE = tiny.CASES[12]
 
 
-async def test_it_fits_another_router_and_leaves_nothing_of_the_old_bank(tmp_path, catalog):
+async def test_it_changes_the_router_and_leaves_nothing_of_the_old_bank(tmp_path, catalog):
     model, corpus = tiny.ordinary(tmp_path / "model"), [(text, {"n": n}) for n, text in enumerate(tiny.CORPUS)]
     async with start_cluster(tmp_path, model, catalog=catalog, shards=2, corpus=corpus[:2]) as cluster:
         await put(cluster.api, corpus)
         old = await bank_status(cluster.api)
-        new = await reindex(cluster.api, settings={"router_layers": [1]})
-        assert new.uuid != old.uuid and new.router != old.router and new.settings.router_layers == [1]
+        new = await reindex(cluster.api, settings={"encoder": "none"})
+        assert new.uuid != old.uuid and old.router and not new.router and new.settings.encoder == "none"
         assert (await search(cluster.api, tiny.CORPUS[27], filter={"n": {"$gt": 20}}))[0].id == "27"
         assert {path.name for path in tmp_path.glob("memory/*/*/*/")} == {new.uuid}
         assert (await put(cluster.api, corpus)).unchanged == 40

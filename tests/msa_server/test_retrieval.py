@@ -1,14 +1,18 @@
-"""Reranking, the second round and declining, with a pretrained model."""
+"""Finding by meaning, the second round, declining, checking and summaries, with the default encoders."""
+
+import asyncio
+import json
 
 import pytest
 
 from msa_core.errors import InvalidArgument, Unavailable
-from msa_core.proto import api, node
-from msa_server.gateway.answering.adapted import default_relevance
-from msa_server.gateway.nodes.wire import rerank_message
-from msa_server.gateway.text.words import sentences_of, words_of
+from msa_core.proto import api
+from msa_server.gateway.answering import adapted, summary
+from msa_server.gateway.answering.run import Run
 from msa_server.prose import prose
 from tests.support.cluster import ask, put, search, start_cluster
+from tests.support.command import msa, msa_json
+from tests.support.web import http_client, serving_http
 
 NOTES = {
     "film": "Harbour Lights is a 1987 film about two smugglers. It was directed by Oriel Vance.",
@@ -20,6 +24,9 @@ NOTES = {
     "ru вода": "Горячую воду отключают каждый год в середине июля.",
     "zh 钥匙": "地下室的钥匙放在厨房的抽屉里。",
     "zh 热水": "每年七月中旬会停止供应热水。",
+    "boiler": "The boiler was last serviced by Marta Quill on 3 May.",
+    "wifi": "The guest wifi password is plum-otter-42.",
+    "bins": "Glass is collected on Thursdays, and paper on Mondays.",
     "blank": "... !",
 } | {f"prose {index}": text for index, text in enumerate(prose().strip().split("\n\n"))}
 BRIDGE = "In which town was the director of Harbour Lights born?"
@@ -29,7 +36,7 @@ SHORT = {"max_tokens": 2}
 
 @pytest.fixture(scope="module")
 async def cluster(smol, tmp_path_factory):
-    async with start_cluster(tmp_path_factory.mktemp("retrieval"), smol, shards=2, prefill=2, corpus=NOTES) as cluster:
+    async with start_cluster(tmp_path_factory.mktemp("retrieval"), smol, shards=2, corpus=NOTES) as cluster:
         yield cluster
 
 
@@ -42,18 +49,21 @@ async def cluster(smol, tmp_path_factory):
         ("Когда отключают горячую воду?", "ru вода"),
         ("地下室的钥匙在哪里？", "zh 钥匙"),
         ("什么时候停止供应热水？", "zh 热水"),
+        ("Who last did maintenance on the boiler?", "boiler"),
+        ("An welchem Tag wird Altglas abgeholt?", "bins"),
+        ("Какой пароль у гостевой сети?", "wifi"),
     ],
 )
-async def test_word_order_counts_and_case_and_script_do_not(cluster, question, id):
+async def test_meaning_and_word_order_count_and_case_and_language_do_not(cluster, question, id):
     assert (await ask(cluster.api, question, stopping=SHORT)).citations[0].id == id
 
 
 async def test_a_second_round_finds_the_passage_that_the_best_one_names(cluster):
-    one, two = [[hit.id for hit in await search(cluster.api, BRIDGE, max_rounds=rounds)] for rounds in (1, 2)]
-    assert two[:2] == ["film", "vance"] and one[0] == "film" and "vance" not in one[:4]
-    answer = await ask(cluster.api, BRIDGE, routing={"top_k": 2}, stopping=SHORT, explain=True)
-    assert [citation.id for citation in answer.citations] == two[:2]
-    assert [len(routed.selections) for routed in answer.rounds] == [4, 1]
+    one, two = [await search(cluster.api, BRIDGE, max_rounds=rounds) for rounds in (1, 2)]
+    assert [hit.id for hit in two[:2]] == ["film", "vance"] and two[1].score > one[1].score
+    answer = await ask(cluster.api, BRIDGE, stopping=SHORT, explain=True)
+    assert [citation.id for citation in answer.citations] == ["film", "vance"]
+    assert [len(routed.selections) for routed in answer.rounds] == [1, 1]
     assert all(routed.timings.routing_seconds for routed in answer.rounds)
 
 
@@ -75,21 +85,11 @@ async def test_the_best_sentence_is_repeated_within_the_budget_and_the_citation_
     again, more = await repeats(routing={"top_k": 1})
     assert (plain, again) == (1, 2) and more > tokens
     assert await repeats(routing={"top_k": 1}, max_injected_tokens=more - 1) == (1, tokens)
-    assert await repeats(routing={"selections": {"numbers": [list(NOTES).index("north")]}}) == (1, tokens)
+    given = {"selections": {"numbers": [list(NOTES).index("north")]}}
+    assert await repeats(routing=given) == (1, tokens)
+    assert await repeats(routing=given | {"highlight": True}) == (2, more)
     with pytest.raises(InvalidArgument, match="highlight"):
         await repeats(routing={"highlight": True, "rerank": False})
-
-
-@pytest.mark.parametrize(
-    "sentences",
-    [
-        ["It is e.g. no. 7, in a\nwrapped line.", " Is it?", " Да."],
-        ["甲。", "乙？", "丙"],
-        ["# A", "\n\nB", "\n- c", "\n- d"],
-    ],
-)
-def test_sentences_end_at_their_marks_and_not_at_a_wrapped_line(sentences):
-    assert sentences_of("".join(sentences)) == [sentence.strip() for sentence in sentences]
 
 
 async def test_neither_round_leaves_the_filter(cluster):
@@ -122,38 +122,135 @@ async def test_an_impossible_relevance_is_refused(cluster, routing):
         await ask(cluster.api, "q", routing=routing)
 
 
-async def test_reranking_moves_to_another_node(cluster, monkeypatch):
-    def failing_once(call):
-        def rerank(request):
-            if not failures:
-                failures.append(request)
-                raise Unavailable("down")
-            return call(request)
+@pytest.mark.parametrize("call", ["query", "rerank"])
+async def test_a_search_is_tried_again_if_a_node_fails(cluster, monkeypatch, call):
+    encoders = cluster.prefill[0]._encoders
+    working, failures = getattr(encoders, call), []
 
-        return rerank
+    def failing_once(*arguments):
+        if not failures:
+            failures.append(arguments)
+            raise Unavailable("down")
+        return working(*arguments)
 
-    expected, failures = [hit.id for hit in await search(cluster.api, BRIDGE)], []
-    for prefill in cluster.prefill:
-        monkeypatch.setattr(prefill._reranker, "rerank", failing_once(prefill._reranker.rerank))
+    expected = [hit.id for hit in await search(cluster.api, BRIDGE)]
+    monkeypatch.setattr(encoders, call, failing_once)
     assert [hit.id for hit in await search(cluster.api, BRIDGE)] == expected and failures
 
 
+async def test_far_weaker_passages_are_left_out_unless_the_caller_sets_top_k(cluster):
+    question = "Who keeps the north gate key?"
+    hits = await search(cluster.api, question, limit=3)
+    rivals = [hit.id for hit in hits if hit.score >= hits[0].score - adapted.RIVAL_LOGITS]
+    default, three = [await ask(cluster.api, question, routing=r, stopping=SHORT) for r in ({}, {"top_k": 3})]
+    assert [c.id for c in default.citations] == rivals != [c.id for c in three.citations] == [hit.id for hit in hits]
+
+
 @pytest.mark.parametrize(
-    "damage", [{"word_lengths": [1]}, {"word_token_ids": [-1]}, {"questions": [{"indices": [9]}]}, {"read": 1}]
+    ("line", "question"),
+    [
+        ("Locker {} holds code {}.", "What code does locker {} hold?"),
+        ("Order {} weighs {} kg.", "How heavy is order {}?"),
+    ],
 )
-async def test_a_node_refuses_a_malformed_reranking(cluster, damage):
-    words = cluster.gateway.model.templates.lexicon.index(["a"], ["a b"])
-    request = rerank_message(cluster.gateway.cluster.fingerprint, words, None)
-    await cluster.prefill[0].rerank(request)
-    request.MergeFrom(node.RerankRequest(**damage))
-    with pytest.raises(InvalidArgument):
-        await cluster.prefill[0].rerank(request)
+async def test_one_line_among_hundreds_alike_is_found_and_one_that_is_missing_is_declined(cluster, line, question):
+    bank = line.split()[0]
+    await put(cluster.api, {n: line.format(n, 1000 + n * 37 % 8999) for n in range(100, 400)}, bank)
+    answer = await ask(cluster.api, question.format(212), bank=bank, stopping=SHORT)
+    assert answer.citations[0].id == "212" and answer.relevance > 0.5
+    missing = await ask(cluster.api, question.format(777), bank=bank, stopping=SHORT)
+    assert missing.finish_reason == api.FINISH_REASON_NOTHING_RELEVANT
 
 
-def test_words_keep_their_marks_and_unspaced_scripts_go_by_character():
-    assert words_of("Cafe\u0301_no.7 हिन्दी ＡＢ東京") == ["Café", "no", "7", "हिन्दी", "AB", "東", "京"]
+async def test_a_turn_of_a_dialogue_is_found_by_the_one_that_it_replies_to(cluster):
+    turns = [
+        *("Ann: Good to see you again.", "Bo: You too, it has been ages.", "Ann: Work has kept me busy."),
+        *("Bo: Mine too, sadly.", "Ann: Where did you go on holiday, Bo?", "Bo: Portugal, for two weeks."),
+        *("Ann: My sister moved to Spain.", "Bo: That sounds lovely.", "Ann: It is.", "Bo: I must run now."),
+    ]
+    await put(cluster.api, turns, "chat")
+    assert (await search(cluster.api, "Which country did Bo spend his vacation in?", bank="chat"))[0].id == "5"
 
 
-def test_a_larger_bank_must_have_more_of_a_question():
-    least = [default_relevance(passages) for passages in (0, 1, 20, 100, 10**3, 10**9)]
-    assert least == sorted(least) and (least[0], least[-1]) == (0.1, 0.25) and len(set(least)) == 4
+@pytest.mark.parametrize(
+    ("message", "reply"), [("Hi there!", "Hello"), ("thanks a lot", "welcome"), ("Привет", "Здрав")]
+)
+async def test_a_greeting_gets_a_greeting(cluster, message, reply):
+    answer = await ask(cluster.api, message, explain=True)
+    assert reply in answer.text and answer.finish_reason == api.FINISH_REASON_STOP and not answer.citations
+
+
+async def test_each_claim_of_an_answer_names_the_sentence_that_supports_it(cluster):
+    questions = {"Who serviced the boiler?": "Marta Quill", "Who directed Harbour Lights?": "Oriel Vance"}
+    answers = await asyncio.gather(
+        *(ask(cluster.api, q, stopping={"max_tokens": 20, "stop": ["."]}) for q in questions)
+    )
+    for answer, name in zip(answers, questions.values(), strict=True):
+        [claim] = answer.claims
+        assert name in claim.text == answer.text[claim.span.start : claim.span.end] and not answer.unsupported
+        document = NOTES[answer.citations[0].id]
+        assert all(document[each.span.start : each.span.end] == each.text for each in claim.sources)
+        assert any(name in each.text for each in claim.sources)
+
+
+async def test_an_invented_name_is_marked_in_every_interface(cluster):
+    question, invented = "Who serviced the boiler?", "Zorblat Krell"
+    request = api.AskRequest(question=question, decoding={"regex": invented})
+    events = [event async for event in cluster.api.ask(request)]
+    claim, notice, answer = events[-3].claim, events[-2].notice, events[-1].answer
+    assert claim.unsupported == answer.unsupported == answer.choices[0].unsupported == [invented]
+    assert not claim.sources and "unsupported" in notice
+
+    printed = await asyncio.to_thread(msa, "ask", "--server", cluster.address, "--regex", invented, question)
+    assert f"Unsupported: {invented}" in printed.stdout
+
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": invented}}}
+    chat = {"model": "default", "messages": [{"role": "user", "content": question}], "response_format": schema}
+    async with serving_http(cluster.gateway) as server, http_client(server) as http:
+        for path, body in (
+            ("/v1/chat/completions", chat),
+            ("/v1/banks/default/ask", {"question": question, "regex": invented}),
+        ):
+            assert (await http.post(path, json=body)).json()["unsupported"] == [invented]
+            streamed = (await http.post(path, json=body | {"stream": True})).text
+            data = [json.loads(line[6:]) for line in streamed.splitlines() if line.startswith("data: {")]
+            assert data[-1]["unsupported"] == [invented]
+
+
+async def test_a_summary_reads_the_whole_document_in_parts(cluster, monkeypatch):
+    monkeypatch.setattr(summary, "_PART_TOKENS", 128)
+    read, aside = [], Run.aside
+    decode = cluster.gateway.model.tokenizer.decode
+    monkeypatch.setattr(Run, "aside", lambda *a: read.append(decode(a[1].token_ids)) or aside(*a))
+    paragraphs = [f"Room {n} of the inn has {n % 3 + 1} beds and looks on to the harbour." for n in range(20)]
+    await put(cluster.api, {"inn.txt": "\n\n".join(paragraphs)}, "one", passage_tokens=64)
+    answer = await ask(cluster.api, "Summarise this document.", bank="one", stopping=SHORT, explain=True)
+    assert len(read) > 1 and all(any(paragraph in part for part in read) for paragraph in paragraphs)
+    assert "".join(citation.text for citation in answer.citations) == "\n\n".join(paragraphs)
+    assert answer.text and "parts" in answer.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("message", "fields", "cited"),
+    [
+        ("Summarize wifi", {}, ["wifi"]),
+        ("Give me a summary of the document about smugglers", {}, ["film"]),
+        ("Summarise it", {"history": [{"role": "ROLE_USER", "text": "Who serviced the boiler?"}]}, ["boiler"]),
+        ("Summarise this document", {}, []),
+        ("Summarize wifi", {"filter": {"open": True}}, []),
+    ],
+)
+async def test_a_summary_is_of_the_document_that_is_meant(cluster, message, fields, cited):
+    answer = await ask(cluster.api, message, stopping=SHORT, **fields)
+    assert [citation.id for citation in answer.citations] == cited
+
+
+async def test_eval_reports_declining_and_leaves_no_bank_behind(cluster, tmp_path):
+    await put(cluster.api, {id: NOTES[id] for id in ("boiler", "wifi", "bins")}, "few")
+    own, other = tmp_path / "own.json", tmp_path / "other.json"
+    own.write_text(json.dumps([{"question": "Who serviced the boiler?", "answers": ["Quill"], "relevant": ["boiler"]}]))
+    other.write_text(json.dumps([{"question": STRANGER}]))
+    flags = ("--bank=few", "--questions", own, "--declining", "--other-questions", other, "--max-tokens=16")
+    [result] = await asyncio.to_thread(msa_json, "eval", "--server", cluster.address, *flags)
+    assert list(result["declining"].values()) == [1, 1, 0]
+    assert not [bank for bank in (await cluster.api.list_banks(api.ListBanksRequest())).banks if "eval" in bank.name]

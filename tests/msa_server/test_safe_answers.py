@@ -40,7 +40,9 @@ async def test_a_chat_waits_for_a_banks_first_documents_or_says_that_it_had_none
 async def test_a_constrained_answer_that_is_declined_or_never_comes_is_a_refusal(tmp_path):
     body = {"messages": [{"role": "user", "content": "Zebra quux?"}], "response_format": SCHEMA}
     async with (
-        start_cluster(tmp_path, tiny.ordinary(tmp_path / "model"), corpus=tiny.CORPUS[:8]) as cluster,
+        start_cluster(
+            tmp_path, tiny.ordinary(tmp_path / "model"), corpus=tiny.CORPUS[:8], gateway={"encoders": tiny.NO_ENCODERS}
+        ) as cluster,
         serving_http(cluster.gateway) as web,
         http_client(web) as http,
     ):

@@ -34,7 +34,6 @@ ANY_KEY = {"ListBanks", "Status", "EvictSession"}
 READ = ANY_KEY | {"Ask", "BatchAsk", "Search", "Generate", "GetDocument", "ListDocuments"}
 WRITE = READ | {"PutDocuments", "DeleteDocuments", "CreateBank"}
 ADMIN = WRITE | {"DeleteBank", "CompactBank", "ReindexBank", "SnapshotBank", "RestoreBank"}
-ADMIN |= {"AdaptBank", "ExportRouter", "ImportRouter"}
 
 
 async def new_key(client, name, *grants, rate=0):

@@ -79,7 +79,9 @@ async def start_cluster(
     **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
-    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, **dict(gateway))
+    is_tiny = checkpoint.vocabulary == tiny.checkpoint().vocabulary
+    gateway = {"encoders": tiny.ENCODERS if is_tiny else {}} | dict(gateway)
+    gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, **gateway)
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
         # With `degrees`, prefill and decode each have their own weights and ranks.

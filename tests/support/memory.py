@@ -9,7 +9,7 @@ from msa_core.rpc.peers import Peers
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 
-BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights="w", dtype="float32"), pooled_kv=True)
+BANK = node.Bank(uuid=uuid.UUID(int=1).hex, fingerprint=node.Fingerprint(weights="w", dtype="float32"))
 
 
 @contextlib.asynccontextmanager

@@ -26,6 +26,10 @@ def segments(folder):
     return sorted(folder.rglob("*.segment"))
 
 
+def _contents(segment, sizes):
+    return segment.kv.split(sizes, 1) if segment.terms is None else segment.terms.split(segment.lengths.tolist())
+
+
 def holdings(folders):
     """The states of the passages that are there and not removed, by number. None may be there twice."""
     live = {}
@@ -37,7 +41,7 @@ def holdings(folders):
             segment = map_segment(path)
             assert segment.after == position
             position, sizes = segment.through, [addition.chunks for addition in segment.additions]
-            states = zip(segment.keys.split(sizes, 1), segment.kv.split(sizes, 1), strict=True) if sizes else []
+            states = zip(segment.keys.split(sizes, 1), _contents(segment, sizes), strict=True) if sizes else []
             changes = [(a.version, a.number, s) for a, s in zip(segment.additions, states, strict=True)]
             changes += [(removal.version, removal.number, None) for removal in segment.removals]
             for _, number, state in sorted(changes, key=lambda change: change[:2]):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,8 @@ ROOT = tiny.ROOT.parent / "stored"
 QUESTION = "Who built the Tarn bridge?"
 # This was adapted on a checkpoint of the type qwen3 with an msa_config, which is now served as native.
 ADAPTED_ON_NATIVE = ("format-2-adapted",)
+# These had a fitted router, so they are encoded again, and score otherwise.
+FITTED = tuple(f"format-{version}-adapted" for version in (2, 3, 4))
 
 
 def checkpoint(name, scratch):
@@ -40,11 +43,15 @@ async def contents(client):
 async def assert_holds(client, folder):
     expected, found = json.loads((folder / "expected.json").read_text()), await contents(client)
     assert found["documents"] == expected["documents"]
+    if folder.name in FITTED:
+        assert sorted(hit[:2] for hit in found["hits"]) == sorted(hit[:2] for hit in expected["hits"])
+        return
     assert found["hits"] == [[id, number, pytest.approx(score, abs=1e-3)] for id, number, score in expected["hits"]]
 
 
 async def store(folder, model):
-    async with start_cluster(folder, model, shards=2, grpc=False) as cluster:
+    encoders = tiny.ENCODERS | {"encoder": os.path.relpath(tiny.ENCODER)}  # Tests run from the project's root.
+    async with start_cluster(folder, model, shards=2, grpc=False, gateway={"encoders": encoders}) as cluster:
         await put(cluster.api, {i: (text, {"n": i}) for i, text in enumerate(tiny.CORPUS[22:28])}, passage_tokens=32)
         await put(cluster.api, {"1": "Replaced, with \0 and 雾."})
         await compact(cluster.api)

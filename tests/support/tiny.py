@@ -11,6 +11,10 @@ from msa_core.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parent.parent / "data" / "tiny-msa"
 MODEL = ROOT / "model"
+# A sentence encoder with random weights, and what gives it to new banks.
+ENCODER = ROOT.parent / "tiny-encoder"
+ENCODERS = {"encoder": str(ENCODER), "reranker": "none"}
+NO_ENCODERS = {"encoder": "none", "reranker": "none"}
 CORPUS_FILE = ROOT / "corpus.json"
 CORPUS = json.loads(CORPUS_FILE.read_bytes())
 TOLERANCE = {"atol": 1e-3, "rtol": 0}

@@ -73,7 +73,8 @@ prefill:
     # msa_num_requests_waiting, for each pod.
     target: "2"
   resources:
-    requests: {cpu: "2", memory: 4Gi}
+    # It also holds the banks' encoders and rerankers.
+    requests: {cpu: "2", memory: 6Gi}
   env: {}
   nodeSelector: {}
   tolerations: []

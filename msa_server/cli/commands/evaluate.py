@@ -1,111 +1,32 @@
 """`msa eval`."""
 
-import contextlib
-from collections.abc import AsyncIterator, Iterable
-from dataclasses import dataclass, replace
-from enum import StrEnum
-from functools import partial
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
-from msa_server import limits
 from msa_server.cli import loading
 from msa_server.cli.options.asking import AskOptions, RoutingOptions
 from msa_server.cli.options.flags import flag
-from msa_server.cli.options.shared import BankOptions, Json, Target, count, integers
+from msa_server.cli.options.scoring import Scoring
+from msa_server.cli.options.shared import BankOptions, Json, Target, count
 from msa_server.cli.output.formats import print_json
 from msa_server.cli.output.scores import print_paper, print_report
 from msa_server.cli.target import open_target
 from msa_server.client.uploading import streamed
-from msa_server.evaluation import paper, retrievers
+from msa_server.evaluation import paper
 from msa_server.evaluation.needles import Haystack
 from msa_server.files.questions import Case, read_questions
-from msa_server.progress import Bars, watching
+from msa_server.progress import watching
 from msa_server.prose import prose
-from msa_server.services import Api
 from msa_server.terminal import say
-
-if TYPE_CHECKING:
-    from msa_server.evaluation.judge import Judge
 
 Options = TypeVar("Options", AskOptions, RoutingOptions, BankOptions)
 
 _NEEDLES_ASKED = 100
-
-
-class Baseline(StrEnum):
-    none = "none"
-    bm25 = "bm25"
-    dense = "dense"
-    all = "all"
-
-
-@dataclass(frozen=True)
-class Scoring:
-    ask: AskOptions
-    retrieval_only: Annotated[bool, flag("Score the search, and generate nothing.", "--retrieval-only")] = False
-    baseline: Annotated[
-        list[Baseline] | None, flag("Also answer with no documents, BM25's or a dense model's. May be repeated.")
-    ] = None
-    baseline_passages: Annotated[str, flag("The numbers of passages that baselines try.")] = "1,2,3,5"
-    dense_model: Annotated[str, flag("The dense baseline's model.")] = retrievers.DENSE_MODEL
-    judge_url: Annotated[str, flag("An OpenAI-style API that marks answers from 0 to 5.", metavar="URL")] = ""
-    judge_model: Annotated[str, flag("The judge's model.")] = ""
-    judge_key: Annotated[str, flag("The judge's API key. Prefer MSA_JUDGE_KEY.")] = ""
-
-    def __post_init__(self) -> None:
-        if self.wants(Baseline.bm25):
-            retrievers.require_bm25()
-        if self.baseline and (self.ask.routing.filter or self.ask.select is not None):
-            raise InvalidArgument("baselines rank the whole bank, so they can't go with --filter or --select")
-        if not self.counts or not min(self.counts):
-            raise InvalidArgument("--baseline-passages takes numbers from 1 up, such as 1,2,3")
-        if bool(self.judge_url) != bool(self.judge_model):
-            raise InvalidArgument("a judge needs both --judge-url and --judge-model")
-        if self.judge_url and self.retrieval_only:
-            raise InvalidArgument("with --retrieval-only there are no answers for a judge to mark")
-
-    @property
-    def counts(self) -> list[int]:
-        return sorted(set(integers(self.baseline_passages, "--baseline-passages", limits.TOP_K)))
-
-    def wants(self, baseline: Baseline) -> bool:
-        return bool({baseline, Baseline.all}.intersection(self.baseline or ()))
-
-    async def run(self, gateway: Api, bank: str, cases: list[Case]) -> dict[str, Any]:
-        from msa_server.evaluation.report import report  # These are slow to import.
-        from msa_server.evaluation.trial import Retriever, Trial
-
-        rankers: dict[Baseline, Retriever] = {
-            Baseline.bm25: retrievers.bm25,
-            Baseline.dense: partial(retrievers.dense, self.dense_model),
-        }
-        async with self.judge() as judge:
-            with contextlib.closing(Bars()) as bars:
-                request, answering = self.ask.request("", bank), not self.retrieval_only
-                trial = await Trial(gateway, cases, request, answering, self.ask.concurrency, judge, bars).with_ids()
-                baselines = {
-                    name.value: await trial.baseline(name, rankers[name], self.counts)
-                    for name in reversed(rankers)  # A dense model that won't load should say so early.
-                    if self.wants(name)
-                }
-                if self.wants(Baseline.none) and answering:
-                    baselines["none"] = await trial.without_documents()
-                return {"questions": len(cases)} | report(await trial.ours(), dict(sorted(baselines.items())))
-
-    @contextlib.asynccontextmanager
-    async def judge(self) -> AsyncIterator["Judge | None"]:
-        if not self.judge_url:
-            yield None
-            return
-        from msa_server.bench.openai_backend import http_session
-        from msa_server.evaluation.judge import Judge
-
-        async with http_session(self.judge_key.strip(), None) as session:
-            yield Judge(session, self.judge_url, self.judge_model)
 
 
 async def evaluate(

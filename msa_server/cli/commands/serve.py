@@ -42,10 +42,10 @@ class GatewayOptions:
         str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
     ] = ""
 
-    def settings(self, catalog: Path | str, shards: int | None) -> GatewaySettings:
+    def settings(self, catalog: Path | str, shards: int | None, bank: BankOptions) -> GatewaySettings:
         prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
         limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens)
-        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip())
+        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip(), bank.encoders)
 
 
 def serve(
@@ -80,10 +80,9 @@ def serve(
         raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
     corpus = loading.open_corpora([local.corpus], local.files.reading())[0] if local.corpus else None
-    checkpoint = local.model.open(names[0] if names else local.node.device)
-    data = local.data_folder(checkpoint)
+    checkpoint, data = local.open(names[0] if names else local.node.device)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
-    settings = options.settings(local.catalog_in(data), memory)
+    settings = options.settings(local.catalog_in(data), memory, local.bank)
     settings = replace(settings, other_models=options.reindex or local.reindexes)
     opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
     listening.serve(opening, corpus, local.bank, settings.other_models)
@@ -107,10 +106,10 @@ def gateway(
     from msa_server.gateway.app import Gateway, open_gateway
 
     listening.telemetry.start("gateway")
-    settings = options.settings(_catalog_at(catalog, data), shards)
+    settings = options.settings(_catalog_at(catalog, data), shards, bank)
     listening.require_free()
     documents = loading.open_corpora([corpus], files.reading())[0] if corpus else None
-    tls, checkpoint = node_security.open(), model.open()
+    tls, checkpoint = node_security.open(), model.open(catalog=settings.catalog)
 
     @contextlib.asynccontextmanager
     async def opening() -> AsyncIterator[Gateway]:

@@ -35,7 +35,7 @@ async def reindex(
 ) -> None:
     """Build a bank again from its stored text, and switch to it when it is done.
 
-    It gets this model, a router fitted to what it now holds, and any of the settings for new banks that you give.
+    It gets this model, and any of the settings for new banks that you give, such as another --encoder.
     """
     require_server(target, background)
     if every and cancel:

@@ -38,7 +38,9 @@ class RoutingOptions:
     cache_salt: Annotated[str, flag("Share cached prompts only with requests that give the same.")] = ""
     filter: Conditions = None
     max_rounds: Annotated[int | None, count("The most routing rounds. Default: 8, or 2 if adapted.")] = None
-    rerank: Annotated[bool | None, flag("Adapted: rerank the router's candidates word by word (default).")] = None
+    rerank: Annotated[bool | None, flag("Adapted: rerank the router's candidates with a cross-encoder (default).")] = (
+        None
+    )
     allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
 
     def __post_init__(self) -> None:
@@ -126,7 +128,7 @@ class AskOptions:
     max_round_tokens: Annotated[int | None, count("The most tokens to generate in any one round.")] = None
     min_relevance: Annotated[
         float | None,
-        flag("Adapted: decline unless a passage has this share of the question. Default: 0.1 to 0.25.", min=0, max=1),
+        flag("Adapted: decline if an answer is less likely than this to be in the bank. Default: 0.5.", min=0, max=1),
     ] = None
     highlight: Annotated[bool | None, flag("Adapted: repeat the best sentence before the question (default).")] = None
     max_injected_tokens: Annotated[int | None, count("The most passage tokens in the prompt. Default: 16384.", 0)] = (

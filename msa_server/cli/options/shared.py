@@ -12,8 +12,9 @@ from msa_core.settings import NodeSettings
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.reading import FileOptions
 from msa_server.cli.options.security import Credentials
+from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.launcher.data_folder import default_data
-from msa_server.launcher.defaults import CPU_MODEL, CUDA_MODEL, default_model
+from msa_server.launcher.defaults import CUDA_MODEL, default_model, stored_model
 from msa_server.launcher.layout import catalog_file
 from msa_server.progress import open_checkpoint
 from msa_server.services import DEFAULT_BANK
@@ -35,12 +36,15 @@ def count(help: str, least: int = 1) -> object:
 @dataclass(frozen=True)
 class ModelOptions:
     model: Annotated[
-        str | None, flag(f"A hub name or a folder. Default: {CUDA_MODEL} with CUDA, else {CPU_MODEL}.")
+        str | None,
+        flag(f"A hub name or a folder. Default: that of the stored banks; else {CUDA_MODEL} with CUDA, or a SmolLM2."),
     ] = None
     revision: Annotated[str | None, flag("The hub branch, tag or commit.")] = None
 
-    def open(self, device: str = "auto") -> Checkpoint:
-        return open_checkpoint(self.model or default_model(device), self.revision)
+    def open(self, device: str = "auto", catalog: Path | str | None = None) -> Checkpoint:
+        return open_checkpoint(
+            self.model or (catalog and stored_model(catalog)) or default_model(device), self.revision
+        )
 
 
 @dataclass(frozen=True)
@@ -100,20 +104,23 @@ class BankOptions:
         count("New banks: tokens per passage; 0 keeps documents whole. Default: 2048 native, 384 adapted.", 0),
     ] = None
     cosine: Annotated[bool | None, flag("New native banks: score by cosine.")] = None
-    pooled_kv: Annotated[bool | None, flag("New adapted banks: keep pooled K/V beside the routing keys (default).")] = (
-        None
-    )
-    router_layers: Annotated[str | None, flag("New adapted banks: the layers that route. Default: 0,1,2,4.")] = None
-    router_heads: Annotated[int | None, count("New adapted banks: the router's heads. Default: 1.")] = None
-    router_head_dim: Annotated[int | None, count("New adapted banks: each head's width.")] = None
+    encoder: Annotated[str | None, flag("New adapted banks: the sentence encoder, or none.", metavar="MODEL")] = None
+    reranker: Annotated[str | None, flag("New adapted banks: the cross-encoder, or none.", metavar="MODEL")] = None
+    english_reranker: Annotated[
+        str | None, flag("New adapted banks: the one that takes its place for English, or none.", metavar="MODEL")
+    ] = None
 
     @property
     def bank(self) -> str:
         return self.given_bank or DEFAULT_BANK
 
+    @property
+    def encoders(self) -> dict[str, str]:
+        """By setting, the models that were named. A server also gives them to the banks that its callers create."""
+        return {setting: name for setting in DEFAULT_ENCODERS if (name := getattr(self, setting)) is not None}
+
     def settings(self) -> api.BankSettings:
-        given = {name: value for name, value in vars(self).items() if name not in ("given_bank", "router_layers")}
-        return api.BankSettings(router_layers=integers(self.router_layers, "--router-layers", _INT32), **given)
+        return api.BankSettings(**{name: value for name, value in vars(self).items() if name != "given_bank"})
 
 
 @dataclass(frozen=True)
@@ -136,10 +143,11 @@ class LocalOptions:
     def catalog_in(self, data: Path) -> Path | str:
         return self.catalog or catalog_file(data)
 
-    def data_folder(self, checkpoint: Checkpoint) -> Path:
-        if self.data:
-            return self.data.expanduser()
-        return default_data(checkpoint, self.corpus)
+    def open(self, device: str) -> tuple[Checkpoint, Path]:
+        """The model, and the data folder."""
+        named = self.model.open(device) if self.model.model else None
+        data = self.data.expanduser() if self.data else default_data(named, self.corpus)
+        return named or self.model.open(device, self.catalog_in(data)), data
 
 
 @dataclass(frozen=True)

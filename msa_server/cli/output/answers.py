@@ -2,6 +2,7 @@
 
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import aclosing
 from itertools import groupby
 
@@ -24,9 +25,13 @@ _REMEDIES = {
 async def stream_answer(gateway: Api, request: api.AskRequest) -> api.Answer:
     """Reasoning goes to standard error."""
     thinking = False
+    # Notices that come once the text has begun would break its line.
+    late: list[str] | None = None
     async with aclosing(gateway.ask(request)) as events:
         async for event in events:
-            if event.notice:
+            if event.notice and late is not None:
+                late.append(event.notice)
+            elif event.notice:
                 say(f"note: {event.notice}")
             elif event.reasoning and not event.choice:
                 print(safe(event.reasoning), end="", file=sys.stderr, flush=True)
@@ -34,30 +39,37 @@ async def stream_answer(gateway: Api, request: api.AskRequest) -> api.Answer:
             elif event.text and not event.choice:
                 print(end="\n\n" * thinking, file=sys.stderr)
                 thinking = False
+                late = late or []
                 print(safe(event.text), end="", flush=True)
     print(end="\n" * thinking, file=sys.stderr)
-    conclude(event.answer)
+    conclude(event.answer, late or ())
     return event.answer
 
 
-def conclude(answer: api.Answer) -> None:
+def conclude(answer: api.Answer, notices: Iterable[str] = ()) -> None:
     """What follows an answer's text."""
     if answer.text:
         print(flush=True)
     for number, choice in enumerate(answer.choices[1:], 2):
-        print(f"({number}) {safe(choice.text)}", flush=True)
+        print(f"({number}) {safe(choice.text)}{' (unsupported)' * bool(choice.unsupported)}", flush=True)
+    for notice in notices:
+        say(f"note: {notice}")
     if answer.finish_note:
         say(f"note: {answer.finish_note}{_REMEDIES.get(answer.finish_reason, '')}")
+    if answer.unsupported:
+        print(f"Unsupported: {', '.join(map(excerpt, answer.unsupported))}. The model read:", flush=True)
     for citation in answer.citations:
-        print(f"  {source(citation)}", flush=True)
+        sentences = (each.text for claim in answer.claims for each in claim.sources if each.number == citation.number)
+        print(f"  {source(citation, next(sentences, ''))}", flush=True)
     if any(routed.HasField("timings") for routed in answer.rounds):
         _explain(answer)
 
 
-def source(passage: api.Citation | api.SearchHit) -> str:
+def source(passage: api.Citation | api.SearchHit, sentence: str = "") -> str:
+    """It shows `sentence`, or else the passage's opening."""
     places = {"page": passage.page, "slide": passage.slide, "sheet": excerpt(passage.sheet)}
     place = "".join(f", {kind} {value}" for kind, value in places.items() if value)
-    return f"[{passage.number}] {excerpt(passage.id)}{place}: {excerpt(passage.text, 70)}"
+    return f"[{passage.number}] {excerpt(passage.id)}{place}: {excerpt(sentence or passage.text, 70)}"
 
 
 def _explain(answer: api.Answer) -> None:

@@ -16,6 +16,9 @@ def print_report(report: dict[str, Any]) -> None:
     print_table((f"{report['questions']:,} questions", "ours (95% interval)", *names), rows)
     for index, layers in enumerate(report["round_recall"], 1):
         print(f"Round {index}, recall by layer: {', '.join(f'{layer}: {r:.2f}' for layer, r in layers.items())}")
+    for name, share in (report["declining"] or {}).items():
+        if share is not None:
+            print(f"{name.replace('_', ' ').capitalize()}: {share:.1%}")
     if report.get("found") is not None:
         print(f"Needles found: {report['found']:.0%}")
 

@@ -70,8 +70,6 @@ def _state(bank: api.BankStatus) -> str:
         return f"{work.stage}, {work.done_tokens / max(1, work.total_tokens):.0%}"
     if bank.needs_reindex:
         return f"needs reindexing; {bank.model} encoded it"
-    if bank.router_outgrown:
-        return "ready; it has outgrown its router, so run `msa adapt`"
     if bank.lagging_replicas:
         return f"ready; {plural(bank.lagging_replicas, 'replica')} catching up"
     return f"{bank.failed_passages:,} passages failed" if bank.failed_passages else "ready"

@@ -52,9 +52,6 @@ class Guard:
         self.delete_bank = self._single("DeleteBank", gateway.delete_bank, _ADMIN, lambda r: [r.name])
         self.compact_bank = self._single("CompactBank", gateway.compact_bank, _ADMIN, lambda r: [r.name])
         self.reindex_bank = self._single("ReindexBank", gateway.reindex_bank, _ADMIN, lambda r: [r.name])
-        self.adapt_bank = self._single("AdaptBank", gateway.adapt_bank, _ADMIN, lambda r: [r.name])
-        self.export_router = self._streamed("ExportRouter", gateway.export_router, _ADMIN, lambda r: [r.name])
-        self.import_router = self._upload("ImportRouter", gateway.import_router, _ADMIN, lambda r: [r.name])
         self.snapshot_bank = self._streamed("SnapshotBank", gateway.snapshot_bank, _ADMIN, lambda r: [r.name])
         # With no name given, the snapshot could name any bank.
         self.restore_bank = self._upload("RestoreBank", gateway.restore_bank, _ADMIN, lambda r: [r.name or EVERY_BANK])
@@ -164,7 +161,7 @@ def _require_same_call(first: Message, later: Message) -> None:
         if field.name in ("documents", "data") or (isinstance(value, Message) and not value.ListFields()):
             continue
         said = getattr(first, field.name)
-        if isinstance(first, api.PutDocumentsRequest | api.ImportRouterRequest) and field.name in ("bank", "name"):
+        if isinstance(first, api.PutDocumentsRequest) and field.name == "bank":
             said = said or DEFAULT_BANK
         if value != said:
             raise InvalidArgument(

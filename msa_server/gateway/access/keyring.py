@@ -5,8 +5,9 @@ import contextlib
 import math
 import time
 
-from msa_core.errors import Exhausted, MsaError, Unauthenticated, quoted
+from msa_core.errors import Exhausted, MsaError, PermissionDenied, Unauthenticated, quoted
 from msa_core.proto import api
+from msa_core.rpc.server import BEARER
 from msa_server.gateway.catalog import keys
 from msa_server.gateway.catalog.database import Database
 
@@ -45,6 +46,12 @@ class Keyring:
         raise Unauthenticated(
             "the API key isn't valid" if secret else "this server needs an API key, as MSA_API_KEY or a bearer token"
         )
+
+    def require_operator(self) -> None:
+        """For naming a new model. A call from within the process has no secret, and is the operator's own."""
+        key = self.identify(BEARER.get()) if BEARER.get() else None
+        if key and not keys.allows(key, api.SCOPE_ADMIN, keys.EVERY_BANK):
+            raise PermissionDenied("naming a model that no bank uses yet needs the admin scope on every bank")
 
     def cache_salt(self, secret: str, salt: str) -> str:
         """What keeps a caller's cached prompts apart from other keys', and from those with another `salt`."""

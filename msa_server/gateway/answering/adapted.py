@@ -1,26 +1,29 @@
 """An adapted checkpoint's strategy: find the best passages, then answer from them or say that there are none."""
 
-import math
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from msa_core.checkpoint import Checkpoint
-from msa_core.errors import InvalidArgument
-from msa_core.routing import Hit, Reductions, Selections
+from msa_core.checkpoint.encoder_files import NONE
+from msa_core.errors import InvalidArgument, Unavailable
+from msa_core.routing import Hit, Reductions
 from msa_core.rpc.services import Stream
-from msa_server.gateway.answering.events import Cited, Delta, Event, Finish, Finished, Notice, Routed
+from msa_server.gateway.answering.events import Cited, Event, Finish, Judged, Notice, Routed
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.meter import Usage
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import Found
+from msa_server.gateway.answering.replying import checked_reply, own_words, prompt_of
 from msa_server.gateway.answering.retrieval import Retriever
 from msa_server.gateway.answering.routing import AskedRouting, Routing
 from msa_server.gateway.answering.run import Run
+from msa_server.gateway.answering.summary import Summary
 from msa_server.gateway.answering.view import View
-from msa_server.gateway.answering.writing import Writing
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.nodes.dispatch import Dispatcher
-from msa_server.gateway.nodes.requests import Prompt, Urgency
+from msa_server.gateway.nodes.requests import Prompt
+from msa_server.gateway.text.intents import courtesy_reply, summary_request
 from msa_server.gateway.text.model import ServedModel
 from msa_server.gateway.text.templates import Passage
 
@@ -31,11 +34,9 @@ _REDUCTIONS = Reductions(head="mean", query="mean", chunk="max")
 _SPARE_POSITIONS = 192
 _TURN_POSITIONS = 6
 _SEPARATOR_POSITIONS = 2
-# A passage scoring less than this share of the best one's only distracts a small model.
-_RIVAL_SHARE = 0.8
-# The more passages there are, the more of any question one of them has by chance.
-_RELEVANCE_PER_DOUBLING = 0.032
-_RELEVANCE_BOUNDS = (0.1, 0.25)
+# A passage that scores so many logits less than the best one only distracts a small model.
+RIVAL_LOGITS = 3.0
+_LEAST_RELEVANCE = 0.5
 _NOTHING_RELEVANT = "I found nothing in the documents that answers this."
 
 
@@ -45,44 +46,70 @@ class Adapted:
         self._nodes = nodes
 
     @staticmethod
-    def routing(asked: AskedRouting, checkpoint: Checkpoint) -> Routing:
-        """It has no position gap: an ordinary model reads one as missing words, and answers worse."""
-        rerank = asked.rerank is not False
+    def routing(asked: AskedRouting, checkpoint: Checkpoint, settings: BankSettings) -> Routing:
+        if settings.lacks_encoders:
+            raise Unavailable("the bank was stored by an earlier release, and is being encoded again")
+        if asked.rerank and settings.reranker == NONE:
+            raise InvalidArgument("the bank has no reranker; `msa reindex --reranker MODEL` gives it one")
+        rerank = asked.rerank is not False and settings.reranker != NONE
         if asked.min_relevance and not rerank:
             raise InvalidArgument("min_relevance needs reranking, which is what measures it")
-        can_highlight = rerank and not asked.selections
-        if asked.highlight and not can_highlight:
+        if asked.highlight and not rerank:
             raise InvalidArgument("highlight needs an adapted checkpoint's reranking, which is what finds the sentence")
         return Routing(
             top_k=asked.top_k or _TOP_K,
             reductions=replace(_REDUCTIONS, **asked.reductions),
             rerank=rerank,
-            highlight=can_highlight and asked.highlight is not False,
+            highlight=rerank and not asked.selections if asked.highlight is None else asked.highlight,
         )
 
     def fitted(self, modes: Modes) -> Modes:
         return modes
 
     async def search(self, question: Question, count: int) -> Found:
-        return await Retriever(self._nodes, self.view, question, Urgency()).retrieve(count)
+        return await Retriever(self._nodes, self.view, question).retrieve(count)
 
     def opening_prompt(self, question: Question) -> Prompt:
         return self._prompt(question, [], thinking=False)
 
     async def answer(self, question: Question, run: Run) -> Stream[Event]:
-        retriever = Retriever(self._nodes, self.view, question, run.urgency())
-        with run.meter.prefilling() as selecting:
-            numbers, rounds = await self._select(retriever, run.modes)
-        for selections in rounds:
-            yield Routed(selections)
-        if numbers is None:
-            run.meter.count_routing(len(rounds), selecting.prefill_seconds)
-            # Our own words would break a constraint.
-            if not run.modes.constraint:
-                yield Delta(_NOTHING_RELEVANT)
-            yield Finished(Finish.NOTHING_RELEVANT)
-            return
+        async with aclosing(await self._way_to_answer(question, run)) as events:
+            async for event in events:
+                yield event
 
+    async def _way_to_answer(self, question: Question, run: Run) -> Stream[Event]:
+        if self.view.given is not None:
+            return self._from_passages(question, run)
+        may_decline = self._min_relevance(run.modes) > 0
+        if may_decline and run.modes.plain and (reply := courtesy_reply(question.text)):
+            return own_words(reply, Finish.STOP, run)
+        if self.view.bank.passages and (request := summary_request(question.text)):
+            summary = Summary(self._nodes, self.view, question, run)
+            if document := await summary.document_of(request):
+                return summary.events(document)
+            if may_decline and not request.subject:
+                return summary.ask_which()
+        return self._from_passages(question, run)
+
+    async def _from_passages(self, question: Question, run: Run) -> Stream[Event]:
+        retriever = Retriever(self._nodes, self.view, question)
+        with run.meter.prefilling() as selecting:
+            found = await self._find(retriever)
+        run.meter.count_routing(len(found.rounds), selecting.prefill_seconds)
+        for selections in found.rounds:
+            yield Routed(selections)
+        if found.relevance is not None:
+            yield Judged(found.relevance)
+
+        if self._is_irrelevant(found, run.modes):
+            reply = own_words(_NOTHING_RELEVANT, Finish.NOTHING_RELEVANT, run)
+        else:
+            reply = self._reply(question, self._rivals(found), retriever, run)
+        async with aclosing(reply) as events:
+            async for event in events:
+                yield event
+
+    async def _reply(self, question: Question, numbers: list[int], retriever: Retriever, run: Run) -> Stream[Event]:
         found = await self.view.passages(numbers)
         room = _PromptRoom(self.view.model, question, run.meter.usage)
         passages = [found[n] for n in numbers if n in found and room.take(found[n].titled, len(found))]
@@ -91,37 +118,35 @@ class Adapted:
         for passage in passages:
             yield Cited(passage)
 
+        shown = list(passages)
         if passages and self.view.routing.highlight:
             with run.meter.prefilling():
                 sentence = await retriever.best_sentence(passages[0])
             # The best passage comes last in the prompt, so its best sentence stands next to the question.
             again = f"\n\n{sentence}"
             if sentence and room.take(again, len(passages)):
-                passages[0] = replace(passages[0], text=passages[0].text.rstrip() + again)
+                shown[0] = replace(passages[0], text=passages[0].text.rstrip() + again)
 
-        prompt = self._prompt(question, passages, run.modes.thinks)
-        writing = Writing(run, stripped=True)
-        async with run.generate(prompt) as generation, aclosing(writing.deltas(generation)) as deltas:
-            run.meter.count_routing(len(rounds), selecting.prefill_seconds)
-            async for delta in deltas:
-                yield delta
-        first = writing.first
-        token_ids = [*prompt.prefix_ids, *prompt.token_ids, *first.opening, *first.completion.token_ids]
-        yield Finished(first.completion.finish, self.view.model.tokenizer.decode(token_ids), writing.completions)
+        async with aclosing(checked_reply(self._prompt(question, shown, run.modes.thinks), passages, run)) as events:
+            async for event in events:
+                yield event
 
-    async def _select(self, retriever: Retriever, modes: Modes) -> tuple[list[int] | None, list[Selections]]:
-        """The passages to read, or None if nothing is relevant, and the rounds that found them."""
-        view = self.view
-        if view.given is not None:
-            given = {layer: [Hit(number, 0) for number in numbers] for layer, numbers in view.given.items()}
-            return view.given_numbers, [given]
-        found = await retriever.retrieve(view.routing.top_k)
-        if found.relevance < self._min_relevance(modes):
-            return None, found.rounds
-        hits = found.hits
-        if view.scope.routing.top_k is None:
-            hits = hits[:1] + [hit for hit in hits[1:] if hit.score >= _RIVAL_SHARE * hits[0].score]
-        return [hit.number for hit in hits], found.rounds
+    async def _find(self, retriever: Retriever) -> Found:
+        if self.view.given is None:
+            return await retriever.retrieve(self.view.routing.top_k)
+        hits = [Hit(number, 0) for number in self.view.given_numbers]
+        return Found(hits, [{0: hits}])
+
+    def _is_irrelevant(self, found: Found, modes: Modes) -> bool:
+        """Without reranking, any passage counts as relevant."""
+        relevance = bool(found.hits) if found.relevance is None else found.relevance
+        return self.view.given is None and relevance < self._min_relevance(modes)
+
+    def _rivals(self, found: Found) -> list[int]:
+        """The passages to read."""
+        if found.relevance is None or self.view.scope.routing.top_k is not None:
+            return [hit.number for hit in found.hits]
+        return [hit.number for hit in found.hits if hit.score >= found.hits[0].score - RIVAL_LOGITS]
 
     def _min_relevance(self, modes: Modes) -> float:
         asked = self.view.scope.routing
@@ -130,21 +155,12 @@ class Adapted:
         # A caller who fixes the number of passages, or of tokens as a load test does, wants the model to run.
         if asked.top_k is not None or modes.ignore_eos:
             return 0
-        return default_relevance(self.view.bank.passages)
+        return _LEAST_RELEVANCE
 
     def _prompt(self, question: Question, passages: Sequence[Passage], thinking: bool) -> Prompt:
-        """All before the last turn is the prefix, and the passages are also the selections that it attends to."""
-        view = self.view
-        prefix, token_ids = view.model.templates.answer_prompt(
-            question.text, passages, question.system, question.history, thinking
-        )
-        prompt = Prompt(token_ids, prefix_ids=prefix, first_position=len(prefix), scope=view.bank.uuid)
-        if not view.bank.settings.pooled_kv:
-            return prompt
-        numbers = [passage.number for passage in passages]
-        given = view.given or dict.fromkeys(view.bank.settings.router_layers, numbers)
-        kept = {layer: [number for number in chosen if number in numbers] for layer, chosen in given.items()}
-        return replace(prompt, memory=replace(view.memory(), given=kept))
+        templates = self.view.model.templates
+        parts = templates.answer_prompt(question.text, passages, question.system, question.history, thinking)
+        return prompt_of(parts, self.view.bank.uuid)
 
 
 class _PromptRoom:
@@ -164,8 +180,3 @@ class _PromptRoom:
             return False
         self._usage.injected_tokens = injected
         return True
-
-
-def default_relevance(passages: int) -> float:
-    least, most = _RELEVANCE_BOUNDS
-    return min(max(_RELEVANCE_PER_DOUBLING * math.log2(max(1, passages)), least), most)

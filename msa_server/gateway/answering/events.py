@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from msa_core.routing import Selections
 from msa_server.gateway.nodes.results import Scores
+from msa_server.gateway.text.support import Claim
 from msa_server.gateway.text.templates import Passage
 
 
@@ -32,6 +33,13 @@ class Routed:
 
 
 @dataclass(frozen=True)
+class Judged:
+    """The chance that the bank holds an answer."""
+
+    relevance: float
+
+
+@dataclass(frozen=True)
 class Cited:
     passage: Passage
 
@@ -47,6 +55,13 @@ class Delta:
     scores: Sequence[Scores] = ()
 
 
+@dataclass(frozen=True)
+class Checked:
+    """A sentence of the first choice, held against the cited passages."""
+
+    claim: Claim
+
+
 @dataclass
 class Completion:
     """One sample or beam. It is filled in as it is written."""
@@ -57,6 +72,7 @@ class Completion:
     scores: list[Scores] = field(default_factory=list)
     finish: Finish = Finish.LENGTH
     beam_score: float | None = None
+    unsupported: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -68,4 +84,4 @@ class Finished:
     completions: Sequence[Completion] = ()
 
 
-Event: TypeAlias = Notice | Routed | Cited | Delta | Finished
+Event: TypeAlias = Notice | Routed | Judged | Cited | Delta | Checked | Finished

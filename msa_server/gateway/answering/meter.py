@@ -51,6 +51,8 @@ class Meter:
         self._cached_slots = 0
         self._began = time.perf_counter()
         self._last_token = 0.0
+        # The last round has routed, and the next prefill is its own.
+        self._awaits_prompt = False
 
     @property
     def age_seconds(self) -> float:
@@ -84,22 +86,27 @@ class Meter:
         timings.prefill_seconds -= timings.routing_seconds
         self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
 
-        tokens = len(prompt.prefix_ids) + len(prompt.token_ids)
-        self.usage.prompt_tokens += tokens
-        self._monitor.prompt_tokens.inc(tokens)
+        self.count_prompt(prompt)
         self._cached_slots += prefilled.cached_slots
         self.usage.cached_tokens = self._cached_slots // self._layers
 
         if not self.has_first_token:
             self._timings.first_token_seconds = self.age_seconds
             self._monitor.first_token.observe(self._timings.first_token_seconds)
+        if self._awaits_prompt:
+            timings.routing_seconds += self.rounds.pop().routing_seconds
+            self._awaits_prompt = False
         self.rounds.append(timings)
 
+    def count_prompt(self, prompt: Prompt) -> None:
+        tokens = len(prompt.prefix_ids) + len(prompt.token_ids)
+        self.usage.prompt_tokens += tokens
+        self._monitor.prompt_tokens.inc(tokens)
+
     def count_routing(self, rounds: int, seconds: float) -> None:
-        """For rounds that routed before any prompt was built. They share the time, and only the last generates."""
-        self.rounds[:0] = [RoundTimings() for _ in range(rounds - len(self.rounds))]
-        for timings in self.rounds:
-            timings.routing_seconds += seconds / rounds
+        """For rounds that route before any prompt is built. They share the time, and only the last may generate."""
+        self.rounds += [RoundTimings(routing_seconds=seconds / rounds) for _ in range(rounds)]
+        self._awaits_prompt = True
 
     def count_tokens(self, count: int, one_stream: bool) -> None:
         """For generated tokens that came together, and are kept. Only a lone stream has gaps worth measuring."""

@@ -5,21 +5,26 @@ from dataclasses import replace
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument
+from msa_core.routing import combine_layers
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.events import Cited, Completion, Delta, Event, Finish, Finished, Routed
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import Found, rank
 from msa_server.gateway.answering.routing import AskedRouting, Routing
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.answering.writing import Writing
+from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.generation import Generation
 from msa_server.gateway.nodes.requests import Prompt, Urgency
 from msa_server.gateway.text.interleave import Interleave, Marker, Step
 from msa_server.gateway.text.streaming import AnswerText
 from msa_server.gateway.text.templates import Passage
+
+# Hits that each layer reports to a search. Beyond them a passage's score is only bounded, so go well past top-k.
+_DEPTH = 128
 
 
 class Native:
@@ -28,7 +33,7 @@ class Native:
         self._nodes = nodes
 
     @staticmethod
-    def routing(asked: AskedRouting, checkpoint: Checkpoint) -> Routing:
+    def routing(asked: AskedRouting, checkpoint: Checkpoint, settings: BankSettings) -> Routing:
         if asked.rerank or asked.min_relevance:
             raise InvalidArgument(
                 "rerank and min_relevance are for adapted checkpoints; a native one chooses for itself"
@@ -50,8 +55,10 @@ class Native:
 
     async def search(self, question: Question, count: int) -> Found:
         prompt = self.opening_prompt(question)
-        hits, selections = await rank(self._nodes, self.view, [prompt], [1.0], count, Urgency())
-        return Found(hits, [selections], hits, relevance=bool(hits))
+        self.view.model.checkpoint.require_positions(prompt.end_position)
+        by_layer = await self._nodes.route(prompt, max(_DEPTH, count), Urgency())
+        hits = combine_layers(list(by_layer.values()), count)
+        return Found(hits, [{layer: own[: self.view.routing.top_k] for layer, own in by_layer.items()}], hits)
 
     def opening_prompt(self, question: Question) -> Prompt:
         return self.view.prompt(*Interleave(self.view.model.tokenizer, question.flattened).begin_round())

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.rpc.services import Stream
@@ -56,11 +56,10 @@ def _tokenize(tokenizer: Tokenizer, given: RawPrompt, has_memory: bool, thinks: 
 
 
 def _with_memory(tokens: Tokens, spans: Sequence[tuple[int, int]], view: View) -> Prompt:
-    if not view.bank.settings.pooled_kv:
-        raise InvalidArgument(f"the bank {quoted(view.bank.name)} keeps no pooled K/V to attend to")
+    if view.bank.settings.adapted:
+        raise InvalidArgument(f"the bank {quoted(view.bank.name)} is adapted, so it has no pooled K/V; use Ask")
     _, length = tokens.offsets[-1]
     for start, end in spans:
         if not 0 <= start < end <= length:
             raise InvalidArgument(f"the routing span {start}:{end} isn't within the prompt's 0:{length}")
-    prompt = view.prompt(tokens.ids, tokens.within(list(spans) or [(0, length)]))
-    return prompt if view.has_router else replace(prompt, memory=None, scope=view.bank.uuid)
+    return view.prompt(tokens.ids, tokens.within(list(spans) or [(0, length)]))

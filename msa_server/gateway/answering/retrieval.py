@@ -1,142 +1,143 @@
-"""Finds passages with an adapted router. It only proposes them: they are reranked, and the best leads to more."""
+"""Finds an adapted bank's passages. The router only proposes them: they are reranked, and the best leads to more."""
 
-import asyncio
+import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from msa_core.routing import Hit, Selections, best
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import Found, rank
+from msa_server.gateway.answering.reranking import Reranker
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.nodes.dispatch import Dispatcher
-from msa_server.gateway.nodes.requests import Prompt, Urgency
+from msa_server.gateway.nodes.results import Retrieved
+from msa_server.gateway.ranking import Scores, dialogue, fusion
+from msa_server.gateway.ranking.links import Links, promoted
+from msa_server.gateway.ranking.relevance import Signs, relevance
+from msa_server.gateway.text.follow_ups import whole_question
+from msa_server.gateway.text.names import names_in
 from msa_server.gateway.text.templates import Passage
+from msa_server.gateway.text.terms import stems_of, terms_of
 from msa_server.gateway.text.words import sentences_of
 
-# The tokens of each earlier turn that the router reads. More of a long answer would drown the question.
-_TURN_TOKENS = 48
-# The weight of the question with its last exchange, against 1 for the question alone.
-# More helps vague follow-ups, and hurts changes of subject.
-_HISTORY_WEIGHT = 2 / 3
-# So many of the router's best are reranked in each round.
-_CANDIDATES = 64
-# The router's share of a passage's score. The rest is the reranker's.
-_ROUTER_WEIGHT = 0.2
-# A best passage that has less of the question than this leads to a second round, the hop.
-_ANSWERED = 0.8
-# The hop routes with the question and so many tokens of that passage.
-_HOP_TOKENS = 256
-# A hop looks for names, which the first router layer finds with a fraction of the scan.
-_HOP_LAYERS = 1
-# A passage that the hop finds scores the best passage's score, times its own in the hop, times this.
-_HOP_WEIGHT = 1.2
-_SENTENCES = 256
-
-
-class Query(NamedTuple):
-    """One form of a question."""
-
-    token_ids: list[int]
-    weight: float = 1.0
+# A longer question is searched by its end, which is where people ask.
+_QUESTION_CHARACTERS = 1000
+# So many of the router's best are reranked.
+_CANDIDATES = 20
+# In a dialogue: the turns that are looked at, those that are reranked, and those that are read again in context.
+_TURNS_SEEN = 48
+_TURNS_RERANKED = 16
+_TURNS_IN_CONTEXT = 8
+# In the second round: the hits that are looked at, and the most that are reranked.
+_LEADS_SEEN = 48
+_LEADS_RERANKED = 4
+_SENTENCES = 64
+# If no passage has this share of a question, its rarest word is nowhere.
+_SLIGHT_COVERAGE = 0.2
+_NUMBER = re.compile(r"\b[^\W\d_]*\d\w*")
 
 
 class Retriever:
     """Lives for one question."""
 
-    def __init__(self, nodes: Dispatcher, view: View, question: Question, urgency: Urgency) -> None:
+    def __init__(self, nodes: Dispatcher, view: View, question: Question) -> None:
         self._nodes = nodes
         self._view = view
-        self._question = question
-        self._urgency = urgency
-        self._queries = _queries_of(view, question)
+        self._max_rounds = question.max_rounds
+        self._text = whole_question(question.text[-_QUESTION_CHARACTERS:], question.history)
+        # Those that have been read from the catalog.
+        self._passages: dict[int, Passage] = {}
+        self._reranker: Reranker | None = None
 
     async def retrieve(self, count: int) -> Found:
-        if not self._view.has_router:
-            return Found(rounds=[{}])
-        routed, selections = await self._route(self._queries, max(count, _CANDIDATES))
-        found = Found(routed[:count], [selections], routed[:count], relevance=bool(routed))
-        candidates = [hit.number for hit in routed[:_CANDIDATES]]
-        passages = await self._view.passages(candidates) if self._view.routing.rerank else {}
-        if not passages:
+        retrieved = await self._route(self._text, self._text, max(count, fusion.DEPTH))
+        routed = fusion.fuse(*retrieved)
+        found = Found(_top(routed, count), [self._round_of(routed)], _top(routed, count))
+        candidates = await self._best_passages(routed, _CANDIDATES) if self._view.routing.rerank else {}
+        if not candidates:
             return found
 
-        matches, coverage = await self._match(_texts(passages))
-        scores = {
-            hit.number: _ROUTER_WEIGHT * hit.score + (1 - _ROUTER_WEIGHT) * matches.get(hit.number, 0) for hit in routed
-        }
-        [first] = _best({number: scores[number] for number in passages}, 1)
-        may_hop = self._question.max_rounds > 1 and len(passages) > 1
-        if may_hop and 0 < coverage[first.number] < _ANSWERED:
-            further, selections = await self._hop(passages, first.number)
-            found.rounds.append(selections)
-            for number, score in further.items():
-                just_below_first = first.score * min(_HOP_WEIGHT * score, 0.99)
-                scores[number] = max(scores.get(number, -1), just_below_first)
-        found.hits = _best(scores, count)
-        found.relevance = max(coverage.values())
+        is_dialogue = dialogue.is_dialogue(candidates.values())
+        logits = await (self._rerank_turns(routed) if is_dialogue else self._rerank(candidates))
+        found.relevance = self._relevance(logits, retrieved, self._reranker_for(candidates).english)
+        scores = logits if is_dialogue else fusion.with_router(logits, routed)
+        if self._max_rounds > 1 and not is_dialogue and len(candidates) > 1:
+            scores |= await self._follow_links(scores, found.rounds)
+        found.hits = _top(fusion.followed_by(scores, routed), count)
         return found
 
     async def best_sentence(self, passage: Passage) -> str:
-        """Empty if the passage has only one sentence, or none that matches."""
+        """Empty if the passage has only one."""
         sentences = dict(enumerate(sentences_of(passage.text)[:_SENTENCES]))
         if len(sentences) < 2:
             return ""
-        scores, _ = await self._match(sentences)
-        [(index, score)] = _best(scores, 1)
-        return sentences[index] if score > 0 else ""
+        logits = await self._reranker_for({passage.number: passage}).logits(sentences)
+        return sentences[_top(logits, 1)[0].number]
 
-    async def _hop(self, passages: dict[int, Passage], first: int) -> tuple[dict[int, float], Selections]:
-        """Routes with the question and the best passage, and scores the others for what that one leaves open."""
-        model = self._view.model
-        asked = self._queries[0].token_ids
-        room = model.checkpoint.max_positions - len(model.templates.memory_prefix) - len(asked)
-        read = model.tokenizer.ids(f"\n{passages[first].titled}")[: min(_HOP_TOKENS, room)]
-        routed, selections = await self._route([Query(asked + read)], _CANDIDATES, _HOP_LAYERS)
-        passages = passages | await self._view.passages([hit.number for hit in routed if hit.number not in passages])
-        matches, _ = await self._match(_texts(passages), read=list(passages).index(first))
-        del matches[first]
-        return matches, selections
+    async def _route(self, text: str, words: str, depth: int) -> Retrieved:
+        """By the meaning of `text`, and by the terms of `words`."""
+        if not self._view.bank.visible_version:
+            return Retrieved([], [])
+        memory = replace(self._view.memory(), top_k=depth)
+        return await self._nodes.retrieve(memory, text, list(dict.fromkeys(terms_of(words))))
 
-    async def _route(self, queries: Sequence[Query], count: int, layers: int = 0) -> tuple[list[Hit], Selections]:
-        """With the router's first so many layers, or with 0 all of them."""
-        prompts = [self._bare_prompt(query.token_ids, layers) for query in queries]
-        weights = [query.weight for query in queries]
-        return await rank(self._nodes, self._view, prompts, weights, count, self._urgency)
+    async def _rerank(self, passages: dict[int, Passage]) -> Scores:
+        return await self._reranker_for(passages).logits({number: own.titled for number, own in passages.items()})
 
-    def _bare_prompt(self, token_ids: list[int], layers: int) -> Prompt:
-        """It routes and attends to nothing, since an untrained model gains nothing from memory."""
-        prompt = self._view.prompt(token_ids, range(len(token_ids)))
-        assert prompt.memory
-        return replace(prompt, memory=replace(prompt.memory, layers=(), routing_layers=layers))
+    async def _rerank_turns(self, routed: Scores) -> Scores:
+        """The best are read again, each after the turn before it."""
+        spread = dialogue.spread(routed)
+        proposed = dialogue.with_speakers(spread, await self._best_passages(spread, _TURNS_SEEN), self._text)
+        turns = await self._best_passages(proposed, _TURNS_RERANKED)
+        logits = await self._rerank(turns)
+        leading = [hit.number for hit in _top(logits, _TURNS_IN_CONTEXT)]
+        earlier = await self._read([number - 1 for number in leading])
+        texts = {number + 1: dialogue.in_context(turns[number + 1], turn) for number, turn in earlier.items()}
+        for number, logit in (await self._reranker_for(turns).logits(texts)).items():
+            logits[number] += dialogue.CONTEXT_SHARE * (logit - logits[number])
+        return logits
 
-    async def _match(self, texts: dict[int, str], read: int | None = None) -> tuple[dict[int, float], dict[int, float]]:
-        """By key: the reranker's score, weighted over the queries, and the best coverage of any query."""
-        model = self._view.model
-        questions = [model.tokenizer.decode(query.token_ids) for query in self._queries]
-        words = await asyncio.to_thread(model.templates.lexicon.index, questions, texts.values())
-        by_query = await self._nodes.rerank(self._view.bank.fingerprint, words, read)
-        weights = [query.weight for query in self._queries]
-        scores = {}
-        coverage = {}
-        for index, key in enumerate(texts):
-            weighted = (matches.scores[index] * weight for matches, weight in zip(by_query, weights, strict=True))
-            scores[key] = sum(weighted) / sum(weights)
-            coverage[key] = max(matches.coverage[index] for matches in by_query)
-        return scores, coverage
+    async def _follow_links(self, scores: Scores, rounds: list[Selections]) -> Scores:
+        """New scores for the passages that the best one leads to. If that takes a round, it is added to `rounds`."""
+        [first] = _top(scores, 1)
+        links = Links(self._text, self._passages[first.number])
+        leads = {hit.number: self._passages[hit.number] for hit in _top(scores, len(scores))}
+        if words := links.query():
+            routed = fusion.fuse(*await self._route("", words, fusion.DEPTH))
+            rounds.append(self._round_of(routed))
+            leads |= await self._best_passages(routed, _LEADS_SEEN)
+        linked = [number for number, passage in leads.items() if links.lead_to(passage)]
+        unscored = [number for number in linked if number not in scores][:_LEADS_RERANKED]
+        known = scores | await self._rerank({number: leads[number] for number in unscored})
+        return {number: promoted(known[number], first.score) for number in linked if number in known}
+
+    def _relevance(self, logits: Scores, retrieved: Retrieved, english: bool) -> float:
+        [(number, logit)] = _top(logits, 1)
+        held = set(stems_of(self._passages[number].titled))
+        numbers = _NUMBER.findall(self._text)
+        details = set(stems_of(" ".join([*names_in(self._text, lambda word: True), *numbers])))
+        coverage = min(1.0, dict(retrieved.by_terms[: fusion.DEPTH]).get(number, 0.0))
+        signs = Signs(logit, coverage, len(details & held) / len(details) if details else 1.0)
+        # No match at all may only mean another language.
+        matches_slightly = any(hit.score < _SLIGHT_COVERAGE for hit in retrieved.by_terms[:1])
+        return relevance(signs, english, misses_number=bool(numbers) and not signs.details and matches_slightly)
+
+    def _reranker_for(self, passages: dict[int, Passage]) -> Reranker:
+        texts = (passage.text for passage in passages.values())
+        self._reranker = self._reranker or Reranker(self._nodes, self._view.bank, self._text, texts)
+        return self._reranker
+
+    def _round_of(self, routed: Scores) -> Selections:
+        return {0: _top(routed, self._view.routing.top_k)}
+
+    async def _best_passages(self, scores: Scores, count: int) -> dict[int, Passage]:
+        return await self._read([hit.number for hit in _top(scores, count)])
+
+    async def _read(self, numbers: Sequence[int]) -> dict[int, Passage]:
+        """Those that the request may see, in the order given."""
+        self._passages |= await self._view.passages([n for n in numbers if n >= 0 and n not in self._passages])
+        return {number: self._passages[number] for number in numbers if number in self._passages}
 
 
-def _queries_of(view: View, question: Question) -> list[Query]:
-    """A follow-up needs the last exchange and a change of subject doesn't, so both forms count."""
-    tokenizer = view.model.tokenizer
-    alone = tokenizer.ids(question.text)
-    said = [id for turn in question.history[-2:] for id in tokenizer.ids(f"{turn.text}\n")[:_TURN_TOKENS]]
-    return [Query(alone), Query(said + alone, _HISTORY_WEIGHT)] if said else [Query(alone)]
-
-
-def _best(scores: dict[int, float], count: int) -> list[Hit]:
+def _top(scores: Scores, count: int) -> list[Hit]:
     return best([map(Hit._make, scores.items())], count)
-
-
-def _texts(passages: dict[int, Passage]) -> dict[int, str]:
-    return {number: passage.titled for number, passage in passages.items()}

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 
 from msa_core.errors import NotFound, quoted
-from msa_core.sampling.params import Stopping
+from msa_core.sampling.params import Sampling, Stopping
 from msa_server.gateway.answering.meter import Meter
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.nodes.attempts import Pins
@@ -82,6 +82,15 @@ class Run:
                     yield generation
             finally:
                 self.meter.count_moves(generation.family.moves)
+
+    async def aside(self, prompt: Prompt, max_tokens: int) -> str:
+        """Greedy text that only goes into a later prompt. It is no round, and takes nothing from `max_tokens`."""
+        prompt = replace(prompt, adapter=self._adapter, salt=self.modes.cache_salt)
+        decoding = Decoding(Sampling(), Stopping(max_tokens, self.model.eos_token_ids), self.urgency())
+        async with self._generations.start(prompt, decoding, self._pins) as generation:
+            self.meter.count_prompt(prompt)
+            token_ids = [token async for batch in generation.batches() for token in batch.ids]
+        return self.model.tokenizer.decode([token for token in token_ids if token not in self.model.eos_token_ids])
 
     def thinking(self, choice: int, after: int, max_tokens: int) -> Decoding:
         """For the fork in which a choice thinks, which begins `after` so many tokens past the prompt."""

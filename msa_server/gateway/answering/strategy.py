@@ -5,10 +5,10 @@ from typing import Protocol
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.adapted import Adapted
 from msa_server.gateway.answering.events import Event
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.native import Native
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import Found
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import Scope, View, Views
 from msa_server.gateway.banks.directory import BankDirectory
@@ -47,5 +47,5 @@ class Strategies:
         bank = await self._directory.bank(scope.bank)
         self._directory.require_served(bank)
         kind = Adapted if bank.settings.adapted else Native
-        routing = kind.routing(scope.routing, self._model.checkpoint)
+        routing = kind.routing(scope.routing, self._model.checkpoint, bank.settings)
         return kind(await self._views.open(bank, scope, routing), self._nodes)

@@ -9,9 +9,7 @@ from msa_core.errors import NotFound, quoted
 from msa_server.gateway.answering.routing import AskedRouting, Routing
 from msa_server.gateway.banks.filtering import Filters
 from msa_server.gateway.banks.presence import Presence
-from msa_server.gateway.banks.routers import Routers
 from msa_server.gateway.catalog import log, reading
-from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.labels import allows
@@ -56,11 +54,6 @@ class View:
         """The given selections of all layers together, in the order given."""
         return list(dict.fromkeys(number for numbers in (self.given or {}).values() for number in numbers))
 
-    @property
-    def has_router(self) -> bool:
-        """An adapted bank has none before its first documents are in."""
-        return bool(self.bank.visible_version) or not self.bank.settings.adapted
-
     async def passages(self, numbers: Collection[int]) -> dict[int, Passage]:
         """Those that this request may see."""
         wanted = [number for number in numbers if allows(self.allowed, number)]
@@ -103,14 +96,12 @@ class Views:
         presence: Presence,
         model: ServedModel,
         filters: Filters,
-        routers: Routers,
     ) -> None:
         self._catalog = catalog
         self._cluster = cluster
         self._presence = presence
         self._model = model
         self._filters = filters
-        self._routers = routers
 
     async def open(self, bank: Bank, scope: Scope, routing: Routing) -> View:
         """Raises if the request gave a passage that it can't see."""
@@ -124,7 +115,7 @@ class Views:
             bank=bank,
             scope=scope,
             routing=routing,
-            given=selections.at(bank.settings.router_layers) if selections else None,
+            given=selections.at(bank.settings.stored_layers) if selections else None,
             allowed=allowed,
             notices=await self._notices(bank, allowed),
         )
@@ -142,8 +133,6 @@ class Views:
             return [f"the bank {name} is empty"]
         if allowed is not None and not allowed.strip(b"\0"):
             return ["no document matches the filter"]
-        if bank.settings.adapted and not BankSettings.defaults(self._model.checkpoint).adapted:
-            return [f"the bank {name} has a fitted router; `msa reindex` gives it its checkpoint's own"]
-        if await self._routers.outgrown(bank):
-            return [f"the bank {name} has outgrown its router; `msa adapt` fits another while it serves"]
+        if bank.settings.adapted and self._model.checkpoint.native:
+            return [f"the bank {name} is adapted; `msa reindex` gives it its checkpoint's own router"]
         return []

@@ -4,7 +4,6 @@ from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api
 from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.catalog import banks, rebuilding
-from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.indexer import Indexer
 from msa_server.gateway.maintenance.keeper import Keeper
@@ -62,7 +61,7 @@ class BankCalls:
                 raise NotFound(f"the bank {quoted(old.name)} isn't being reindexed")
             await self._keeper.erase_deleted()
         else:
-            defaults = BankSettings.defaults(self._model.checkpoint)
+            defaults = self._directory.defaults
             alike = self._directory.has_model_of(old) and old.settings.adapted == defaults.adapted
             settings = old.settings if alike else defaults
             await self._reindexer.rebuild(

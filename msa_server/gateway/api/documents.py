@@ -116,23 +116,22 @@ class DocumentCalls:
         else:
             bank = await self._directory.create(first.bank, first.settings)
         catalog, outcome = self._catalog, api.PutDocumentsResponse()
-        with self._indexer.loading(bank):
-            while request is not None:
-                limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
-                for document in request.documents:
-                    limits.require_document(document)
-                part, texts = await catalog.read(writing.preview, bank, request.documents)
-                if not first.dry_run:
-                    drafter = Drafter(self._model)
-                    await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self._questions)
-                    bank, part = await catalog.write(writing.put, bank, request.documents, drafter.split, preloaded)
-                    self._indexer.rounds.wake()
-                outcome.added += part.added
-                outcome.replaced += part.replaced
-                outcome.unchanged += part.unchanged
-                outcome.conflicts.extend(part.conflicts)
-                outcome.version = part.version
-                request = await anext(requests, None)
+        while request is not None:
+            limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
+            for document in request.documents:
+                limits.require_document(document)
+            part, texts = await catalog.read(writing.preview, bank, request.documents)
+            if not first.dry_run:
+                drafter = Drafter(self._model)
+                await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self._questions)
+                bank, part = await catalog.write(writing.put, bank, request.documents, drafter.split, preloaded)
+                self._indexer.rounds.wake()
+            outcome.added += part.added
+            outcome.replaced += part.replaced
+            outcome.unchanged += part.unchanged
+            outcome.conflicts.extend(part.conflicts)
+            outcome.version = part.version
+            request = await anext(requests, None)
         return bank, first, outcome
 
 

@@ -8,12 +8,24 @@ from typing import Any
 from msa_core.proto import api
 from msa_core.routing import round_of, selection_of
 from msa_core.rpc.services import Stream
-from msa_server.gateway.answering.events import Cited, Completion, Delta, Event, Finish, Finished, Notice, Routed
+from msa_server.gateway.answering.events import (
+    Checked,
+    Cited,
+    Completion,
+    Delta,
+    Event,
+    Finish,
+    Finished,
+    Judged,
+    Notice,
+    Routed,
+)
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.answering.ranking import Found
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.nodes.results import Scores
+from msa_server.gateway.text.support import Claim
 from msa_server.gateway.text.templates import Passage
 
 _FINISH_REASONS = {finish: f"FINISH_REASON_{finish.name}" for finish in Finish}
@@ -59,6 +71,12 @@ class AskWriter:
                         citation = citation_message(passage)
                         self._answer.citations.append(citation)
                         yield api.AskResponse(citation=citation)
+                    case Judged(relevance):
+                        self._answer.relevance = relevance
+                    case Checked(claim):
+                        checked = _claim_message(claim)
+                        self._answer.claims.append(checked)
+                        yield api.AskResponse(claim=checked)
                     case Finished():
                         for text in self._view.partial_notices():
                             yield self._notice(text)
@@ -83,6 +101,7 @@ class AskWriter:
             text="".join(self._texts),
             reasoning="".join(self._thoughts),
             transcript=finished.transcript,
+            unsupported=finished.completions[0].unsupported if finished.completions else [],
             finish_note=_FINISH_NOTES[finished.finish],
             **await _ending(finished, self._view, self._run),
         )
@@ -149,6 +168,15 @@ def citation_message(passage: Passage) -> api.Citation:
     return api.Citation(**_reference(passage))
 
 
+def _claim_message(claim: Claim) -> api.Claim:
+    span = api.Span(start=claim.start, end=claim.start + len(claim.text))
+    message = api.Claim(text=claim.text, span=span, unsupported=claim.unsupported)
+    for passage, start, end in claim.sources:
+        in_document = api.Span(start=passage.start + start, end=passage.start + end)
+        message.sources.add(number=passage.number, text=passage.text[start:end], span=in_document)
+    return message
+
+
 def _reference(passage: Passage) -> dict[str, Any]:
     """The fields that a citation and a search's hit share."""
     place = passage.place
@@ -196,6 +224,7 @@ def _choice(run: Run, completion: Completion) -> api.Choice:
         tokens=completion.scores,
         cumulative_logprob=sum(token.logprob for token in completion.scores) if has_logprobs else None,
         score=completion.beam_score,
+        unsupported=completion.unsupported,
     )
 
 

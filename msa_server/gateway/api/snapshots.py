@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
+from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch, MsaError
 from msa_core.proto import api, snapshot
@@ -62,10 +63,13 @@ class SnapshotCalls:
                 yield request.data
 
         async with contextlib.aclosing(records_of(pieces())) as records:
-            bank = await self._begin((await anext(records)).header, first)
+            header = (await anext(records)).header
+            bank = await self._begin(header, first)
             try:
                 async with running(self._presence.keep_claim(bank)):
-                    await self._restorer.restore(bank, records)
+                    await self._restorer.restore(
+                        bank, records, with_states=not _is_fitted(header, self._model.checkpoint)
+                    )
                 bank, old = await catalog.write(dumps.publish, bank, first.replace)
             except BaseException:
                 await asyncio.shield(self._abandon(bank))
@@ -78,16 +82,33 @@ class SnapshotCalls:
         checkpoint = self._model.checkpoint
         header.name = bank_name(request.name or header.name)
         try:
-            Fingerprint(**header.fingerprint).require(await self._directory.fingerprint(), "the snapshot", "this model")
+            stored = Fingerprint(**header.fingerprint, encoders={})
+            stored.require(await self._directory.fingerprint(), "the snapshot", "this model")
         except TypeError:
             raise Corrupt("the snapshot's fingerprint is damaged") from None
         except Mismatch as error:
             raise Mismatch(f"{error}; restore it with its own model, and then run `msa reindex`") from None
-        defaults = BankSettings.adapted_defaults if header.settings.router_heads else BankSettings.defaults
-        settings = defaults(checkpoint).overridden_by(header.settings, checkpoint)
-        return await self._catalog.write(dumps.begin, header, settings, request.replace, self._presence.id)
+        settings = _settings_of(header, checkpoint)
+        fingerprint, settings = await self._directory.pinned(settings, header.encoders)
+        return await self._catalog.write(dumps.begin, header, fingerprint, settings, request.replace, self._presence.id)
 
     async def _abandon(self, bank: Bank) -> None:
         with contextlib.suppress(MsaError):  # Then the keeper does it, once our claim has lapsed.
             await self._catalog.write(dumps.abandon, bank)
             await self._keeper.erase_deleted()
+
+
+def _is_fitted(header: snapshot.Header, checkpoint: Checkpoint) -> bool:
+    """True if the bank had a fitted router, and so must be encoded again."""
+    is_adapted = header.router or not checkpoint.native or not header.settings.router_layers
+    return bool(is_adapted) and not header.settings.encoder
+
+
+def _settings_of(header: snapshot.Header, checkpoint: Checkpoint) -> BankSettings:
+    given = header.settings
+    if _is_fitted(header, checkpoint):
+        return BankSettings(0, cosine=True).overridden_by(
+            api.BankSettings(passage_tokens=given.passage_tokens), checkpoint
+        )
+    defaults = BankSettings.adapted_defaults if given.encoder else BankSettings.defaults
+    return defaults(checkpoint).overridden_by(given, checkpoint)

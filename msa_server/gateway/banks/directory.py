@@ -1,6 +1,7 @@
 """Finds and creates banks by name, for the model that this gateway serves."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 
 from msa_core.checkpoint import Checkpoint
@@ -8,6 +9,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_server import limits
+from msa_server.gateway.banks.encoders import EncoderPins
 from msa_server.gateway.catalog import banks
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank
@@ -25,7 +27,9 @@ def bank_name(name: str) -> str:
 
 
 class BankDirectory:
-    def __init__(self, catalog: Database, cluster: Cluster, checkpoint: Checkpoint) -> None:
+    def __init__(self, catalog: Database, cluster: Cluster, checkpoint: Checkpoint, pins: EncoderPins) -> None:
+        self.defaults = BankSettings.defaults(checkpoint) if checkpoint.native else pins.adapted_defaults
+        self._pins = pins
         self._catalog = catalog
         self._cluster = cluster
         self._checkpoint = checkpoint
@@ -38,17 +42,36 @@ class BankDirectory:
 
     async def bank_or_empty(self, name: str) -> Bank:
         stored = await self._catalog.read(banks.find, name)
-        return stored or Bank(name, "", self._cluster.fingerprint, BankSettings.defaults(self._checkpoint))
+        return stored or Bank(name, "", self._cluster.fingerprint, self.defaults)
 
     async def create(self, name: str, chosen: api.BankSettings) -> Bank:
         """Returns the bank of that name, if there already is one with these settings."""
-        return await self._catalog.write(
-            banks.ensure,
-            bank_name(name),
-            await self.fingerprint(),
-            BankSettings.defaults(self._checkpoint),
-            lambda settings: settings.overridden_by(chosen, self._checkpoint),
-        )
+
+        def choose(settings: BankSettings) -> BankSettings:
+            return settings.overridden_by(chosen, self._checkpoint)
+
+        name = bank_name(name)
+        bank = await self._catalog.read(banks.find, name)
+        if bank:
+            banks.require_model(bank, await self.fingerprint())
+            if choose(bank.settings) == bank.settings:
+                return bank
+            banks.require_unused(bank, choose(bank.settings))
+        fingerprint, settings = await self.pinned(choose(bank.settings if bank else self.defaults))
+        return await self._catalog.write(banks.ensure, name, fingerprint, settings, choose)
+
+    async def pinned(
+        self, settings: BankSettings, known: Mapping[str, str] | None = None
+    ) -> tuple[Fingerprint, BankSettings]:
+        """What a new bank with these settings records. `known` has the pins that its models must have."""
+        settings = self._pins.completed(settings)
+        return replace(await self.fingerprint(), encoders=await self._pins.of(settings, known)), settings
+
+    async def give_encoders(self, bank: Bank) -> None:
+        """To a bank that lacks them."""
+        fingerprint, settings = await self.pinned(bank.settings)
+        fingerprint = replace(bank.fingerprint, encoders=fingerprint.encoders)
+        await self._catalog.write(banks.give_encoders, bank, fingerprint, settings)
 
     def serves(self, bank: Bank) -> bool:
         """False if another model encoded the bank."""
@@ -63,7 +86,7 @@ class BankDirectory:
         banks.require_model(bank, self._cluster.fingerprint)
 
     async def fingerprint(self) -> Fingerprint:
-        """The model's, with the precision that the nodes encode in. A new bank records it."""
+        """The model's, with the precision that the nodes encode in."""
         if not self._cluster.fingerprint.dtype:
             await self._cluster.require("prefill")
         return self._cluster.fingerprint

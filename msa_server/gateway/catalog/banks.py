@@ -1,4 +1,4 @@
-"""Banks and their routers."""
+"""Banks as wholes."""
 
 import uuid
 from collections.abc import Callable
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, Select, bindparam, select
 
-from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
-from msa_server.gateway.catalog import history, schema
+from msa_server.gateway.catalog import schema
 from msa_server.gateway.catalog.bank_settings import BankSettings
-from msa_server.gateway.catalog.schema import banks, deleted_banks, routers, shards
+from msa_server.gateway.catalog.schema import banks, deleted_banks, shards
 
 
 class Stage(StrEnum):
@@ -46,7 +46,6 @@ class Bank:
     settings: BankSettings
     lineage: str = ""
     stage: Stage = Stage.SERVING
-    router: str = ""
     next_number: int = 0
     version: int = 0
     visible_version: int = 0
@@ -65,9 +64,9 @@ class Bank:
         return node.Bank(
             uuid=self.uuid,
             fingerprint=self.fingerprint.to_proto(),
-            router=self.router,
+            encoder=self.settings.encoders.get("encoder"),
             cosine=self.settings.cosine,
-            pooled_kv=self.settings.pooled_kv,
+            adapted=self.settings.adapted,
             horizon=self.horizon,
             visible=node.Stamp(position=self.visible_version, mark=self.visible_mark),
         )
@@ -127,23 +126,34 @@ def ensure(
     db: Connection,
     name: str,
     fingerprint: Fingerprint,
-    defaults: BankSettings,
+    settings: BankSettings,
     choose: Callable[[BankSettings], BankSettings],
 ) -> Bank:
-    """Creates the bank if it is new. `choose` may change its settings until it has held a document."""
+    """Creates the bank if it is new. One that `choose` would change gets `settings`, unless it has held a document."""
     bank = find(db, name)
     if bank is None:
-        return create(db, name, fingerprint, choose(defaults), Stage.SERVING)
+        return create(db, name, fingerprint, settings, Stage.SERVING)
     require_model(bank, fingerprint)
-    settings = choose(bank.settings)
-    if differing := [key for key, value in vars(settings).items() if value != getattr(bank.settings, key)]:
-        if bank.next_number:
-            raise Mismatch(
-                f"the bank {quoted(name)} is encoded with {differing[0]} = {getattr(bank.settings, differing[0])}; "
-                "other settings need a new bank, or `msa reindex`"
-            )
-        update(db, bank, settings=vars(settings))
+    if (chosen := choose(bank.settings)) != bank.settings:
+        require_unused(bank, chosen)
+        update(db, bank, settings=vars(settings), fingerprint=vars(fingerprint))
     return get(db, name)
+
+
+def require_unused(bank: Bank, settings: BankSettings) -> None:
+    """Before it is given other settings."""
+    if bank.next_number:
+        key = next(key for key, value in vars(settings).items() if value != getattr(bank.settings, key))
+        raise Mismatch(
+            f"the bank {quoted(bank.name)} is encoded with {key} = {getattr(bank.settings, key)}; "
+            "other settings need a new bank, or `msa reindex`"
+        )
+
+
+def give_encoders(db: Connection, bank: Bank, fingerprint: Fingerprint, settings: BankSettings) -> None:
+    """The first gateway's stay, because passages may already be encoded with them."""
+    if again(db, bank).settings.lacks_encoders:
+        update(db, bank, settings=vars(settings), fingerprint=vars(fingerprint))
 
 
 def require_model(bank: Bank, fingerprint: Fingerprint) -> None:
@@ -173,31 +183,11 @@ def discard(db: Connection, bank: Bank) -> None:
     for table in schema.metadata.tables.values():
         if "bank" in table.c:
             db.execute(table.delete().where(table.c.bank == bank.uuid))
-    db.execute(routers.delete().where(routers.c.hash.not_in(select(banks.c.router))))
     db.execute(deleted_banks.insert().values(uuid=bank.uuid))
 
 
 def deleted(db: Connection) -> list[str]:
     return list(db.scalars(select(deleted_banks.c.uuid)))
-
-
-def set_router(db: Connection, bank: Bank, data: bytes, replacing: str = "") -> None:
-    """The first router to be stored stays, because passages may already be encoded with it.
-
-    Only one with the same matrices may be `replacing` it. That one is kept, for the requests that name it.
-    """
-    name = router_hash(data)
-    won = db.execute(banks.update().where(banks.c.uuid == bank.uuid, banks.c.router == replacing).values(router=name))
-    if won.rowcount and db.scalar(select(routers.c.hash).where(routers.c.hash == name)) is None:
-        db.execute(routers.insert().values(hash=name, data=data))
-    if won.rowcount and not replacing:  # Before a backup was put back, the same log may have had another router.
-        history.stamp_afresh(db, bank.uuid, again(db, bank).version)
-
-
-def router(db: Connection, name: str) -> bytes:
-    if data := db.scalar(select(routers.c.data).where(routers.c.hash == name)):
-        return bytes(data)
-    raise NotFound("the bank was deleted meanwhile, with its router")
 
 
 def _slot(name: str, id: str, stage: Stage) -> str:

@@ -26,9 +26,9 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
     bank, of = banks.again(db, bank), passages.c
     header = snapshot.Header(
         name=bank.name,
-        fingerprint=vars(bank.fingerprint),
+        fingerprint={part: value for part, value in vars(bank.fingerprint).items() if part != "encoders"},
         settings=bank.settings.to_proto(),
-        router=banks.router(db, bank.router) if bank.router else b"",
+        encoders=bank.fingerprint.encoders,
         next_number=bank.next_number,
     )
     write(snapshot.Record(header=header))
@@ -51,13 +51,18 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
     return chunks
 
 
-def begin(db: Connection, header: snapshot.Header, settings: BankSettings, replace: bool, gateway: str) -> Bank:
+def begin(
+    db: Connection,
+    header: snapshot.Header,
+    fingerprint: Fingerprint,
+    settings: BankSettings,
+    replace: bool,
+    gateway: str,
+) -> Bank:
     """A hidden bank to restore into. It is discarded if the gateway's claim on it lapses."""
     _occupant(db, header.name, replace)
-    bank = banks.create(db, header.name, Fingerprint(**header.fingerprint), settings, Stage.RESTORING)
+    bank = banks.create(db, header.name, fingerprint, settings, Stage.RESTORING)
     banks.update(db, bank, next_number=header.next_number)
-    if header.router:
-        banks.set_router(db, bank, header.router)
     leases.claim(db, bank, gateway)
     return banks.again(db, bank)
 

@@ -26,13 +26,6 @@ def stamp(db: Connection, uuid: str, position: int) -> None:
     db.execute(stamps.insert().values(bank=uuid, position=position, mark=secrets.randbits(62) + 1))
 
 
-def stamp_afresh(db: Connection, uuid: str, position: int) -> None:
-    """Disowns whatever any replica holds of the log."""
-    db.execute(stamps.delete().where(stamps.c.bank == uuid))
-    if position:
-        stamp(db, uuid, position)
-
-
 def mark_at(db: Connection, uuid: str, position: int) -> int | None:
     """None if the log doesn't reach that far."""
     row = db.execute(_NEXT, {"uuid": uuid, "first": position}).first()

@@ -9,9 +9,7 @@ from sqlalchemy import Connection, func, select
 from msa_core.proto import node
 from msa_server.gateway.catalog import banks, history
 from msa_server.gateway.catalog.banks import Bank, Stage
-from msa_server.gateway.catalog.reading import passage_of
 from msa_server.gateway.catalog.schema import changes, moments, passages, rebuilds
-from msa_server.gateway.text.templates import Passage
 
 _MAX_CHANGES = 4096
 
@@ -80,17 +78,6 @@ def tokens(db: Connection, bank: Bank, after: int, through: int) -> int:
     """What it takes to encode that part of the log."""
     within = (changes.c.bank == bank.uuid, changes.c.position.between(after + 1, through))
     return int(db.scalar(select(func.sum(changes.c.tokens)).where(*within)) or 0)
-
-
-def sample(db: Connection, bank: Bank, size: int) -> list[Passage]:
-    """Passages from all over the bank, about `size` tokens in all."""
-    stride = max(1, -(-tokens(db, bank, 0, bank.version) // size))
-    rows = db.execute(
-        select(passages)
-        .where(passages.c.bank == bank.uuid, passages.c.removed.is_(None), passages.c.number % stride == 0)
-        .order_by(passages.c.number)
-    )
-    return [passage_of(row) for row in rows]
 
 
 def mark_failed(db: Connection, bank: Bank, reasons: Mapping[int, str]) -> None:

@@ -20,16 +20,16 @@ def numbered(db: Connection, bank: Bank, numbers: Collection[int], *also: Column
 
 def visible_passages(db: Connection, bank: Bank, numbers: Collection[int]) -> dict[int, Passage]:
     """Those of `numbers` that exist at the version that `bank` was read at."""
-    return numbered(db, bank, numbers, *_visible(bank))
+    return numbered(db, bank, numbers, *visible_in(bank))
 
 
-def passages_of(db: Connection, bank: Bank, ids: Collection[str]) -> list[Passage]:
+def passages_of(db: Connection, bank: Bank, ids: Collection[str], most: int | None = None) -> list[Passage]:
     """The documents' visible passages, in order."""
-    query = select(passages).where(passages.c.bank == bank.uuid, passages.c.document.in_(ids), *_visible(bank))
-    return list(map(passage_of, db.execute(query.order_by(passages.c.number))))
+    query = select(passages).where(passages.c.bank == bank.uuid, passages.c.document.in_(ids), *visible_in(bank))
+    return list(map(passage_of, db.execute(query.order_by(passages.c.number).limit(most))))
 
 
-def _visible(bank: Bank) -> list[ColumnElement[bool]]:
+def visible_in(bank: Bank) -> list[ColumnElement[bool]]:
     version, of = bank.visible_version, passages.c
     return [of.added <= version, or_(of.removed.is_(None), of.removed > version), of.failure.is_(None)]
 

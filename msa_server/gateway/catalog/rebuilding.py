@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select
 
-from msa_core.checkpoint.fingerprint import Fingerprint, router_hash
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_server.gateway.catalog import banks, listing, log, purging, reading
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
@@ -25,17 +25,14 @@ def successor(db: Connection, source: Bank) -> Bank | None:
     return next((bank for bank in banks.every(db) if bank.uuid == uuid), None) if uuid else None
 
 
-def begin(db: Connection, source: Bank, fingerprint: Fingerprint, settings: BankSettings, router: bytes) -> Bank:
-    """Joins a rebuild with the same aim, and abandons one with another. Without a router, it gets one fitted."""
+def begin(db: Connection, source: Bank, fingerprint: Fingerprint, settings: BankSettings) -> Bank:
+    """Joins a rebuild with the same aim, and abandons one with another."""
     source = banks.current(db, source)
     bank = successor(db, source)
-    alike = bank and bank.settings == settings and not bank.fingerprint.differences(fingerprint)
-    if bank and alike and (not router or bank.router == router_hash(router)):
+    if bank and bank.settings == settings and not bank.fingerprint.differences(fingerprint):
         return bank
     abandon(db, source)
     bank = banks.create(db, source.name, fingerprint, settings, Stage.COPYING, source.lineage)
-    if router:
-        banks.set_router(db, bank, router)
     db.execute(rebuilds.insert().values(bank=bank.uuid, source=source.uuid))
     return bank
 

@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import TypeEngine
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class UserText(TypeDecorator[str]):
@@ -51,7 +51,6 @@ banks = Table(
     Column("name", UserText, nullable=False, unique=True),
     Column("fingerprint", JSON, nullable=False),
     Column("settings", JSON, nullable=False),
-    Column("router", Text, nullable=False, default=""),
     Column("next_number", BigInteger, nullable=False, default=0),
     # The log's last position, and the latest one that every shard has applied.
     Column("version", BigInteger, nullable=False, default=0),
@@ -71,10 +70,6 @@ banks = Table(
 
 # A replica that was down when a bank was deleted is told when it comes back.
 deleted_banks = Table("deleted_banks", metadata, Column("uuid", Text, primary_key=True))
-
-routers = Table(
-    "routers", metadata, Column("hash", Text, primary_key=True), Column("data", LargeBinary, nullable=False)
-)
 
 api_keys = Table(
     "api_keys",

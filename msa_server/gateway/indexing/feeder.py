@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 from msa_core.errors import quoted
-from msa_core.proto import api, node
+from msa_core.proto import node
 from msa_core.runtime.tasks import all_of, any_of
 from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.banks.presence import Presence
@@ -19,6 +19,8 @@ from msa_server.gateway.indexing.replicas import Replica
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.text.model import ServedModel
+from msa_server.gateway.text.templates import Passage
+from msa_server.gateway.text.terms import terms_of
 
 logger = logging.getLogger(__name__)
 
@@ -127,18 +129,19 @@ class Feeder:
         return stretch.through
 
     async def _deliver(self, bank: Bank, deliveries: list[node.Delivery]) -> None:
-        catalog, templates = self._catalog, self._model.templates
+        catalog = self._catalog
         numbers = {addition.number for delivery in deliveries for addition in delivery.stretch.additions}
         passages = await catalog.read(reading.numbered, bank, numbers)
-
-        def tokenize() -> dict[int, api.TokenIds]:
-            return {n: api.TokenIds(ids=templates.passage(n, passage.titled)) for n, passage in passages.items()}
-
-        tokens = await asyncio.to_thread(tokenize)
+        contents = await asyncio.to_thread(lambda: {n: self._content(bank, each) for n, each in passages.items()})
         response = await self._nodes.encode(
-            node.EncodeRequest(bank=bank.to_proto(), deliveries=deliveries, passages=tokens)
+            node.EncodeRequest(bank=bank.to_proto(), deliveries=deliveries, passages=contents)
         )
         if response.failed:
             await catalog.write(log.mark_failed, bank, dict(response.failed))
             for number, reason in response.failed.items():
                 logger.warning("passage %d of %s can't be encoded: %s", number, quoted(bank.name), reason)
+
+    def _content(self, bank: Bank, passage: Passage) -> node.Content:
+        if bank.settings.adapted:
+            return node.Content(text=passage.titled, terms=node.Terms(hashes=terms_of(passage.titled)))
+        return node.Content(token_ids=self._model.templates.passage(passage.number, passage.titled))

@@ -1,21 +1,20 @@
-"""Brings every replica up to its bank's log, fitting the router first where one is needed.
+"""Brings every replica up to its bank's log.
 
 It keeps nothing that it can't find again by asking the replicas, so the same loop serves a first
 load, a load that was interrupted, a move, and a replica that lost its disk.
 """
 
-import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msa_core.proto import api
+from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.catalog import banks, log
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.feeder import Feeder
-from msa_server.gateway.indexing.fitter import RouterFitter
 from msa_server.gateway.indexing.replicas import Replicas
 from msa_server.gateway.indexing.rounds import Rounds
 from msa_server.gateway.indexing.trouble import Trouble
@@ -40,19 +39,14 @@ class BankState:
     lags: dict[int, int] = field(default_factory=dict)
     # The epochs of the memory nodes that have been seen to hold a visible version.
     caught_up: set[int] = field(default_factory=set)
-    # Loads still arriving. The router waits for them, to be fitted on a fair sample.
-    loads: int = 0
     # Set while there is nothing to do: the version and the memory nodes that this was true of, and since when.
     settled: object = None
     checked: float = 0.0
 
-    def show(self, progress: api.Progress) -> None:
-        self.progress = progress
-
 
 class Indexer:
     def __init__(
-        self, catalog: Database, cluster: Cluster, replicas: Replicas, feeder: Feeder, fitter: RouterFitter
+        self, catalog: Database, cluster: Cluster, replicas: Replicas, feeder: Feeder, directory: BankDirectory
     ) -> None:
         self.states: defaultdict[str, BankState] = defaultdict(BankState)
         self.rounds = Rounds(self._round)
@@ -66,16 +60,7 @@ class Indexer:
         self._cluster = cluster
         self._replicas = replicas
         self._feeder = feeder
-        self._fitter = fitter
-
-    @contextlib.contextmanager
-    def loading(self, bank: Bank) -> Iterator[None]:
-        self.states[bank.uuid].loads += 1
-        try:
-            yield
-        finally:
-            self.states[bank.uuid].loads -= 1
-            self.rounds.wake()
+        self._directory = directory
 
     async def wait(self, bank: Bank, version: int) -> None:
         """Until `version` is visible: in this bank, or in the one that it is reindexed into meanwhile."""
@@ -139,10 +124,11 @@ class Indexer:
     async def _step(self, bank: Bank) -> bool:
         """Does one piece of the bank's pending work. False if there is none that we can do."""
         state = self.states[bank.uuid]
-        if not bank.version:
+        if bank.settings.lacks_encoders and self._directory.serves(bank):
+            await self._directory.give_encoders(bank)
+            return True
+        if not bank.version or bank.settings.lacks_encoders:
             return False
-        if not bank.router and bank.settings.adapted:
-            return await self._adapt(bank, state)
         async with self._cluster.memory_work.waiting():
             return await self._feed(bank, state)
 
@@ -175,16 +161,9 @@ class Indexer:
         if after >= bank.version:
             state.progress = None
             return
-        if not state.progress or state.progress.stage != "encoding" or after < state.counted[0]:
+        if not state.progress or after < state.counted[0]:
             state.progress, state.counted = api.Progress(stage="encoding"), (after, after)
         catalog, progress, (done, total) = self._catalog, state.progress, state.counted
         progress.total_tokens += await catalog.read(log.tokens, bank, total, bank.version)
         progress.done_tokens += await catalog.read(log.tokens, bank, done, after)
         state.counted = (after, bank.version)
-
-    async def _adapt(self, bank: Bank, state: BankState) -> bool:
-        # While a load arrives here, the claim keeps other gateways from fitting on its first part.
-        if not await self._fitter.claim(bank) or state.loads:
-            return False
-        await self._fitter.fit(bank, state.show)
-        return True

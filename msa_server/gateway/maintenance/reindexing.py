@@ -15,8 +15,8 @@ class Reindexer:
         self._directory = directory
         self._keeper = keeper
 
-    async def rebuild(self, old: Bank, settings: BankSettings, background: bool = False, router: bytes = b"") -> None:
-        new = await self._catalog.write(rebuilding.begin, old, await self._directory.fingerprint(), settings, router)
+    async def rebuild(self, old: Bank, settings: BankSettings, background: bool = False) -> None:
+        new = await self._catalog.write(rebuilding.begin, old, *await self._directory.pinned(settings))
         self._keeper.rounds.wake()
         if not background:
             await self._await_switch(old, new)

@@ -6,7 +6,6 @@ from sqlalchemy import Connection
 
 from msa_core.proto import api
 from msa_server.gateway.banks.directory import BankDirectory
-from msa_server.gateway.banks.routers import Routers
 from msa_server.gateway.catalog import banks, log, reading, rebuilding
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.database import Database
@@ -30,29 +29,26 @@ def _serving_with_backlogs(db: Connection) -> list[tuple[Bank, _Backlog]]:
 
 
 class BankStatuses:
-    def __init__(
-        self, catalog: Database, directory: BankDirectory, routers: Routers, indexer: Indexer, keeper: Keeper
-    ) -> None:
+    def __init__(self, catalog: Database, directory: BankDirectory, indexer: Indexer, keeper: Keeper) -> None:
         self._catalog = catalog
         self._directory = directory
-        self._routers = routers
         self._indexer = indexer
         self._keeper = keeper
 
     async def of_all(self) -> list[api.BankStatus]:
-        return [await self._status(*each) for each in await self._catalog.read(_serving_with_backlogs)]
+        return [self._status(*each) for each in await self._catalog.read(_serving_with_backlogs)]
 
     async def of(self, bank: Bank) -> api.BankStatus:
-        return await self._status(bank, await self._catalog.read(_backlog, bank))
+        return self._status(bank, await self._catalog.read(_backlog, bank))
 
-    async def _status(self, bank: Bank, backlog: _Backlog) -> api.BankStatus:
+    def _status(self, bank: Bank, backlog: _Backlog) -> api.BankStatus:
         state = self._indexer.states[bank.uuid]
         troubles = [state.trouble, self._keeper.troubles[bank.uuid], state.repair_trouble]
         progress = state.progress if state.progress and state.progress.total_tokens else None
         if successor := backlog.successor:
             building = self._indexer.states[successor.uuid]
             troubles += [building.trouble, self._keeper.troubles[successor.uuid]]
-            work = building.progress if building.progress and building.progress.stage == "encoding" else api.Progress()
+            work = building.progress or api.Progress()
             progress = api.Progress(stage="reindexing", done_tokens=work.done_tokens, total_tokens=work.total_tokens)
         return api.BankStatus(
             name=bank.name,
@@ -64,11 +60,10 @@ class BankStatuses:
             failed_passages=backlog.failed,
             version=bank.version,
             visible_version=bank.visible_version,
-            router=bank.router,
+            router=bank.fingerprint.encoders.get(bank.settings.encoder),
             progress=progress,
             problem=next(filter(None, map(str, troubles)), ""),
             model=bank.fingerprint.model,
             needs_reindex=not self._directory.serves(bank),
             lagging_replicas=state.lagging,
-            router_outgrown=await self._routers.outgrown(bank),
         )

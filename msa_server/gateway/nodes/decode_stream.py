@@ -9,22 +9,19 @@ from collections.abc import AsyncIterator
 
 from msa_core.errors import Unavailable
 from msa_core.proto import node
-from msa_core.rpc.services import PrefillService
 from msa_core.runtime.tasks import running
 from msa_server.gateway.nodes.attempts import Attempts
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.feeds import Feed, Feeds
 from msa_server.gateway.nodes.inbox import Inbox
 from msa_server.gateway.nodes.member import Member
-from msa_server.gateway.nodes.prefill_calls import PrefillCaller
 from msa_server.gateway.nodes.results import TokenBatch
 
 
 class DecodeStreams:
-    def __init__(self, cluster: Cluster, feeds: Feeds, prefills: PrefillCaller) -> None:
+    def __init__(self, cluster: Cluster, feeds: Feeds) -> None:
         self._cluster = cluster
         self._feeds = feeds
-        self._prefills = prefills
 
     async def open(self, start: node.Start, attempts: Attempts, stack: contextlib.AsyncExitStack) -> "DecodeStream":
         """Picks a decode and a prefill node, and waits until the prompt is prefilled. The call ends with `stack`."""
@@ -34,12 +31,10 @@ class DecodeStreams:
         sent = node.Start(prefill_address=prefill.address)
         sent.MergeFrom(start)
 
-        async def begin(_: PrefillService) -> DecodeStream:
-            stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
-            stream.prefilled = (await stream.next()).prefilled
-            return stream
-
-        stream = await self._prefills.call(prefill, start.prompt.memory.bank.router, begin)
+        with self._cluster.calling(prefill):
+            async with prefill.waits.waiting():
+                stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
+                stream.prefilled = (await stream.next()).prefilled
         attempts.pin(decode, prefill)
         return stream
 

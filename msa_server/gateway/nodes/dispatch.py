@@ -1,37 +1,28 @@
 """Sends each call that isn't a generation to the node that suits it best, and to another if that fails."""
 
-import contextlib
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
-from msa_core.checkpoint.fingerprint import Fingerprint
-from msa_core.proto import api, node
-from msa_core.routing import Selections, selections_of
+from msa_core.proto import node
+from msa_core.routing import Selections, hits_of, selections_of
 from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import MemoryService, PrefillService, Stream
+from msa_core.rpc.services import MemoryService, PrefillService
 from msa_core.runtime.tasks import all_of
 from msa_server.gateway.nodes import wire
 from msa_server.gateway.nodes.attempts import RETRIED, Attempts, Pins
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.member import Member
-from msa_server.gateway.nodes.prefill_calls import PrefillCaller, load_router
-from msa_server.gateway.nodes.requests import Prompt, Urgency
-from msa_server.gateway.nodes.results import Matches
-from msa_server.gateway.text.words import IndexedWords
+from msa_server.gateway.nodes.requests import Memory, Prompt, Urgency
+from msa_server.gateway.nodes.results import Retrieved
 
 Result = TypeVar("Result")
-Fitted = TypeVar("Fitted", node.FitRouterResponse, node.TuneRouterResponse)
 
 
 class Dispatcher:
-    def __init__(
-        self, cluster: Cluster, peers: Peers, prefills: PrefillCaller, attempts: Callable[[Pins], Attempts]
-    ) -> None:
+    def __init__(self, cluster: Cluster, peers: Peers, attempts: Callable[[Pins], Attempts]) -> None:
         self._cluster = cluster
         self._peers = peers
-        self._prefills = prefills
         self._attempts = attempts
 
     def memory(self, address: str) -> MemoryService:
@@ -40,37 +31,35 @@ class Dispatcher:
     async def route(self, prompt: Prompt, depth: int, urgency: Urgency) -> Selections:
         """The best `depth` passages at each router layer."""
         assert prompt.memory
+        shards = prompt.memory.shards
         message = await wire.prompt_message(prompt)
         request = node.RouteRequest(prompt=message, depth=depth, urgency=wire.urgency_message(urgency))
-        attempts = self._attempts({})
-        while True:
-            member = await attempts.choose("prefill", request.prompt)
-            try:
-                async with attempts.stage("routing"):
-                    response = await self._prefills.call(
-                        member, prompt.memory.bank.router, lambda prefill: prefill.route(request)
-                    )
-                return selections_of(response.round)
-            except RETRIED as error:
-                attempts.failed(error)
-            await prompt.memory.shards.locate_again(request.prompt.memory)
+        response = await self._on_any_prefill(
+            "routing",
+            lambda prefill: prefill.route(request),
+            before_retry=lambda: shards.locate_again(request.prompt.memory),
+            prompt=request.prompt,
+        )
+        return selections_of(response.round)
 
-    async def rerank(self, fingerprint: Fingerprint, words: IndexedWords, read: int | None) -> list[Matches]:
-        """For each question. With `read`, passages score for what the one at that index leaves open."""
-        request = wire.rerank_message(fingerprint, words, read)
-        attempts = self._attempts({})
-        while True:
-            member = await attempts.choose("prefill")
-            try:
-                async with attempts.stage("reranking"):
-                    response = await self._prefills.call(member, "", lambda prefill: prefill.rerank(request))
-                return [Matches(matches.scores, matches.coverage) for matches in response.matches]
-            except RETRIED as error:
-                attempts.failed(error)
+    async def retrieve(self, memory: Memory, text: str, terms: Sequence[int]) -> Retrieved:
+        """An adapted bank's best `memory.top_k` passages of each kind. Without `text`, only by terms."""
+        request = node.RetrieveRequest(memory=wire.memory_message(memory), text=text, terms=node.Terms(hashes=terms))
+        await memory.shards.locate(request.memory)
+        response = await self._on_any_prefill(
+            "routing",
+            lambda prefill: prefill.retrieve(request),
+            before_retry=lambda: memory.shards.locate_again(request.memory),
+        )
+        return Retrieved(hits_of(response.by_meaning), hits_of(response.by_terms))
+
+    async def rerank(self, reranker: str, pin: str, question: str, passages: Sequence[str]) -> Sequence[float]:
+        request = node.RerankRequest(reranker=reranker, pin=pin, question=question, passages=passages)
+        return (await self._on_any_prefill("reranking", lambda prefill: prefill.rerank(request))).logits
 
     async def warm(self, member: Member, prompt: Prompt) -> None:
         request = node.WarmRequest(prompt=await wire.prompt_message(prompt))
-        await self._prefills.call(member, request.prompt.memory.bank.router, lambda prefill: prefill.warm(request))
+        await self._on_prefill(member, lambda prefill: prefill.warm(request))
 
     async def evict(self, request: node.EvictRequest) -> bool:
         """On every healthy node that caches. True if any had the session."""
@@ -89,33 +78,29 @@ class Dispatcher:
 
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         """Tried once: the indexer comes back to whatever is missing."""
-        return await self._once(request.bank.router, lambda prefill: prefill.encode(request))
-
-    async def fit_router(self, request: node.FitRouterRequest, on_progress: Callable[[int], None]) -> bytes:
-        replies = await self._once("", lambda prefill: _gathered(prefill.fit_router(request), on_progress))
-        return b"".join(reply.data for reply in replies)
-
-    async def tune_router(
-        self, request: node.TuneRouterRequest, on_progress: Callable[[int], None]
-    ) -> tuple[list[api.RouterTrial], bytes]:
-        router = request.bank.router
-        replies = await self._once(router, lambda prefill: _gathered(prefill.tune_router(request), on_progress))
-        trials = [trial for reply in replies for trial in reply.trials]
-        return trials, b"".join(reply.data for reply in replies)
-
-    async def check_router(self, data: bytes) -> None:
-        """Raises unless a prefill node can load it."""
-        await self._once("", partial(load_router, data=data))
-
-    async def _once(self, router: str, call: Callable[[PrefillService], Awaitable[Result]]) -> Result:
         member = await self._attempts({}).choose("prefill")
-        return await self._prefills.call(member, router, call)
+        return await self._on_prefill(member, lambda prefill: prefill.encode(request))
 
+    async def _on_any_prefill(
+        self,
+        stage: str,
+        call: Callable[[PrefillService], Awaitable[Result]],
+        before_retry: Callable[[], Awaitable[None]] | None = None,
+        prompt: node.Prompt | None = None,
+    ) -> Result:
+        """A node that has cached some of `prompt` is preferred."""
+        attempts = self._attempts({})
+        while True:
+            member = await attempts.choose("prefill", prompt)
+            try:
+                async with attempts.stage(stage):
+                    return await self._on_prefill(member, call)
+            except RETRIED as error:
+                attempts.failed(error)
+            if before_retry:
+                await before_retry()
 
-async def _gathered(responses: Stream[Fitted], on_progress: Callable[[int], None]) -> list[Fitted]:
-    replies = []
-    async with contextlib.aclosing(responses):
-        async for response in responses:
-            on_progress(response.done_tokens)
-            replies.append(response)
-    return replies
+    async def _on_prefill(self, member: Member, call: Callable[[PrefillService], Awaitable[Result]]) -> Result:
+        with self._cluster.calling(member):
+            async with member.waits.waiting():
+                return await call(self._peers.prefill(member.address))

@@ -25,8 +25,6 @@ class Memory:
     given: Mapping[int, Sequence[int]] | None = None
     # The request's filter, as a bit per passage.
     allowed: bytes | None = None
-    # Only so many of the router's first layers route. 0 is all of them.
-    routing_layers: int = 0
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from msa_core.proto import api
-from msa_core.routing import Selections
+from msa_core.routing import Hit, Selections
 
 # The gateway only hands a token's scores on. They may hold a whole vocabulary's logits, so they aren't unpacked.
 Scores: TypeAlias = api.ScoredToken
@@ -40,10 +40,8 @@ class Beam:
     tokens: TokenBatch
 
 
-@dataclass(frozen=True)
-class Matches:
-    """How well each passage matches one question."""
+class Retrieved(NamedTuple):
+    """An adapted bank's best passages, as in a RetrieveResponse."""
 
-    scores: Sequence[float]
-    # The share of the question that each has.
-    coverage: Sequence[float]
+    by_meaning: list[Hit]
+    by_terms: list[Hit]

@@ -1,14 +1,11 @@
 """Between the gateway's values and the node protocol."""
 
 from collections.abc import Iterable
-from itertools import chain
 
-from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.proto import api, node
 from msa_core.routing import Hit, selection_of, selections_of
 from msa_server.gateway.nodes.requests import Decoding, Memory, Prompt, Urgency
 from msa_server.gateway.nodes.results import Beam, Prefilled, TokenBatch
-from msa_server.gateway.text.words import IndexedWords
 
 
 async def prompt_message(prompt: Prompt) -> node.Prompt:
@@ -24,12 +21,12 @@ async def prompt_message(prompt: Prompt) -> node.Prompt:
     if prompt.session:
         message.session.CopyFrom(api.Session(id=prompt.session.name, ttl_seconds=prompt.session.ttl_seconds))
     if prompt.memory:
-        message.memory.CopyFrom(_memory_message(prompt.memory))
+        message.memory.CopyFrom(memory_message(prompt.memory))
         await prompt.memory.shards.locate(message.memory)
     return message
 
 
-def _memory_message(memory: Memory) -> node.Memory:
+def memory_message(memory: Memory) -> node.Memory:
     bank = memory.bank
     given = memory.given or {}
     most_passages = max(map(len, given.values()), default=memory.top_k)
@@ -43,7 +40,6 @@ def _memory_message(memory: Memory) -> node.Memory:
         given=[selection_of(layer, (Hit(number, 0) for number in numbers)) for layer, numbers in given.items()],
         max_chunks=min(most_passages, bank.next_number) * bank.max_chunks,
         allowed=memory.allowed,
-        routing_layers=memory.routing_layers,
     )
 
 
@@ -68,17 +64,6 @@ def start_message(prompt: node.Prompt, decoding: Decoding) -> node.Start:
     if decoding.beams:
         start.beams.CopyFrom(node.BeamSearch(**vars(decoding.beams)))
     return start
-
-
-def rerank_message(fingerprint: Fingerprint, words: IndexedWords, read: int | None) -> node.RerankRequest:
-    return node.RerankRequest(
-        fingerprint=fingerprint.to_proto(),
-        word_lengths=map(len, words.token_ids),
-        word_token_ids=chain.from_iterable(words.token_ids),
-        questions=[node.Indices(indices=indices) for indices in words.questions],
-        passages=[node.Indices(indices=indices) for indices in words.passages],
-        read=read,
-    )
 
 
 def read_prefilled(message: node.Prefilled) -> Prefilled:

@@ -10,7 +10,7 @@ from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import snapshot
 from msa_core.rpc.services import Stream
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SIGNATURE = b"MSA-SNAPSHOT"
 _OPENING = struct.Struct(f"<{len(_SIGNATURE)}sI")
@@ -51,8 +51,8 @@ async def records_of(pieces: AsyncIterator[bytes]) -> Stream[snapshot.Record]:
     opening = await take(_OPENING.size)
     if len(opening) < _OPENING.size or not opening.startswith(_SIGNATURE):
         raise InvalidArgument("this isn't a snapshot; `msa snapshot` writes them")
-    if (version := _OPENING.unpack(opening)[1]) != FORMAT_VERSION:
-        raise Mismatch(f"the snapshot has format {version}; this release reads {FORMAT_VERSION}")
+    if not 1 <= (version := _OPENING.unpack(opening)[1]) <= FORMAT_VERSION:
+        raise Mismatch(f"the snapshot has format {version}; this release reads 1 up to {FORMAT_VERSION}")
     while True:
         size, checksum = _FRAME.unpack(await need(_FRAME.size))
         record = _parse(await need(size), checksum)

@@ -30,10 +30,10 @@ class Restorer:
         self._model = model
         self._indexer = indexer
 
-    async def restore(self, bank: Bank, records: AsyncIterator[snapshot.Record]) -> None:
-        """On return every passage is visible, though the bank is still hidden."""
+    async def restore(self, bank: Bank, records: AsyncIterator[snapshot.Record], with_states: bool) -> None:
+        """On return every passage is visible, though the bank is still hidden. Those without states are encoded."""
         async for batch in _batches(records):
-            bank = await self._store(bank, batch)
+            bank = await self._store(bank, [record for record in batch if with_states or record.HasField("document")])
         while (placed := await self._place(bank, None)).version > bank.version:
             bank = placed
         await self._indexer.catch_up(bank)
@@ -54,7 +54,7 @@ class Restorer:
         return await self._catalog.write(dumps.place, bank, numbers, bank.settings.chunk_tokens(self._model.checkpoint))
 
     async def _deliver(self, bank: Bank, after: int, states: dict[int, snapshot.States]) -> None:
-        if any(len(own.tensors) != 1 + bank.settings.pooled_kv for own in states.values()):
+        if any(len(own.tensors) != 2 for own in states.values()):
             raise Corrupt("the snapshot's states don't fit its bank's settings")
         stretch = await self._catalog.read(log.stretch, bank, bank.shards, Reach(after, bank.version, 2**62))
 
@@ -65,7 +65,7 @@ class Restorer:
                 del part.stamps[:]
                 part.stamps.extend(await self._catalog.read(history.between, bank.uuid, 0, part.through))
             tensors = (t for addition in part.additions for t in states[addition.number].tensors)
-            head = node.AppendRequest(bank=bank.to_proto(), stretch=part, layers=bank.settings.router_layers)
+            head = node.AppendRequest(bank=bank.to_proto(), stretch=part, layers=bank.settings.stored_layers)
             messages = list(parcel(head, (RawTensor(t.dtype, tuple(t.shape), memoryview(t.data)) for t in tensors)))
             replicas = await self._cluster.require("memory", shard)
             await any_of(self._nodes.memory(member.address).append(stream_of(messages)) for member in replicas)

@@ -6,7 +6,6 @@ from typing import Any
 
 from msa_server.gateway.text.outline import Place
 from msa_server.gateway.text.tokenizer import Control, Tokenizer, Turn, spelled
-from msa_server.gateway.text.words import Lexicon
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Templates:
         # A model without ChatML's tokens uses its own beginning and end.
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
-        self.lexicon = Lexicon(tokenizer)
         self._chat = tokenizer.chat_frame()
         self.memory_prefix = [*self._start, *tokenizer.ids("user\n")]
 
@@ -55,15 +53,18 @@ class Templates:
         history: Sequence[Turn] = (),
         thinking: bool = False,
     ) -> tuple[list[int], list[int]]:
-        """An adapted model's chat prompt, as all that comes before the last turn and the rest.
+        """A `chat_prompt`. `passages` come best first, and the best is shown last, next to the question."""
+        context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
+        turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
+        return self.chat_prompt(turn, system, history, thinking)
 
-        `passages` come best first, and are shown best last, next to the question.
-        """
+    def chat_prompt(
+        self, turn: str, system: str = "", history: Sequence[Turn] = (), thinking: bool = False
+    ) -> tuple[list[int], list[int]]:
+        """All that comes before the user's last turn, and the rest."""
         before, after = (
             self.tokenizer.chat_frame(system, history, thinking) if system or history or thinking else self._chat
         )
-        context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
-        turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
         tokens = self.tokenizer.encode([*before, turn, *after])
         opening = len(spelled(before))
         cut = sum(end <= opening for _, end in tokens.offsets)

@@ -9,7 +9,7 @@ from typing import Any
 
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
-from msa_server.client.results import Citation, result_of
+from msa_server.client.results import Citation, Claim, result_of
 from msa_server.http.events import event
 from msa_server.http.openai import logprobs
 from msa_server.http.openai.bodies import StreamOptions
@@ -53,7 +53,9 @@ async def answered(responses: Stream[api.AskResponse]) -> Stream[Piece | End]:
                 ):  # OpenAI has a word for that.
                     notices.append(answer.finish_note)
                 end = _end(answer, [result_of(Citation, cited) for cited in answer.citations], notices)
-                yield replace(end, refusal=answer.refusal)
+                claims = [result_of(Claim, claim) for claim in answer.claims]
+                checked = {"claims": claims, "unsupported": list(answer.unsupported)}
+                yield replace(end, refusal=answer.refusal, extra=end.extra | checked)
 
 
 async def generated(responses: Stream[api.GenerateResponse], given_notices: Sequence[str]) -> Stream[Piece | End]:

@@ -1,6 +1,7 @@
 // A question, and its answer as it streams in.
 
 import { bankName, events, inBank } from "./api.js";
+import { showClaims } from "./claims.js";
 import { read } from "./documents.js";
 import { byId, element, note } from "./dom.js";
 import { showRouting } from "./rounds.js";
@@ -19,6 +20,7 @@ async function ask(question, signal) {
       showRouting(sofar);
     }
     if (name === "answer") {
+      showClaims(data);
       if (data.finish_note) byId("notices").append(note(data.finish_note));
       return showRouting(data);
     }

@@ -3,7 +3,7 @@
 import { call, inBank } from "./api.js";
 import { byId, element, note, plural } from "./dom.js";
 
-const STAGES = { adapting: "Fitting the router", encoding: "Encoding", reindexing: "Reindexing" };
+const STAGES = { encoding: "Encoding", reindexing: "Reindexing" };
 
 // The bank and version that the list shows, and where its next page begins.
 let listed = null;
