@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import warnings
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from msa_server.client.reindexing import reindex_outdated
 from msa_server.client.uploading import warn_of
 from msa_server.files.corpus import Corpus, examples, require_documents
 from msa_server.gateway.app import Gateway
+from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.data_folder import default_data
 from msa_server.launcher.defaults import default_model, stored_model
@@ -71,6 +73,11 @@ class Embedding:
         return open_checkpoint(stored_model(catalog_file(data)) or default_model(self.device), self.revision), data
 
 
+def _named_encoders() -> dict[str, str]:
+    """For new banks, by the variables that the command reads too."""
+    return {setting: name for setting in DEFAULT_ENCODERS if (name := os.environ.get(f"MSA_{setting.upper()}"))}
+
+
 def _report(loaded: sourcing.Loaded, corpus: Corpus) -> None:
     warn_of(loaded.added([corpus]))
     if loaded.deleted:
@@ -88,10 +95,9 @@ async def _shared(
     running.clients += 1
     try:
         async with running.changing:
+            gateway_settings = GatewaySettings(catalog_file(data), other_models=reindexes, encoders=_named_encoders())
             running.gateway = running.gateway or await running.stack.enter_async_context(
-                local_cluster(
-                    checkpoint, data, GatewaySettings(catalog_file(data), other_models=reindexes), settings, Layout()
-                )
+                local_cluster(checkpoint, data, gateway_settings, settings, Layout())
             )
         yield running.gateway
     finally:

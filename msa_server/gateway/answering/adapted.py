@@ -48,7 +48,9 @@ class Adapted:
     @staticmethod
     def routing(asked: AskedRouting, checkpoint: Checkpoint, settings: BankSettings) -> Routing:
         if settings.lacks_encoders:
-            raise Unavailable("the bank was stored by an earlier release, and is being encoded again")
+            raise Unavailable(
+                "the bank is from an earlier release and must be encoded again; `msa status` says how it goes"
+            )
         if asked.rerank and settings.reranker == NONE:
             raise InvalidArgument("the bank has no reranker; `msa reindex --reranker MODEL` gives it one")
         rerank = asked.rerank is not False and settings.reranker != NONE

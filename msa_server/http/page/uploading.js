@@ -3,7 +3,7 @@
 import { bankName, call, inBank } from "./api.js";
 import { byId, note, plural } from "./dom.js";
 
-// Within the server's limits, and large, since a new bank's router is fitted on its first upload.
+// Within the server's limits.
 const BATCH_FILES = 500;
 const BATCH_BYTES = 256 << 20;
 const NOTES_SHOWN = 10;
