@@ -1,7 +1,7 @@
 """A synthetic bank of 1M, 10M and 100M tokens on two memory nodes, restarted cold and asked real questions.
 
-The example notes are encoded by the model. The other passages have random keys and K/V of the same shape, which
-are written straight into the catalog and the shards. The largest size needs 29 GB of disk.
+The example notes are encoded by the model. The other passages have random keys and terms of the same shape, which
+are written straight into the catalog and the shards.
 """
 
 import argparse

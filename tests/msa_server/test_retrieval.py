@@ -203,6 +203,8 @@ async def test_an_invented_name_is_marked_in_every_interface(cluster):
 
     printed = await asyncio.to_thread(msa, "ask", "--server", cluster.address, "--regex", invented, question)
     assert f"Unsupported: {invented}" in printed.stdout
+    [line] = await asyncio.to_thread(msa_json, "ask", "--server", cluster.address, "--regex", invented, question)
+    assert line["unsupported"] == line["claims"][0]["unsupported"] == [invented]
 
     schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": invented}}}
     chat = {"model": "default", "messages": [{"role": "user", "content": question}], "response_format": schema}

@@ -17,7 +17,7 @@ TEXT = (
     "The Tarn bridge was built by Orla Venn in 1931. It cost 12,500 crowns, and has four arches of 7.50 metres. "
     'She called it "a plain thing, built to last".'
 )
-EVIDENCE = Evidence([Passage(0, "bridge", "Kelmouth", TEXT)], lambda word: word in ("According", "Yes"))
+EVIDENCE = Evidence([Passage(0, "Devon_2020.md", "Kelmouth", TEXT)], lambda word: word in ("According", "Yes"))
 
 
 def history(*texts):
@@ -104,6 +104,7 @@ def test_a_question_is_no_greeting_and_no_request_for_a_summary():
         ("According to the text, Orla Venn's bridge in Kelmouth cost 12500 crowns.", []),
         ("1. It has 4 arches.\n2. Each is 7.5 metres, which is one of its marks.", []),
         ("She said \u201cA plain thing ... to last.\u201d", []),
+        ("Orla Venn built the bridge, as Devon 2020 says.", []),
         ("Yes, it was built in 1932.", ["1932"]),
         ("It has five arches, and cost 125 crowns.", ["five", "125"]),
         ("France.", ["France"]),

@@ -10,6 +10,9 @@ from msa_server.terminal import safe
 
 _OPTIONAL = ("title", "page", "slide", "sheet", "headings", "metadata")
 
+# The keys that an answer has only if they say something.
+_WHERE_SET = ("choices", "prompt", "reasoning", "claims", "unsupported", "relevance")
+
 
 def excerpt(text: str, width: int = 100) -> str:
     line = " ".join(safe(text).split())
@@ -50,7 +53,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "notices": list(answer.notices),
         **({"refusal": answer.refusal} if answer.refusal else {}),
         "missing_shards": list(answer.missing_shards),
-    } | {name: values[name] for name in ("choices", "prompt", "reasoning") if values[name]}
+    } | {name: values[name] for name in _WHERE_SET if values[name]}
 
 
 def hit_json(hit: api.SearchHit) -> dict[str, Any]:

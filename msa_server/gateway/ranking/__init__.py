@@ -1,4 +1,4 @@
-"""The arithmetic of an adapted search, on scores and texts alone. docs/retrieval.md says what each part gains."""
+"""The arithmetic of an adapted search, on scores and texts alone."""
 
 from typing import TypeAlias
 

@@ -57,7 +57,10 @@ class Claim:
 class Evidence:
     def __init__(self, passages: Sequence[Passage], is_ordinary: Callable[[str], bool]) -> None:
         """`is_ordinary` tells a word that has a capital only because it opens a sentence."""
-        texts = [passage.titled for passage in passages]
+        # A citation shows its document's id, which is often a file's name that tells its subject.
+        texts = [
+            f"{passage.titled}\n{'' if passage.document_id.isdigit() else passage.document_id}" for passage in passages
+        ]
         self._is_ordinary = is_ordinary
         self._wordings = list(map(_wording, texts))
         self._stems = {stem_of(word) for text in texts for word in words_of(text)}
