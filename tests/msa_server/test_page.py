@@ -92,6 +92,22 @@ async def test_it_says_what_was_left_out_and_cites_a_sheet(page, tmp_path):
         await page.close()
 
 
+async def test_an_unsupported_sentence_is_marked(page, tmp_path):
+    async def inventing(route):
+        await route.continue_(post_data=route.request.post_data_json | {"regex": "Zorblat Krell"})
+
+    await page.route("**/ask", inventing)
+    async with (
+        start_cluster(tmp_path, tiny.ordinary(tmp_path / "model"), grpc=False, corpus=tiny.CORPUS) as cluster,
+        serving_http(cluster.gateway) as server,
+    ):
+        await page.goto(server.url)
+        await ask(page, QUESTION)
+        await expect(page.locator("#answer .unsupported").first).to_have_attribute("title", re.compile("Zorblat"))
+        await expect(page.locator("#notices")).to_contain_text("unsupported")
+        await page.close()
+
+
 async def test_a_dropped_document_full_of_markup_is_only_text(page, tmp_path):
     # An adapted model cites what routing finds, whatever it writes.
     async with (

@@ -18,7 +18,7 @@ from msa_server.gateway.text.follow_ups import whole_question
 from msa_server.gateway.text.names import names_in
 from msa_server.gateway.text.templates import Passage
 from msa_server.gateway.text.terms import stems_of, terms_of
-from msa_server.gateway.text.words import sentences_of
+from msa_server.gateway.text.words import sentences_of, words_of
 
 # A longer question is searched by its end, which is where people ask.
 _QUESTION_CHARACTERS = 1000
@@ -112,6 +112,8 @@ class Retriever:
         return {number: promoted(known[number], first.score) for number in linked if number in known}
 
     def _relevance(self, logits: Scores, retrieved: Retrieved, english: bool) -> float:
+        if not words_of(self._text):  # A reranker gives such a question any logit.
+            return 0.0
         [(number, logit)] = _top(logits, 1)
         held = set(stems_of(self._passages[number].titled))
         numbers = _NUMBER.findall(self._text)
