@@ -12,10 +12,10 @@ import torch
 from sqlalchemy import Connection
 
 from memory_node.search.changes import Addition
-from memory_node.storage.segment import Segment, map_segment
+from memory_node.storage.segment import Segment, Stamp, map_segment
 from memory_node.storage.stored import Stored
 from msa_core.proto import api
-from msa_server.gateway.catalog import banks, log, writing
+from msa_server.gateway.catalog import banks, history, log, writing
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.rows import Draft
 from msa_server.gateway.text.outline import Place
@@ -37,8 +37,12 @@ async def grow(data: Path, tokens: int, shards: int, sidecars: bool) -> None:
     writers = asyncio.Semaphore(_WRITERS)
 
     async def write(folder: Path, after: int, through: int, additions: list[Addition]) -> None:
+        # Without the catalog's marks, a gateway would take the segment for another history and encode it again.
+        marks = await catalog.read(history.between, folder.name, after, through)
+        stamps = [Stamp(each.position, each.mark) for each in marks]
+
         def create() -> None:
-            segment = _random_segment(like, after, through, additions)
+            segment = replace(_random_segment(like, after, through, additions), stamps=stamps)
             Stored.create(folder, segment).keys(rounded=sidecars)
 
         async with writers:
