@@ -105,7 +105,7 @@ class Chaos:
                 await asyncio.sleep(0.3)
 
 
-def run(requests: int, faults: Sequence[tuple[str, signal.Signals]]) -> dict[str, float]:
+def run(requests: int, faults: Sequence[tuple[str, signal.Signals]], transport: str = "auto") -> dict[str, float]:
     """Goes on until there have been so many requests, and each fault has come at least once."""
 
     async def measure() -> dict[str, float]:
@@ -118,13 +118,17 @@ def run(requests: int, faults: Sequence[tuple[str, signal.Signals]]) -> dict[str
         resident = {"first_third_mb": sum(memory[:third]) / third, "last_third_mb": sum(memory[-third:]) / third}
         return {"wrong": 0, "failed": 0, "hung": 0, **chaos.tally, "slowest_seconds": chaos.slowest, **resident}
 
-    with serving(str(TINY), *LAYOUT, f"--corpus={TINY.parent / 'corpus.json'}") as server:
+    with serving(
+        str(TINY), *LAYOUT, f"--kv-transport={transport}", f"--corpus={TINY.parent / 'corpus.json'}"
+    ) as server:
         return asyncio.run(measure())
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=2000)
-    figures = run(parser.parse_args().requests, FAULTS)
+    parser.add_argument("--kv-transport", default="auto")
+    arguments = parser.parse_args()
+    figures = run(arguments.requests, FAULTS, arguments.kv_transport)
     print(json.dumps({name: round(value, 1) for name, value in figures.items()}))
     raise SystemExit(any(figures[name] for name in ("wrong", "failed", "hung")))

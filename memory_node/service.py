@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -22,23 +23,33 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, MsaError, Unavailable, quoted
 from msa_core.proto import api, node
 from msa_core.routing import Hit, selection_of
-from msa_core.rpc.exports import gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
 from msa_core.runtime.device import memory_budget, pick_device
 from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, make_private_folder
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
-from msa_core.transport.tensors import pack, tensor_of, unpack
+from msa_core.telemetry.profiling import profiled
+from msa_core.transport.exports import gather_exports
+from msa_core.transport.interface import TransportOptions
+from msa_core.transport.offers import Packed, receive
+from msa_core.transport.receiver import Receiver
+from msa_core.transport.sender import Sender
+from msa_core.transport.tensors import tensor_of, unpack
 
 _UUID = re.compile(r"[0-9a-f]{32}")
 
 
 class MemoryNode:
-    def __init__(self, data: Path, index: int, settings: NodeSettings, peers: Peers, worker: Worker) -> None:
+    def __init__(
+        self, data: Path, index: int, settings: NodeSettings, peers: Peers, transports: TransportOptions, worker: Worker
+    ) -> None:
         device = pick_device(settings.device)
         self.replicas: dict[str, Replica] = {}
         self.readiness = Readiness()
+        self.sender = Sender(transports)
+        self.profile = partial(profiled, worker)
+        self._receiver = Receiver(peers, transports)
         self._placement = Placement(settings, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
@@ -97,7 +108,9 @@ class MemoryNode:
 
     async def copy(self, request: node.CopyRequest) -> node.CopyResponse:
         numbers = [addition.number for addition in request.stretch.additions]
-        found = await gather_exports(self._peers, request.bank, numbers, request.sources)
+        found = await gather_exports(
+            self._peers, request.bank, numbers, request.sources, partial(receive, self._receiver)
+        )
         if any(number not in found.passages for number in numbers):
             return node.CopyResponse(incomplete=True)
         tensors = [tensor_of(raw) for number in numbers for raw in found.passages[number]]
@@ -108,8 +121,11 @@ class MemoryNode:
         replica = await self._open(request.bank)
         found = await asyncio.shield(replica.export(request.numbers))
         head = node.ExportResponse(numbers=found, layers=replica.shard.layers)
-        for message in await asyncio.to_thread(pack, head, (t for tensors in found.values() for t in tensors)):
-            yield message
+        tensors = [tensor for own in found.values() for tensor in own]
+        packed = await asyncio.to_thread(Packed, self.sender, head, tensors, request.pulls)
+        async with contextlib.aclosing(packed.messages()) as messages:
+            async for message in messages:
+                yield message
 
     async def compact(self, request: node.CompactRequest) -> node.CompactResponse:
         replica = await self._open(request.bank)
@@ -147,13 +163,15 @@ class MemoryNode:
         return node.MatchResponse(selection=selection_of(0, await replica.read(match)))
 
     async def fetch(self, request: node.FetchRequest) -> Stream[node.FetchResponse]:
-        def read(shard: Shard) -> list[node.FetchResponse]:
+        def read(shard: Shard) -> Packed[node.FetchResponse]:
             found = shard.fetch(request.layer, [(p.number, p.version) for p in request.passages])
-            return pack(node.FetchResponse(numbers=found), found.values())
+            return Packed(self.sender, node.FetchResponse(numbers=found), found.values(), request.pulls)
 
-        for message in await (await self._open_to_read(request.bank)).read(read):
-            self._stats.fetch_bytes += message.ByteSize()
-            yield message
+        packed = await (await self._open_to_read(request.bank)).read(read)
+        self._stats.fetch_bytes += packed.size
+        async with contextlib.aclosing(packed.messages()) as messages:
+            async for message in messages:
+                yield message
 
     async def drop(self, request: node.DropRequest) -> node.DropResponse:
         for uuid in request.uuids:

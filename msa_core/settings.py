@@ -28,8 +28,14 @@ class NodeSettings:
     # Host memory for preempted sequences. None: from what is free.
     swap_tokens: int | None = None
     prefix_cache: bool = True
-    # The URL of a Valkey or Redis server.
+    # The URL of a Valkey or Redis server, or a folder.
     shared_cache: str | None = None
+    # The most that such a folder holds.
+    shared_cache_gb: float = 10.0
+    # auto, shared, nixl or grpc.
+    kv_transport: str = "auto"
+    # How long KV may take to arrive, once it has been computed.
+    transfer_seconds: float = 30.0
     # None: the device's default.
     step_tokens: int | None = None
     # The most requests that hold blocks at once, and so the largest batch.
@@ -42,8 +48,14 @@ class NodeSettings:
     draft_model: str | None = None
     # LoRA adapters, as NAME=FOLDER with commas between.
     adapters: str | None = None
-    # How many processes, each with a device, share the layers.
+    # How many processes, each with a device, share each layer.
     tp: int = 1
+    # Pipeline stages, each of `tp` processes.
+    pp: int = 1
+    # How many layers each stage has, with commas between. None: as even as can be.
+    stage_layers: str | None = None
+    # A layer's ranks share its KV by slots, and not by heads.
+    stripe_kv: bool = False
     # Routing keys in memory: auto, int8 or full.
     key_dtype: str = "auto"
     # Approximate routing for large shards.

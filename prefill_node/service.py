@@ -1,37 +1,36 @@
 """The prefill node's RPCs."""
 
-import asyncio
-import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 
-from msa_core.checkpoint.fingerprint import Fingerprint, require_block_size
 from msa_core.engine.engine import Engine
 from msa_core.engine.policy import PRIORITY_SECONDS
-from msa_core.engine.request import LayerKV, Output, Prefilled, Request, Token
 from msa_core.engine.sizing import free_host_memory
-from msa_core.engine.wire import info_message, prefilled_message, read_request
+from msa_core.engine.wire import info_message, read_request
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 from msa_core.routing import round_of
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import Stream
-from msa_core.runtime.tasks import all_of, running
-from msa_core.sampling.decoding import Decoding
-from msa_core.sampling.params import Sampling, Stopping
+from msa_core.runtime.tasks import all_of
+from msa_core.sampling.params import Stopping
 from msa_core.settings import NodeSettings
+from msa_core.telemetry.profiling import profiled
+from msa_core.transport.interface import TransportOptions
+from msa_core.transport.receiver import Receiver
+from msa_core.transport.sender import Sender
 from prefill_node.adapted.encoders import LAYER, Encoders
 from prefill_node.adapted.search import Search
 from prefill_node.encoding.encoder import Encoded
 from prefill_node.encoding.ingest import deliver, encode_natively
+from prefill_node.handoff import Handoffs
 from prefill_node.prompts import LocalPrefiller
 from prefill_node.routing.pooled_cache import PooledCache
 from prefill_node.routing.registry import Routers
 from prefill_node.routing.shards import Shards
+from prefill_node.running import Prompts
 from prefill_node.shared_cache.tier import SharedTier
-from prefill_node.wire import layer_messages, read_held_tokens, read_memory
+from prefill_node.wire import read_memory
 
 # The cache of pooled K/V is this share of the pool's size, and at most this share of the host's free memory.
 _POOLED_SHARE = 0.0625
@@ -39,17 +38,21 @@ _FIRST_TOKEN = Stopping(1)
 
 
 class PrefillNode:
-    def __init__(self, engine: Engine, routers: Routers, settings: NodeSettings, peers: Peers) -> None:
+    def __init__(
+        self, engine: Engine, routers: Routers, settings: NodeSettings, peers: Peers, transports: TransportOptions
+    ) -> None:
         self.engine = engine
-        self.requests: set[Request] = set()
-        self.shared = (
-            SharedTier(settings.shared_cache, engine) if settings.shared_cache and settings.prefix_cache else None
-        )
+        self.sender = Sender(transports, engine.model.decoder.device)
+        self.shared = SharedTier(settings, engine) if settings.shared_cache and settings.prefix_cache else None
         pool = engine.core.scheduler.pool
         pool_bytes = pool.total * pool.block_size * engine.layout.token_bytes
         pooled_bytes = int(min(pool_bytes, free_host_memory()) * _POOLED_SHARE) * settings.prefix_cache
-        self._shards = Shards(peers, PooledCache(pooled_bytes))
+        self._shards = Shards(peers, Receiver(peers, transports), PooledCache(pooled_bytes))
         self.prefiller = LocalPrefiller(engine, routers, self._shards, self.shared)
+        self._prompts = Prompts(engine)
+        self.requests = self._prompts.requests
+        self.prefill = Handoffs(engine, self.prefiller, self._prompts, self.sender).serve
+        self.profile = partial(profiled, engine.worker)
         self._routers = routers
         self._model = engine.model
         self._worker = engine.worker
@@ -62,6 +65,10 @@ class PrefillNode:
         """Its background work."""
         if self.shared:
             await all_of([self.shared.run(), self.shared.store.run()])
+
+    async def flush(self) -> None:
+        if self.shared:
+            await self.shared.flush()
 
     async def info(self, request: node.InfoRequest) -> node.InfoResponse:
         response = await info_message(self.engine, "prefill", self.requests)
@@ -113,7 +120,7 @@ class PrefillNode:
         supply = await self.prefiller.prepare(request, message.prompt)
         if not supply.retrieval or not request.router:
             raise InvalidArgument("routing needs a bank, and no given selections")
-        async with self._running(request, partial(supply.retrieval.rank, message.depth)) as next_output:
+        async with self._prompts.running(request, partial(supply.retrieval.rank, message.depth)) as next_output:
             await next_output()
         supply.share()
         return node.RouteResponse(round=round_of(supply.retrieval.selections))
@@ -123,75 +130,14 @@ class PrefillNode:
         request.rank = time.monotonic() + PRIORITY_SECONDS
         supply = await self.prefiller.prepare(request, message.prompt)
         # One that routes has cached all that it can when it first asks for memory.
-        async with self._running(request, request.needs.get if request.router else supply.run) as next_output:
+        async with self._prompts.running(request, request.needs.get if request.router else supply.run) as next_output:
             await next_output()
         supply.share()
         await self.engine.settled()
         return node.WarmResponse()
-
-    async def prefill(self, message: node.PrefillRequest) -> Stream[node.PrefillResponse]:
-        parties = ("the prefill node", "the decode node")
-        self._model.fingerprint.require(Fingerprint.from_proto(message.fingerprint), *parties)
-        require_block_size(self.engine.layout.block_size, message.block_size, *parties)
-        request = read_request(message.prompt, self.engine, message.urgency, _FIRST_TOKEN)
-        request.decoding = Decoding(Sampling.from_proto(message.sampling))
-        request.export_from = read_held_tokens(message, self.engine.layout.layers)
-        supply = await self.prefiller.supply(request, message)
-        last = node.PrefillResponse()
-        async with self._running(request, supply.run) as next_output:
-            while not last.HasField("token"):
-                match output := await next_output():
-                    case LayerKV():
-                        for frames in await asyncio.to_thread(
-                            layer_messages, output, message.int8, self._model.decoder.dtype
-                        ):
-                            yield frames
-                    case Prefilled():
-                        last.prefilled.CopyFrom(prefilled_message(output))
-                        supply.describe(last.prefilled)
-                    case Token():
-                        last.token.id = output.id
-                        last.token.SetInParent()
-        yield last
 
     async def retrieve(self, request: node.RetrieveRequest) -> node.RetrieveResponse:
         return await self._search.retrieve(read_memory(request.memory), request.text, request.terms)
 
     async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
         return node.RerankResponse(logits=await self._encoders.rerank(request))
-
-    @contextlib.asynccontextmanager
-    async def _running(
-        self, request: Request, work: Callable[[], Awaitable[object]]
-    ) -> AsyncIterator[Callable[[], Awaitable[Output | None]]]:
-        """Runs the request, with `work` beside it. What it yields gives the next output, or None when `work` has ended.
-
-        The outputs are the request's own send buffer, so a slow reader holds no blocks and stalls no one.
-        """
-        outputs: asyncio.Queue[Output | None] = asyncio.Queue()
-
-        def listen(output: Output) -> None:
-            outputs.put_nowait(output)
-            if isinstance(output, Token):
-                self.engine.send(self.engine.core.remove, request)
-
-        async def report() -> None:
-            try:
-                await work()
-                outputs.put_nowait(None)
-            except Exception as error:
-                outputs.put_nowait(error)
-
-        async def next_output() -> Output | None:
-            if isinstance(output := await outputs.get(), Exception):
-                raise output
-            return output
-
-        request.listener = listen
-        self.requests.add(request)
-        try:
-            with self.engine.holding(request):
-                async with running(report()):
-                    yield next_output
-        finally:
-            self.requests.remove(request)

@@ -1,13 +1,13 @@
 """Between protobuf and a prefill node."""
 
-import torch
+import secrets
 
-from msa_core.engine.request import LayerKV
+from msa_core.distributed.group import Group
+from msa_core.engine.wire import part_message, read_part
 from msa_core.errors import InvalidArgument
-from msa_core.kernels.quantization import dequantize, quantize
+from msa_core.handoff.exporter import Destination
 from msa_core.proto import node
 from msa_core.routing import Reductions, hits_of
-from msa_core.transport.tensors import pack
 from prefill_node.routing.memory import Memory
 
 
@@ -39,18 +39,22 @@ def read_memory(message: node.Memory) -> Memory:
     )
 
 
-def read_held_tokens(message: node.PrefillRequest, layers: int) -> list[int]:
+def read_destination(message: node.PrefillRequest) -> Destination:
+    if not message.parts:
+        raise InvalidArgument("a prefill needs the parts that the decode node's ranks hold")
+    return Destination(secrets.token_hex(16), list(map(read_part, message.parts)), message.int8)
+
+
+def read_held_tokens(message: node.Reservation, layers: int, length: int) -> list[int]:
+    """`length` is the prompt's."""
     held = list(message.held_tokens) or [0] * layers
-    length = len(message.prompt.prefix_ids) + len(message.prompt.token_ids)
     if len(held) != layers or not all(0 <= count < length for count in held):
         raise InvalidArgument(f"held_tokens needs a count below {length} for each layer")
     return held
 
 
-def layer_messages(layer: LayerKV, int8: bool, dtype: torch.dtype) -> list[node.PrefillResponse]:
-    """As the decode node's pool holds KV: in int8, or else in `dtype`. It waits for the device."""
-    [batch] = layer.download.wait()
-    kv = batch[layer.rows]
-    if int8 != (kv.dtype == torch.int8):
-        kv = quantize(kv) if int8 else dequantize(kv, dtype)
-    return pack(node.PrefillResponse(), [kv])
+def turn_message(destination: Destination, group: Group) -> node.Turn:
+    turn = node.Turn(ticket=destination.handoff)
+    for rank, part in group.mesh.sources().items():
+        turn.sources.add(address=group.addresses[rank], part=part_message(part))
+    return turn

@@ -13,15 +13,17 @@ from msa_server.client.connection import connect
 from tests.support import tiny
 from tests.support.cluster import eventually
 from tests.support.command import daemon
+from tests.support.transports import TRANSPORTS
 
 pytestmark = pytest.mark.long
 
 MODEL = ("--model", tiny.MODEL)
 
 
-def test_no_client_notices_a_node_being_killed_frozen_or_terminated():
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_no_client_notices_a_node_being_killed_frozen_or_terminated(transport):
     frozen = [(role, signal.SIGSTOP) for role in ("decode", "memory")]
-    figures = chaos.run(100, chaos.FAULTS[:3] + frozen)
+    figures = chaos.run(100, chaos.FAULTS[:3] + frozen, transport)
     assert (figures["wrong"], figures["failed"], figures["hung"]) == (0, 0, 0)
     assert figures["right"] > 50 and figures["cancelled"] and figures["moves"]
 

@@ -17,7 +17,8 @@ from memory_node.storage.stored import Stored
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.proto import node
 from msa_core.settings import NodeSettings
-from msa_core.transport.tensors import TensorReader
+from msa_core.transport.frames import FrameReader
+from msa_core.transport.tensors import tensor_of
 from msa_server.cli.options.conditions import parse_conditions
 from msa_server.gateway.catalog.filters import Group, Test, parse_filter
 from msa_server.metadata import plain
@@ -49,7 +50,7 @@ frames = st.builds(
 @given(st.lists(frames, max_size=5))
 def test_tensor_frames(frames):
     with contextlib.suppress(InvalidArgument):
-        tensors = TensorReader().feed(frames)
+        tensors = list(map(tensor_of, FrameReader().feed(frames)))
         assert sum(t.nbytes for t in tensors) <= sum(len(f.data) for f in frames) and all(
             math.prod(t.shape) for t in tensors
         )

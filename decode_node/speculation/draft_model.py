@@ -54,7 +54,9 @@ class DraftModel:
         if _vocabulary(checkpoint) != _vocabulary(target.checkpoint):
             raise Mismatch(f"the draft model {name} has another tokenizer than {target.checkpoint.name}")
         device = target.decoder.device
-        model = load_model(checkpoint, replace(settings, device=str(device), adapters=None))
+        model = load_model(
+            checkpoint, replace(settings, device=str(device), adapters=None, tp=1, pp=1, stage_layers=None)
+        )
         seat_blocks = -(-_SEAT_TOKENS // model.attention.block_size)
         config = CacheConfig(_SEATS * seat_blocks, model.attention.block_size, checkpoint.depth, _SEATS)
         self._runner = ModelRunner(model, config.blocks, _SEATS, int8=False, keeps_states=False)

@@ -1,1 +1,1 @@
-"""Tensor parallelism: a node of several processes, each with some of every layer's heads."""
+"""A node of several processes: pipeline stages of layers, each shared by ranks that have some of its heads."""

@@ -5,90 +5,57 @@ sends the others a command, as a line of JSON, and each then calls the same meth
 through torch.distributed. A failure on any rank leaves the others out of step, so it ends the group.
 """
 
-import base64
 import contextlib
-import hmac
-import json
-import os
-import secrets
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
-from itertools import permutations
 from typing import Any
 
-import numpy
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
-from msa_core.distributed.partition import Partition
+from msa_core.distributed.commands import line_of
+from msa_core.distributed.meeting import Meeting
+from msa_core.distributed.mesh import Mesh
 from msa_core.errors import Unavailable, describe
 
 
 class Group:
-    """By default, one rank alone."""
-
-    def __init__(self, partition: Partition | None = None, followers: Sequence[Callable[[bytes], object]] = ()) -> None:
+    def __init__(self, mesh: Mesh, rank: int = 0, followers: Sequence[Callable[[bytes], object]] = ()) -> None:
         """On the first rank, `followers` send a line to each of the others."""
-        self.partition = partition or Partition()
-        self.leads = self.partition.rank == 0
-        self.size = self.partition.degree
+        self.mesh = mesh
+        self.rank = rank
+        self.leads = rank == 0
+        self.size = mesh.size
+        self.stage = mesh.stage_of(rank)
+        self.partition = mesh.partition_of(rank)
+        # On the first rank: where each rank serves its KV, as in a Source.
+        self.addresses = [""] * mesh.size
+        # On the first rank: is told, from any thread, whatever another reports.
+        self.on_report: Callable[[list[Any]], object] = lambda _: None
         # Why it has ended, and what is told of that, from any thread.
         self.problem = ""
         self.on_failure: Callable[[str], object] = lambda _: None
         self._followers = followers
-        self._backend: Any = None
+        # Process groups: of all ranks, and of this rank's stage. None where it would have one member.
+        self._node: Any = None
+        self._stage: Any = None
         self._device = torch.device("cpu")
 
-    def connect(self, meeting: str, device: torch.device, patience: float) -> None:
-        """Waits for the others, who name the same new file. All of them listen on loopback only.
-
-        The file must last as long as the group: NCCL goes back to it when two ranks first exchange tensors.
-        """
-        backends: Any = distributed  # What it has depends on the build.
-        store = backends.FileStore(meeting, self.size)
-        if device.type == "cuda":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            kind = backends.ProcessGroupNCCL
-            options = kind.Options()
-        else:
-            kind = backends.ProcessGroupGloo
-            options = kind._Options()
-            options._devices = [kind.create_device(hostname="127.0.0.1")]
-        options._timeout = timedelta(seconds=patience)
-        self._backend = kind(store, self.partition.rank, self.size, options)
+    def connect(self, meeting: Meeting, device: torch.device, patience: float) -> None:
+        """Waits for the others."""
+        self._node = meeting.connect("node", range(self.size), device, patience)
+        if len(self.mesh.stages) == 1:
+            self._stage = self._node
+        elif self.mesh.degree > 1:
+            self._stage = meeting.connect(f"stage-{self.stage.ranks.start}", self.stage.ranks, device, patience)
         self._device = device
-        if device.type == "cpu":  # NCCL's own handshake has a random number from the file.
-            self._require_own_ranks(store)
-        # Each kind of exchange sets up its connections at first use, which shouldn't be in a request.
-        probe = self.sum(torch.zeros(1, 1, device=device))
-        self.scatter_heads(self.gather_heads(probe, self.size), probe, self.size)
-
-    def _require_own_ranks(self, store: Any) -> None:
-        """Gloo takes whoever connects first. So each rank proves to each other that it can read the meeting's file."""
-        own = self.partition.rank
-        if self.leads:
-            store.set("secret", secrets.token_hex())
-        secret = store.get("secret")
-
-        def proof(sender: int, receiver: int) -> Tensor:
-            digest = hmac.digest(secret, f"{sender} to {receiver}".encode(), "sha256")
-            return torch.frombuffer(bytearray(digest), dtype=torch.uint8)
-
-        for sender, receiver in permutations(range(self.size), 2):
-            expected = proof(sender, receiver)
-            if own == sender:
-                self._backend.send([expected], receiver, 0).wait()
-            elif own == receiver:
-                self._backend.recv([received := torch.zeros_like(expected)], sender, 0).wait()
-                if not torch.equal(received, expected):
-                    raise Unavailable(f"another process has connected in the place of rank {sender}")
 
     def fail(self, problem: str) -> None:
         if not self.problem:
             self.problem = problem
             self.on_failure(problem)
             if self._device.type == "cuda":  # Unlike Gloo, NCCL would go on waiting for a rank that is gone.
-                self._backend.abort()
+                for backend in {self._node, self._stage} - {None}:
+                    backend.abort()
 
     @contextlib.contextmanager
     def together(self, *command: object) -> Iterator[None]:
@@ -98,7 +65,7 @@ class Group:
             return
         try:
             if not self.problem:
-                line = json.dumps(command, default=_encode_array).encode() + b"\n"
+                line = line_of(command)
                 for follower in self._followers:
                     follower(line)
                 yield
@@ -107,53 +74,55 @@ class Group:
             self.fail(f"a step failed on one of its ranks: {describe(error)[:200]}")
         raise Unavailable(f"the node has failed: {self.problem}")
 
+    def pipeline(self, hidden: Tensor, layers: range, run: Callable[[Tensor, range], Tensor]) -> Tensor:
+        """Takes the first rank's `hidden` through the stages of these layers, and back. The others' only has its shape.
+
+        A stage's ranks `run` its share of the layers.
+        """
+        holder = 0
+        for stage in self.mesh.stages_for(layers):
+            self.hand_over(hidden, holder, stage.ranks)
+            if self.rank in stage.ranks:
+                hidden = run(hidden, stage.layers)
+            holder = stage.ranks[0]
+        self.hand_over(hidden, holder, range(1))
+        return hidden
+
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over the ranks, in place."""
-        if self._backend:
-            self._backend.allreduce([tensor]).wait()
+        """Over the ranks of this stage, in place."""
+        if self._stage:
+            self._stage.allreduce([tensor]).wait()
         return tensor
 
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        """The first rank's, in place."""
-        if self._backend:
-            self._backend.broadcast([tensor]).wait()
+    def stack(self, tensor: Tensor) -> Tensor:
+        """That of each rank of this stage, along a new first dimension."""
+        stacked = tensor.new_empty(self.mesh.degree, *tensor.shape)
+        self._stage.allgather([list(stacked.unbind())], [tensor]).wait()
+        return stacked
+
+    def least(self, number: int) -> int:
+        """Over all ranks."""
+        if not self._node:
+            return number
+        numbers = torch.zeros(self.size, dtype=torch.int64, device=self._device)
+        numbers[self.rank] = number
+        self._node.allreduce([numbers]).wait()
+        return int(numbers.min())
+
+    def send(self, tensor: Tensor, rank: int) -> None:
+        if tensor.numel():
+            self._node.send([tensor.to(self._device).contiguous()], rank, 0).wait()
+
+    def receive(self, tensor: Tensor, rank: int) -> Tensor:
+        """In place."""
+        if tensor.numel():
+            self._node.recv([tensor], rank, 0).wait()
         return tensor
 
-    def gather_heads(self, own: Tensor, kv_heads: int) -> Tensor:
-        """The first rank gets all heads, which are the second dimension from the end. The others keep their own."""
-        if not self._backend:
-            return own
-        if not self.leads:
-            self._backend.send([own.contiguous()], 0, 0).wait()
-            return own
-        per_kv_head = own.shape[-2] // self.partition.of(kv_heads).stop
-        parts = [own]
-        for rank in range(1, self.size):
-            heads = Partition(rank, self.size).of(kv_heads, per_kv_head)
-            parts.append(own.new_empty(*own.shape[:-2], heads.stop - heads.start, own.shape[-1]))
-            self._backend.recv([parts[-1]], rank, 0).wait()
-        return torch.cat(parts, -2)
-
-    def scatter_heads(self, whole: Tensor | None, own: Tensor, kv_heads: int) -> Tensor:
-        """The reverse: fills each rank's `own` from the first rank's `whole`."""
-        if not self.leads:
-            self._backend.recv([own], 0, 0).wait()
-            return own
-        assert whole is not None
-        for rank in range(1, self.size):
-            heads = whole[..., Partition(rank, self.size).of(kv_heads), :]
-            self._backend.send([heads.contiguous().to(self._device)], rank, 0).wait()
-        return own.copy_(whole[..., self.partition.of(kv_heads), :])
-
-
-def read_command(line: bytes) -> list[Any]:
-    command: list[Any] = json.loads(line, object_hook=_decode_array)
-    return command
-
-
-def _encode_array(array: numpy.ndarray) -> object:
-    return {"shape": array.shape, "int32": base64.b64encode(array.astype(numpy.int32).tobytes()).decode()}
-
-
-def _decode_array(fields: dict[str, Any]) -> numpy.ndarray:
-    return numpy.frombuffer(bytearray(base64.b64decode(fields["int32"])), numpy.int32).reshape(fields["shape"])
+    def hand_over(self, hidden: Tensor, holder: int, ranks: range) -> None:
+        """Gives these ranks the holder's tensor, in place."""
+        for rank in ranks:
+            if holder == self.rank != rank:
+                self.send(hidden, rank)
+            elif rank == self.rank != holder:
+                self.receive(hidden, holder)

@@ -61,8 +61,8 @@ class BlockPool:
         return table
 
     def allocate(self, count: int) -> list[int]:
-        """The caller has checked that enough are free."""
-        return [self._allocate() for _ in range(count)]
+        """The caller has checked that enough are free. They come in order, since neighbours travel as one piece."""
+        return sorted(self._allocate() for _ in range(count))
 
     def release(self, blocks: Iterable[int]) -> None:
         """Those that come first are evicted first."""

@@ -1,8 +1,8 @@
 """The step loop of prefill and decode nodes: schedule, launch, and hand out the results. It runs on one thread.
 
-A request is added, and waits for blocks. On a decode node its owner is then asked for its KV. Otherwise its
-tokens go through the layers here, and before each router layer its owner is asked for memory while
-others compute. From then on each step gives it a token, until it finishes or its owner removes it.
+A request is added, and waits for blocks: in a handoff, first for the other node. On a decode node its owner is then
+asked for its KV. Otherwise its tokens go through the layers here, and before each router layer its owner is asked
+for memory while others compute. From then on each step gives it a token, until it finishes or its owner removes it.
 
 On a GPU a step's results are read only after the next has been launched, so the device never waits for the
 host. Whatever happened to a request in between, a stop, a rewind or a removal, voids its part of that next step.
@@ -18,7 +18,7 @@ from torch import Tensor
 from msa_core.engine.executor import Executor, Launched
 from msa_core.engine.model_runner import ModelRunner
 from msa_core.engine.outbox import Outbox
-from msa_core.engine.request import NeedsKV, NeedsMemory, Request, Rewound, Token
+from msa_core.engine.request import Called, NeedsKV, NeedsMemory, NeedsTurn, Request, Rewound, Token
 from msa_core.engine.scheduler import Batch, Run, Scheduler
 from msa_core.engine.sequence import Status
 from msa_core.engine.speculator import Speculator
@@ -50,7 +50,7 @@ class EngineCore:
         self.outbox = outbox
         self.counters = counters
         self.requests: set[Request] = set()
-        self._executor = Executor(runner, scheduler.kv.config, outbox)
+        self._executor = Executor(runner, scheduler.kv.config)
         self._speculator = speculator
         self._explain = explain
         self._layers = scheduler.kv.config.layers
@@ -71,8 +71,14 @@ class EngineCore:
         except (InvalidArgument, Exhausted):
             self.counters.requests_refused += 1
             raise
-        self._admit(preempting=False)
-        self.counters.requests_delayed += request in self.scheduler.waiting
+        if request.remote and request.parked and not request.finished:
+            self.outbox.put(request, NeedsTurn(request.epoch, request.appended, request.memory_slots))
+        self._admit_at_once(request)
+
+    def unpark(self, request: Request) -> None:
+        """The other node of its handoff is ready for it."""
+        self.scheduler.unpark(request)
+        self._admit_at_once(request)
 
     def remove(self, request: Request) -> None:
         self.requests.discard(request)
@@ -106,20 +112,14 @@ class EngineCore:
             request.router = None
         self.scheduler.resume(request)
 
-    def take_kv(self, request: Request, epoch: int, layer: int, kv: Tensor) -> None:
-        """Answers `NeedsKV`, a layer at a time."""
-        if layer >= self._layers or not self.runner.layout.fits(kv):
-            raise InvalidArgument(f"KV of shape {list(kv.shape)} and {kv.dtype} doesn't fit layer {layer}")
-        if request.epoch == epoch:
-            self.scheduler.take_kv(request, layer, len(kv), kv)
-            self.counters.handoff_bytes += kv.nbytes
-
-    def kv_arrived(self, request: Request, epoch: int, selections: Selections, first_token: int | None) -> None:
-        """After the last layer. `first_token` follows the prompt, if the prefill node could choose it."""
+    def kv_arrived(
+        self, request: Request, epoch: int, memory_slots: list[int], selections: Selections, first_token: int | None
+    ) -> None:
+        """Answers `NeedsKV`. `first_token` follows the prompt, if the prefill node could choose it."""
         if request.epoch != epoch:
             return
         request.keys.select(selections)
-        self.scheduler.arrived(request, with_token=first_token is not None)
+        self.scheduler.arrived(request, memory_slots, with_token=first_token is not None)
         self.outbox.announce(request, self._layers)
         if first_token is not None:
             self.outbox.put(request, Token(first_token, request.append(first_token), None))
@@ -129,6 +129,7 @@ class EngineCore:
         if any(map(_needs_its_tokens, self._in_flight)):
             self._finish_in_flight()
         self._admit(preempting=True)
+        self.outbox.flush()  # Other nodes can act on it during the step.
         batches = self.scheduler.schedule(time.monotonic())
         busy = bool(batches or self._in_flight or self.scheduler.kv.transfers)
         self._speculate(batches)
@@ -158,9 +159,14 @@ class EngineCore:
             if request.queue_seconds is None:
                 request.queue_seconds = time.perf_counter() - request.arrived
             if request.status is Status.RECEIVING:
-                appended = request.tokens[request.prompt.length : request.remote_tokens]
                 held = self.scheduler.held_tokens(request)
-                self.outbox.put(request, NeedsKV(request.epoch, appended, held, request.memory_slots))
+                self.outbox.put(request, NeedsKV(request.epoch, request.appended, held, request.memory_slots))
+        for request in self.scheduler.call():
+            self.outbox.put(request, Called())
+
+    def _admit_at_once(self, request: Request) -> None:
+        self._admit(preempting=False)
+        self.counters.requests_delayed += request in self.scheduler.waiting
 
     def _speculate(self, batches: list[Batch[Request]]) -> None:
         if not self._speculator:

@@ -65,6 +65,15 @@ class Engine:
 
         self._queue(obey)
 
+    def post(self, command: Callable[[], None]) -> None:
+        """For a command whose request may have ended. It fails only with the whole node, so that is ignored."""
+
+        def obey() -> None:
+            with contextlib.suppress(Unavailable):
+                command()
+
+        self._queue(obey)
+
     async def call(self, command: Callable[[], Result]) -> Result:
         """After all that were sent before it."""
         future: Future[Result] = Future()

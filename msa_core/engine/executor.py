@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 import numpy
 from torch import Tensor
 
-from msa_core.engine.exports import Exports
 from msa_core.engine.inputs import InputBuilder
 from msa_core.engine.kv_cache_manager import CacheConfig
 from msa_core.engine.model_runner import ModelOutput, ModelRunner
-from msa_core.engine.outbox import Outbox
 from msa_core.engine.request import Request
 from msa_core.engine.scheduler import Batch, Run
 from msa_core.engine.sequence import Status
+from msa_core.handoff.exporter import Export
 from msa_core.kv.cache import slots_of
 from msa_core.models.packed import embed
 from msa_core.sampling.decoding import Row
@@ -39,19 +38,17 @@ class Launched:
 
 
 class Executor:
-    def __init__(self, runner: ModelRunner, config: CacheConfig, outbox: Outbox) -> None:
+    def __init__(self, runner: ModelRunner, config: CacheConfig) -> None:
         self._runner = runner
         self._decoder = runner.model.decoder
         self._inputs = InputBuilder(config, self._decoder.config.vocabulary)
         self._config = config
-        self._outbox = outbox
 
     def launch(self, batch: Batch[Request]) -> Launched:
         launched = Launched(batch, time.perf_counter())
         if batch.layers:
-            exports = Exports(batch, self._config.block_size, self._outbox)
-            inputs = self._inputs.build(batch.layers, batch.runs, exports.slots, self._graph_size(batch))
-            output = self._runner.forward(inputs, exports.send)
+            inputs = self._inputs.build(batch.layers, batch.runs, self._graph_size(batch))
+            output = self._runner.forward(inputs, _exports(batch))
             if batch.layers.stop == self._config.layers:
                 self._score_prompts(batch, output.hidden)
                 launched.sampled = self._sample(batch, output)
@@ -114,3 +111,15 @@ class Executor:
         logits = self._decoder.logits(self._decoder.final_norm(hidden))
         download = Download(logprobs_of(logits, ids, request.prompt_logprobs or 0))
         request.prompt_scores += read_logprobs(token_ids, download.wait())
+
+
+def _exports(batch: Batch[Request]) -> list[Export]:
+    """A prompt's KV at a layer is whole once its last token is there."""
+    requests = [run.sequence for run in batch.runs if run.completes]
+    return [
+        Export(
+            request.destination, request.extent(request.held_there, len(request.tokens)), request.blocks.memory_lengths
+        )
+        for request in requests
+        if request.destination
+    ]

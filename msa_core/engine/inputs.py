@@ -43,8 +43,6 @@ class EdgeInputs(NamedTuple, Generic[Array]):
     # The tokens after which one is sampled, and their rows of the block tables.
     sampled_tokens: Array
     sampled_rows: Array
-    # The slots to send to decode nodes, layer after layer.
-    export_slots: Array
 
 
 class ModelInputs(NamedTuple):
@@ -52,8 +50,6 @@ class ModelInputs(NamedTuple):
     stop_layer: int
     layers: LayerInputs[numpy.ndarray]
     edges: EdgeInputs[numpy.ndarray]
-    # For each layer of the batch, where its `export_slots` end.
-    export_ends: list[int]
     max_query_length: int
     max_context_length: int
     has_adapters: bool
@@ -70,10 +66,8 @@ class InputBuilder:
         self._tables = numpy.zeros((config.max_sequences, config.blocks), numpy.int32)
         self._memory_lengths = numpy.zeros((config.max_sequences, config.layers), numpy.int32)
 
-    def build(
-        self, layers: range, runs: list[Run[S]], exports: tuple[numpy.ndarray, ...] = (), graph_size: int = 0
-    ) -> ModelInputs:
-        """`exports` are the slots to send of each layer. With `graph_size`, every token attends as a run of its own."""
+    def build(self, layers: range, runs: list[Run[S]], graph_size: int = 0) -> ModelInputs:
+        """With `graph_size`, every token attends as a run of its own."""
         size = self._config.block_size
         token_ids, columns, sampled = self._read(runs, layers.stop == self._config.layers)
         places, values = self._sync_tables(runs)
@@ -113,14 +107,12 @@ class InputBuilder:
             state_writes=state_rows(layers.stop),
             sampled_tokens=sampled,
             sampled_rows=rows[sampled],
-            export_slots=numpy.concatenate([_NONE, *exports]),
         )
         return ModelInputs(
             layers.start,
             layers.stop,
             padded(layer_inputs, graph_size) if graph_size else layer_inputs,
             edges,
-            export_ends=numpy.cumsum([len(slots) for slots in exports], dtype=int).tolist(),
             max_query_length=int(numpy.diff(layer_inputs.query_starts).max()),
             max_context_length=int((layer_inputs.token_starts + layer_inputs.token_lengths).max()),
             has_adapters=bool((columns[6] != NO_ADAPTER).any()),

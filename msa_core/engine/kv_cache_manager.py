@@ -3,6 +3,8 @@
 What must happen to the blocks' contents goes into one list of transfers, which the engine carries out
 in order before each step. So a block may change hands at any moment, even under a running step: what
 was meant for its last owner comes first, and what its next owner writes comes later.
+
+A handoff's writes aren't in that list, and may land at any time. So it pins the blocks that it writes.
 """
 
 from dataclasses import dataclass
@@ -87,12 +89,19 @@ class KVCacheManager:
         )
         source.writable = 0
 
-    def fill(self, sequence: Sequence, layer: int, kv: object, memory_slots: int, first_token: int | None) -> None:
-        """Takes a layer's memory and then, unless `first_token` is None, the KV of the tokens from there on."""
+    def fill(self, sequence: Sequence, layer: int, kv: object, slots: int) -> None:
+        """Takes a layer's memory."""
         table = sequence.blocks
-        table.memory_lengths[layer] = memory_slots
-        token_blocks = [] if first_token is None else table.token_blocks[first_token // self.pool.block_size :]
-        self.transfers.append(Fill(layer, kv, memory_slots, list(table.memory_blocks), token_blocks))
+        table.memory_lengths[layer] = slots
+        self.transfers.append(Fill(layer, kv, list(table.memory_blocks)))
+
+    def pin(self, sequence: Sequence) -> list[int]:
+        """The blocks that its handoff writes. Nobody else gets them until `unpin`, whatever becomes of it."""
+        table = sequence.blocks
+        return self.pool.share(table.memory_blocks + table.token_blocks[sequence.cached // self.pool.block_size :])
+
+    def unpin(self, blocks: list[int]) -> None:
+        self.pool.release(reversed(blocks))
 
     def trim_memory(self, sequence: Sequence) -> None:
         """Gives back what was reserved for memory beyond the largest selection."""

@@ -1,7 +1,8 @@
 """Runs the model over the KV cache. Every rank has one, and the first rank's leads the others'."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 
 from msa_core.attention.metadata import PagedMetadata
+from msa_core.distributed.exchange import gather_kv, scatter_kv
 from msa_core.engine.cuda_graphs import CudaGraphs
 from msa_core.engine.inputs import EdgeInputs, LayerInputs, ModelInputs
 from msa_core.engine.transfers import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.handoff.exporter import Export, Exporter
 from msa_core.kernels.quantization import quantize
 from msa_core.kv.cache import KVCache, KVLayout, slots_of
-from msa_core.layers.attention import PagedAttention
-from msa_core.models.interface import Tokens
+from msa_core.layers.attention import PagedAttention, StripedAttention
+from msa_core.models.interface import Attention, Tokens
 from msa_core.models.loader import Model
 from msa_core.transport.staging import stage_arrays, unstage_arrays, upload_arrays
 
@@ -27,14 +30,14 @@ class ModelOutput(NamedTuple):
 
 
 def kv_layout(model: Model, int8: bool, keeps_states: bool) -> KVLayout:
-    """With all heads."""
+    """The whole node's. A striped block has the attention's block on each rank."""
     config = model.decoder.config
     return KVLayout(
         layers=config.depth,
         kv_heads=config.kv_heads,
         head_dim=config.head_dim,
         dtype=model.decoder.dtype,
-        block_size=model.attention.block_size,
+        block_size=model.attention.block_size * model.group.mesh.stripes,
         int8=int8,
         state_size=config.hidden_size * keeps_states,
     )
@@ -45,11 +48,14 @@ class ModelRunner:
         self.model = model
         self.layout = kv_layout(model, int8, keeps_states)
         self.graphs: CudaGraphs | None = None
+        # Set in a node that sends KV to others.
+        self.exporter: Exporter | None = None
         self._group = model.group
         self._device = model.decoder.device
         with self._group.together("start_runner", blocks, max_sequences, int8, keeps_states):
-            own_heads = self._group.partition.narrow(model.decoder.config).kv_heads
-            self.cache = KVCache(replace(self.layout, kv_heads=own_heads), blocks, self._device)
+            # Only the first rank keeps hidden states.
+            layout = replace(self.layout, state_size=self.layout.state_size * self._group.leads)
+            self.cache = KVCache(layout, self._group.mesh.part_of(self._group.rank), blocks, self._device)
             self._block_tables = torch.zeros(max_sequences, blocks, dtype=torch.int32, device=self._device)
         # Gives each token id itself, and `vocabulary + row` the token that was last sampled for that row.
         self._vocabulary = model.decoder.config.vocabulary
@@ -65,9 +71,9 @@ class ModelRunner:
 
         self.graphs = CudaGraphs(self.model, run_layers, len(self._block_tables))
 
-    def forward(self, inputs: ModelInputs, on_export: Callable[[int, Tensor], None] | None = None) -> ModelOutput:
-        """One upload and no wait. `on_export` gets each layer's exported slots, before that layer attends."""
-        with self._group.together("forward", inputs):
+    def forward(self, inputs: ModelInputs, exports: Sequence[Export] = ()) -> ModelOutput:
+        """One upload and no wait. The `exports` get each layer's KV, before that layer attends."""
+        with self._group.together("forward", inputs, exports):
             staged, layer_inputs, edges = self._upload(inputs)
             if len(edges.table_places):
                 self._block_tables.view(-1).index_copy_(0, edges.table_places.long(), edges.table_values)
@@ -77,20 +83,15 @@ class ModelRunner:
                 self.cache.settle()
                 return ModelOutput(self.graphs.replay(hidden, staged, inputs.has_adapters), edges)
 
-            def export(layer: int) -> None:
-                ends = [0, *inputs.export_ends][layer - inputs.first_layer :]
-                own = self.cache.layers[layer].flatten(0, 1).index_select(0, edges.export_slots[ends[0] : ends[1]])
-                kv = self._group.gather_heads(own, self.layout.kv_heads)
-                if on_export:
-                    on_export(layer, kv)
-
             metadata = self._metadata(layer_inputs, inputs.max_query_length, inputs.max_context_length)
-            attention = PagedAttention(
-                self.model.attention, self.cache, metadata, export if inputs.export_ends else None
-            )
-            layers = range(inputs.first_layer, inputs.stop_layer)
-            hidden = self.model.decoder.forward(hidden, _tokens(layer_inputs, inputs.has_adapters), layers, attention)
-            if len(edges.state_writes):
+            attention = self._attention(metadata, exports)
+            tokens = _tokens(layer_inputs, inputs.has_adapters)
+
+            def run(hidden: Tensor, layers: range) -> Tensor:
+                return self.model.decoder.forward(hidden, tokens, layers, attention)
+
+            hidden = self._group.pipeline(hidden, range(inputs.first_layer, inputs.stop_layer), run)
+            if len(edges.state_writes) and self._group.leads:
                 self.cache.state_rows.index_copy_(0, edges.state_writes.long(), hidden)
             return ModelOutput(hidden, edges)
 
@@ -105,11 +106,9 @@ class ModelRunner:
 
     def transfer(self, transfer: Transfer) -> None:
         match transfer:
-            case Fill(layer, kv, memory_slots, memory_blocks, token_blocks):
-                memory = slots_of(memory_blocks, self.layout.block_size, 0, memory_slots)
-                tokens = slots_of(token_blocks, self.layout.block_size, 0, len(kv) - memory_slots)
-                stored = quantize(kv) if self.layout.int8 and kv.dtype != torch.int8 else kv
-                self.fill(layer, numpy.concatenate([memory, tokens]), stored)
+            case Fill(layer, kv, blocks):
+                slots = slots_of(blocks, self.layout.block_size, 0, len(kv))
+                self.fill(layer, slots, quantize(kv) if self.layout.int8 else kv)
             case Copy(sources, targets):
                 with self._group.together("copy", sources, targets):
                     self.cache.copy(sources, targets)
@@ -123,23 +122,20 @@ class ModelRunner:
     def fill(self, layer: int, slots: numpy.ndarray, kv: Tensor | None) -> None:
         """Only the first rank has `kv`, with all heads."""
         with self._group.together("fill", layer, slots):
-            if self._group.size > 1:
-                own = self.cache.kv.new_empty(len(slots), *self.cache.layout.slot_shape)
-                kv = self._group.scatter_heads(kv, own, self.layout.kv_heads)
-            assert kv is not None
-            self.cache.fill(layer, slots, kv)
+            scatter_kv(self._group, self.cache, layer, slots, kv)
 
-    def read_blocks(self, blocks: list[int], layers: int) -> tuple[Tensor, Tensor]:
-        """As `KVCache.read_blocks`, with all heads."""
+    def read_blocks(self, blocks: list[int], layers: int) -> Tensor:
+        """A copy of their first so many layers, with all heads: [layers, blocks, block size, ...]."""
         with self._group.together("read_blocks", blocks, layers):
-            kv, states = self.cache.read_blocks(blocks, layers)
-            return self._group.gather_heads(kv, self.layout.kv_heads), states
+            size = self.layout.block_size
+            slots = slots_of(blocks, size, 0, len(blocks) * size)
+            kv = [gather_kv(self._group, self.cache, layer, slots) for layer in range(layers)]
+            return torch.stack(kv).view(layers, len(blocks), size, *self.layout.slot_shape)
 
-    def write_states(self, blocks: list[int], states: Tensor | None) -> None:
-        """Only the first rank has `states`."""
-        with self._group.together("write_states", blocks):
-            own = self.cache.states.new_empty(len(blocks), *self.cache.states.shape[2:])
-            self.cache.write_states(blocks, self._group.broadcast(own if states is None else own.copy_(states)))
+    def _attention(self, metadata: PagedMetadata, exports: Sequence[Export]) -> Attention:
+        on_stored = partial(self.exporter.send, exports) if self.exporter and exports else None
+        paged = PagedAttention(self.model.attention, self.cache, metadata, on_stored)
+        return StripedAttention(paged, self._group) if self.cache.part.stripes > 1 else paged
 
     def _upload(self, inputs: ModelInputs) -> tuple[Tensor | None, LayerInputs[Tensor], EdgeInputs[Tensor]]:
         arrays = [*inputs.layers, *inputs.edges]
@@ -152,12 +148,11 @@ class ModelRunner:
         return staged, LayerInputs(*tensors[:split]), EdgeInputs(*tensors[split:])
 
     def _input_states(self, inputs: ModelInputs, edges: EdgeInputs[Tensor]) -> Tensor:
+        if not self._group.leads:
+            return self.model.empty_hidden(len(edges.token_ids))
         if inputs.first_layer:
             return self.cache.state_rows.index_select(0, edges.state_reads)
-        if not self._group.leads:
-            return self._group.broadcast(self.model.empty_hidden(len(edges.token_ids)))
-        token_ids = self.token_table.index_select(0, edges.token_ids)
-        return self._group.broadcast(self.model.decoder.embeddings.index_select(0, token_ids))
+        return self.model.decoder.embeddings.index_select(0, self.token_table.index_select(0, edges.token_ids))
 
     def _metadata(self, inputs: LayerInputs[Tensor], max_query_length: int, max_context_length: int) -> PagedMetadata:
         return PagedMetadata(

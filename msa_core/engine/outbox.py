@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from msa_core.engine.kv_cache_manager import cached_slots
-from msa_core.engine.request import NeedsKV, NeedsMemory, Output, Prefilled, Request
+from msa_core.engine.request import Need, Output, Prefilled, Request
 
-_Message = tuple[Request, Output | NeedsKV | NeedsMemory]
+_Message = tuple[Request, Output | Need]
 
 
 class Outbox:
@@ -14,7 +14,7 @@ class Outbox:
         self._loop = loop
         self._messages: list[_Message] = []
 
-    def put(self, request: Request, message: Output | NeedsKV | NeedsMemory) -> None:
+    def put(self, request: Request, message: Output | Need) -> None:
         self._messages.append((request, message))
 
     def announce(self, request: Request, layers: int) -> None:
@@ -22,7 +22,10 @@ class Outbox:
         if not request.announced:
             room = request.max_length - request.prompt.length
             waited = request.queue_seconds or 0.0
-            self.put(request, Prefilled(cached_slots(request, layers), room, waited, request.prompt_scores))
+            memory_slots = list(request.blocks.memory_lengths)
+            self.put(
+                request, Prefilled(cached_slots(request, layers), room, waited, request.prompt_scores, memory_slots)
+            )
             request.announced = True
             request.prompt_logprobs = None
             request.skips_cached = True
@@ -37,7 +40,7 @@ class Outbox:
 
 def _deliver(messages: list[_Message]) -> None:
     for request, message in messages:
-        if isinstance(message, NeedsKV | NeedsMemory):
+        if isinstance(message, Need):
             request.needs.put_nowait(message)
         else:
             request.listener(message)

@@ -13,9 +13,10 @@ import numpy
 from torch import Tensor
 
 from msa_core.engine.sequence import Finish, Sequence
+from msa_core.handoff.exporter import Destination
+from msa_core.handoff.extent import Extent
 from msa_core.sampling.decoding import Decoding
 from msa_core.sampling.logprobs import TokenScores
-from msa_core.transport.staging import Download
 
 
 class Prefilled(NamedTuple):
@@ -26,6 +27,8 @@ class Prefilled(NamedTuple):
     room: int
     queue_seconds: float
     prompt_scores: list[TokenScores]
+    # By layer.
+    memory_slots: list[int]
 
 
 class Token(NamedTuple):
@@ -40,14 +43,17 @@ class Rewound(NamedTuple):
     full: bool
 
 
-class LayerKV(NamedTuple):
-    """The next layer's slots for a decode node: its memory, and then the tokens that the node doesn't hold."""
-
-    download: Download
-    rows: slice
+class Called(NamedTuple):
+    """A parked prompt's turn has come, so its decode node should now reserve blocks."""
 
 
-Output: TypeAlias = Prefilled | Token | Rewound | LayerKV | Exception
+class NeedsTurn(NamedTuple):
+    """It is parked until a prefill node is about to run its prompt."""
+
+    epoch: int
+    # As in NeedsKV.
+    token_ids: list[int]
+    memory_slots: int
 
 
 class NeedsKV(NamedTuple):
@@ -69,6 +75,10 @@ class NeedsMemory(NamedTuple):
     query: Tensor | None
 
 
+Output: TypeAlias = Prefilled | Token | Rewound | Called | Exception
+Need: TypeAlias = NeedsTurn | NeedsKV | NeedsMemory
+
+
 class RouterHook(NamedTuple):
     # Indices into the request's tokens.
     routing_tokens: numpy.ndarray
@@ -85,14 +95,15 @@ class Request(Sequence):
     decoding: Decoding = field(default_factory=Decoding)
     # Set if it routes in this engine.
     router: RouterHook | None = None
-    # Set if its KV is for a decode node: by layer, the first tokens, which that node holds.
-    export_from: list[int] | None = None
+    # Set if its KV is for a decode node. That holds so many of the first tokens, by layer.
+    destination: Destination | None = None
+    held_there: list[int] = field(default_factory=list)
     # If set, the prompt's tokens are scored, each with so many alternatives.
     prompt_logprobs: int | None = None
     # Called on the event loop.
     listener: Callable[[Output], None] = ignore
     # For whoever supplies its KV or its memory, on the event loop.
-    needs: asyncio.Queue[NeedsKV | NeedsMemory] = field(default_factory=asyncio.Queue)
+    needs: asyncio.Queue[Need] = field(default_factory=asyncio.Queue)
     # If set, it gets each token in the listener's place, on the engine's thread and before the next step.
     steer: Callable[["Request", TokenScores], None] | None = None
 
@@ -110,6 +121,9 @@ class Request(Sequence):
         self.halts = layers
         self.keys.lower_layers = layers[0]
         self.router = router
+
+    def extent(self, held_tokens: list[int], tokens: int) -> Extent:
+        return Extent(list(self.blocks.memory_blocks), list(self.blocks.token_blocks), held_tokens, tokens)
 
     def positions(self, indices: numpy.ndarray) -> numpy.ndarray:
         after_prefix = indices >= self.prompt.prefix_tokens

@@ -12,10 +12,12 @@ because no sequence may outgrow the whole pool.
 import math
 from bisect import insort
 from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
 from typing import Generic, TypeVar
 
 from msa_core.engine.kv_cache_manager import KVCacheManager
+from msa_core.engine.lobby import Lobby
 from msa_core.engine.sequence import Sequence, Status, common_length
 from msa_core.engine.stats import Counters
 from msa_core.errors import Exhausted, InvalidArgument
@@ -25,6 +27,8 @@ S = TypeVar("S", bound=Sequence)
 
 _BY_RANK = attrgetter("rank")
 _SMALLEST_STEP = 64
+# A prompt is called so many steps before its turn, so that the device is busy while its decode node answers.
+_CALL_AHEAD_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,7 @@ class Scheduler(Generic[S]):
         # Both in order of rank. A finished sequence that was preempted is in neither.
         self.waiting: list[S] = []
         self.admitted: list[S] = []
+        self.lobby: Lobby[S] = Lobby()
         self._config = config
         self._counters = counters
         self._all_layers = range(kv.config.layers)
@@ -81,10 +86,9 @@ class Scheduler(Generic[S]):
 
     def add(self, sequence: S) -> None:
         """Queues it for now or later, or refuses what could never run."""
-        if len(self.waiting) >= self._config.max_waiting:
-            raise Exhausted(
-                f"a {self._config.role} node has {len(self.waiting)} requests waiting, which is its limit", 1.0
-            )
+        waiting = len(self.waiting) + len(self.lobby)
+        if waiting >= self._config.max_waiting:
+            raise Exhausted(f"a {self._config.role} node has {waiting} requests waiting, which is its limit", 1.0)
         size = self.pool.block_size
         needed = self.pool.blocks_for(sequence.memory_slots) * size + len(sequence.tokens) + 1
         if needed > self.pool.total * size:
@@ -92,7 +96,20 @@ class Scheduler(Generic[S]):
                 f"the prompt and its memory need up to {needed} tokens of KV cache, "
                 f"and the {self._config.role} pool holds {self.pool.total * size}; raise --kv-tokens"
             )
-        self._enqueue(sequence)
+        if sequence.parked and not sequence.finished:
+            self.lobby.enter(sequence)
+        else:
+            self._enqueue(sequence)
+
+    def call(self) -> list[S]:
+        """The parked prompts whose turn is near."""
+        queued = (s for s in chain(self.admitted, self.waiting) if not s.remote)
+        prompts = (s for s in queued if s.status in (Status.PREFILLING, Status.WAITING))
+        return self.lobby.call(prompts, _CALL_AHEAD_STEPS * self.step_tokens)
+
+    def unpark(self, sequence: S) -> None:
+        if self.lobby.leave(sequence):
+            self._enqueue(sequence)
 
     def fork(self, parent: S, child: S) -> bool:
         """For a child with the same prompt: it drops any KV that it has, and shares that of their common tokens.
@@ -226,22 +243,18 @@ class Scheduler(Generic[S]):
     def take_memory(self, sequence: S, layer: int, slots: int, kv: object) -> None:
         """The pooled K/V of a layer's selection, for one that is routing."""
         self._require_reserved(sequence, layer, slots)
-        self.kv.fill(sequence, layer, kv, slots, None)
+        self.kv.fill(sequence, layer, kv, slots)
 
     def resume(self, sequence: S) -> None:
         """It has the memory that it was waiting for."""
         sequence.status = Status.PREFILLING
         self._begin_stage(sequence, sequence.halts_ahead.pop(0), sequence.cached)
 
-    def take_kv(self, sequence: S, layer: int, slots: int, kv: object) -> None:
-        """One layer from a prefill node: its memory, and then the tokens that the cache didn't have."""
-        held = self.held_tokens(sequence)[layer]
-        memory_slots = slots - (sequence.remote_tokens - held)
-        self._require_reserved(sequence, layer, memory_slots)
-        self.kv.fill(sequence, layer, kv, memory_slots, held)
-
-    def arrived(self, sequence: S, with_token: bool) -> None:
+    def arrived(self, sequence: S, memory_slots: list[int], with_token: bool) -> None:
         """All its KV is here. Without a token to follow the prompt, a step computes the last one again to sample."""
+        for layer, slots in zip(self._all_layers, memory_slots, strict=True):
+            self._require_reserved(sequence, layer, slots)
+        sequence.blocks.memory_lengths = memory_slots
         sequence.computed = len(sequence.tokens) - (not with_token)
         self.kv.publish_lower(sequence)
         self.kv.publish(sequence)
@@ -339,11 +352,13 @@ class Scheduler(Generic[S]):
         for queue in (self.waiting, self.admitted):
             if sequence in queue:
                 queue.remove(sequence)
+        self.lobby.leave(sequence)
         self.kv.free(sequence)
         sequence.void_steps()
         sequence.status = Status.WAITING
 
     def _enqueue(self, sequence: S) -> None:
+        self.lobby.leave(sequence)
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         if not sequence.finished:

@@ -77,6 +77,8 @@ class Sequence:
     halts: tuple[int, ...] = ()
     # A prefill node computes its KV, not this engine.
     remote: bool = False
+    # It begins in the lobby, and asks for no blocks until the other node of its handoff is ready.
+    parked: bool = False
     # If False, every token goes through the last layer, even one whose KV is cached.
     skips_cached: bool = True
     # Lower goes first, and is preempted last.
@@ -126,6 +128,11 @@ class Sequence:
     def remote_tokens(self) -> int:
         """How many a prefill node computes. After the prompt, the last is left for the step that samples."""
         return len(self.tokens) - self.has_output
+
+    @property
+    def appended(self) -> list[int]:
+        """Those after the prompt that a prefill node computes."""
+        return self.tokens[self.prompt.length : self.remote_tokens]
 
     def append(self, token: int) -> Finish | None:
         self.tokens.append(token)

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from msa_core.engine.kv_cache_manager import CacheConfig
+from msa_core.engine.model_runner import kv_layout
 from msa_core.errors import InvalidArgument
 from msa_core.kv.cache import KVLayout
 from msa_core.models.loader import Model
@@ -27,7 +28,8 @@ def step_tokens(model: Model, settings: NodeSettings) -> int:
 
 
 def cache_config(model: Model, settings: NodeSettings, layout: KVLayout, swaps: bool) -> CacheConfig:
-    tokens = settings.kv_tokens or _pool_tokens(model, settings, layout)
+    per_rank = settings.kv_tokens or pool_tokens(model, settings, layout.int8, bool(layout.state_size))
+    tokens = per_rank * model.group.mesh.stripes
     swap_tokens = settings.swap_tokens
     if swap_tokens is None:
         swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // layout.token_bytes)
@@ -41,21 +43,30 @@ def cache_config(model: Model, settings: NodeSettings, layout: KVLayout, swaps: 
     )
 
 
-def _pool_tokens(model: Model, settings: NodeSettings, layout: KVLayout) -> int:
+def pool_tokens(model: Model, settings: NodeSettings, int8: bool, keeps_states: bool) -> int:
+    """The slots that the rank with the least room can hold."""
+    with model.group.together("pool_tokens", int8):
+        tokens = model.group.least(_own_tokens(model, settings, kv_layout(model, int8, keeps_states)))
+    if tokens < 1:
+        raise InvalidArgument(
+            f"the weights leave no room for KV on {model.decoder.device}, or on another rank's device"
+        )
+    return tokens
+
+
+def _own_tokens(model: Model, settings: NodeSettings, layout: KVLayout) -> int:
+    part = model.group.mesh.part_of(model.group.rank)
     device = model.decoder.device
     budget = memory_budget(device, settings.memory_fraction)
     if budget is None:
-        free = free_host_memory()
+        free = free_host_memory() // part.stripes  # A node's ranks may share the host.
         utilization = settings.kv_utilization or _CPU_UTILIZATION
     else:
         torch.cuda.empty_cache()  # What loading the weights has left behind.
         free = min(budget - torch.cuda.memory_allocated(device), torch.cuda.mem_get_info(device)[0])
         utilization = settings.kv_utilization or GPU_KV_UTILIZATION
-        # The first rank has the most heads, and the least room.
-        layout = replace(layout, kv_heads=model.group.partition.narrow(model.decoder.config).kv_heads)
+        layout = replace(layout.narrow(part), state_size=layout.state_size * part.stripes)
     tokens = int(free * utilization) // layout.token_bytes
-    if tokens < 1:
-        raise InvalidArgument(f"the weights leave no room for KV on {device}: {max(0, free) / 2**30:.1f} GiB are free")
     return tokens if budget or settings.kv_utilization else min(tokens, _CPU_TOKENS)
 
 

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Fill(NamedTuple):
-    """One layer's KV from elsewhere: `memory_slots` for the memory blocks, and the rest for the token blocks."""
+    """One layer's pooled K/V, for the first slots of a sequence's memory blocks."""
 
     layer: int
     kv: Any
-    memory_slots: int
-    memory_blocks: list[int]
-    token_blocks: list[int]
+    blocks: list[int]
 
 
 class Copy(NamedTuple):

@@ -9,6 +9,7 @@ from msa_core.engine.sequence import Prompt, Status
 from msa_core.errors import InvalidArgument
 from msa_core.kv.block_keys import BlockKeys
 from msa_core.kv.keys import Chain, selections_of
+from msa_core.kv.parts import KVPart
 from msa_core.kv.retention import Session
 from msa_core.proto import api, node
 from msa_core.sampling.logprobs import TokenScores
@@ -65,6 +66,16 @@ def score_prompt(request: Request, message: node.Start | node.PrefillRequest) ->
         request.skips_cached = False
 
 
+def part_message(part: KVPart) -> node.KVPart:
+    return node.KVPart(**part._asdict())
+
+
+def read_part(message: node.KVPart) -> KVPart:
+    if not 0 <= message.stripe < message.stripes:
+        raise InvalidArgument(f"there is no stripe {message.stripe} of {message.stripes}")
+    return KVPart(*(getattr(message, name) for name in KVPart._fields))
+
+
 def prefilled_message(prefilled: Prefilled) -> node.Prefilled:
     return node.Prefilled(
         cached_slots=prefilled.cached_slots,
@@ -90,8 +101,8 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
     await engine.catch_up()
     pool = engine.core.scheduler.pool
     block_bytes = engine.layout.token_bytes * pool.block_size
-    statuses = [request.status for request in requests if request.status is not Status.REMOVED]
-    waiting = sum(status in (Status.WAITING, Status.SWAPPED) for status in statuses)
+    live = [request for request in requests if request.status is not Status.REMOVED]
+    waiting = sum(request.status in (Status.WAITING, Status.SWAPPED) for request in live)
     stats = api.EngineStats(
         cache_bytes=pool.cached * block_bytes,
         cache_capacity_bytes=pool.total * block_bytes,
@@ -106,17 +117,28 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         device=str(engine.model.decoder.device),
         kv_blocks_in_use=pool.in_use,
         kv_blocks_total=pool.total,
-        requests_running=len(statuses) - waiting,
+        requests_running=len(live) - waiting,
         requests_waiting=waiting,
+        load_tokens=sum(map(_tokens_to_compute if role == "prefill" else _slots_needed, live)),
+        kv_tokens_total=pool.total * pool.block_size,
         stats=stats,
         arithmetic=_arithmetic(engine),
     )
     return node.InfoResponse(
         status=status,
         fingerprint=engine.model.fingerprint.to_proto(),
-        block_size=pool.block_size,
+        block_size=engine.model.attention.block_size,
         adapters=engine.model.adapters,
     )
+
+
+def _tokens_to_compute(request: Request) -> int:
+    """Between two stages of the layers, all have yet to go through the next."""
+    return len(request.tokens) if request.halts_ahead else max(0, request.uncomputed)
+
+
+def _slots_needed(request: Request) -> int:
+    return len(request.tokens) + request.memory_slots
 
 
 def _arithmetic(engine: Engine) -> str:

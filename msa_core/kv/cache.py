@@ -1,14 +1,16 @@
-"""One rank's heads of every KV block, on its device."""
+"""One rank's part of every KV block, on its device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy
 import torch
 from torch import Tensor
 
 from msa_core.kernels.quantization import SCALE_BYTES
+from msa_core.kv.parts import KVPart
 from msa_core.runtime import pages
+from msa_core.transport.rows import Rows
 from msa_core.transport.staging import SideUpload, upload, upload_arrays
 
 # KV that has come from the host waits on the device, outside the pool, until there is this much.
@@ -44,21 +46,28 @@ class KVLayout:
         kv = self.layers * math.prod(self.slot_shape) * self.stored_dtype.itemsize
         return kv + 2 * self.state_size * self.dtype.itemsize
 
-    def fits(self, kv: Tensor) -> bool:
-        return kv.shape[1:] == self.slot_shape and kv.dtype == self.stored_dtype
+    def narrow(self, part: KVPart) -> "KVLayout":
+        """What a rank has of a block."""
+        return replace(
+            self, layers=len(part.layers), kv_heads=len(part.heads), block_size=self.block_size // part.stripes
+        )
 
 
 class KVCache:
-    def __init__(self, layout: KVLayout, blocks: int, device: torch.device) -> None:
+    """Its methods take slots as the node numbers them, and only those on its own stripe."""
+
+    def __init__(self, layout: KVLayout, part: KVPart, blocks: int, device: torch.device) -> None:
+        """`layout` is the whole node's."""
         self.layout = layout
+        self.part = part
         self.device = device
+        own = layout.narrow(part)
         # [layers, blocks, block size, 2, KV heads, row]
-        self.kv = pages.empty(
-            (layout.layers, blocks, layout.block_size, *layout.slot_shape), layout.stored_dtype, device
-        )
+        self.kv = pages.empty((own.layers, blocks, own.block_size, *own.slot_shape), layout.stored_dtype, device)
         if not self.kv.is_cpu:  # A kernel may read a block's unused slots, so they must not hold NaN.
             self.kv.zero_()
-        self.layers = self.kv.unbind()
+        self.layers = dict(zip(part.layers, self.kv.unbind(), strict=True))
+        self._bytes = self.kv.view(-1).view(torch.uint8)
         # [2, blocks, block size, hidden]. The first holds each token's input to its first router layer, which is
         # cached with the lower layers' KV. The second holds its input to the router layer that it now waits at.
         self.states = pages.empty((2, blocks, layout.block_size, layout.state_size), layout.dtype, device)
@@ -69,6 +78,7 @@ class KVCache:
 
     def fill(self, layer: int, slots: numpy.ndarray, kv: Tensor) -> None:
         """On a GPU the copy only begins, beside whatever the device computes next, and `settle` completes it."""
+        slots = slots // self.part.stripes
         if self.kv.is_cpu:
             # numpy keeps to one thread. torch's others would take their cores from the prefill that is sending.
             self.layers[layer].flatten(0, 1).view(torch.uint8).numpy()[slots] = kv.view(torch.uint8).numpy()
@@ -87,17 +97,37 @@ class KVCache:
             del self._arriving[0]
         self._arriving_bytes = 0
 
+    def read(self, layer: int, slots: numpy.ndarray) -> Tensor:
+        """A copy: [slots, 2, KV heads, row]."""
+        self.settle()
+        [index] = upload_arrays([slots // self.part.stripes], self.device)
+        return self.layers[layer].flatten(0, 1).index_select(0, index)
+
+    def rows(self, layer: int, slots: numpy.ndarray, heads: range) -> Rows:
+        """Where some heads of those slots are, in the order [slots, 2, heads]. It touches no tensor."""
+        _, blocks, block_size, _, own_heads, row = self.kv.shape
+        row_bytes = row * self.kv.itemsize
+        # Counted through all layers.
+        places = (layer - self.part.first_layer) * blocks * block_size + slots.astype(numpy.int64) // self.part.stripes
+        if heads == self.part.heads:
+            return Rows(self._bytes, 2 * own_heads * row_bytes, places)
+        # So many neighbouring heads make one row.
+        first = heads.start - self.part.first_head
+        together = math.gcd(first, len(heads), own_heads)
+        in_slot = numpy.add.outer([0, own_heads], numpy.arange(first, first + len(heads), together))
+        indices = numpy.add.outer(places * 2 * own_heads, in_slot).ravel() // together
+        return Rows(self._bytes, together * row_bytes, indices)
+
     def copy(self, sources: list[int], targets: list[int]) -> None:
         self.settle()
         source, target = self._indices(sources, targets)
         for tensor in (self.kv, self.states):
             tensor.index_copy_(1, target, tensor.index_select(1, source))
 
-    def read_blocks(self, blocks: list[int], layers: int) -> tuple[Tensor, Tensor]:
-        """Copies of their first so many layers, [layers, blocks, ...], and of their cached hidden states."""
-        self.settle()
+    def read_states(self, blocks: list[int]) -> Tensor:
+        """A copy of their cached hidden states."""
         [index] = self._indices(blocks)
-        return self.kv[:layers].index_select(1, index), self.states[0].index_select(0, index)
+        return self.states[0].index_select(0, index)
 
     def write_states(self, blocks: list[int], states: Tensor) -> None:
         [index] = self._indices(blocks)
@@ -107,7 +137,7 @@ class KVCache:
         """A layer at a time, since the device has little room when this is needed."""
         self.settle()
         [index] = self._indices(blocks)
-        self._swapped[owner] = torch.stack([layer.index_select(0, index).cpu() for layer in self.layers])
+        self._swapped[owner] = torch.stack([layer.index_select(0, index).cpu() for layer in self.layers.values()])
 
     def swap_in(self, owner: int, places: list[int], blocks: list[int]) -> None:
         saved = self._swapped.pop(owner, None)
@@ -116,7 +146,7 @@ class KVCache:
         assert saved is not None
         self.settle()
         [index] = self._indices(blocks)
-        for layer, kv in zip(self.layers, saved, strict=True):
+        for layer, kv in zip(self.layers.values(), saved, strict=True):
             layer.index_copy_(0, index, upload(kv[places], self.device))
 
     def _indices(self, *lists: list[int]) -> list[Tensor]:

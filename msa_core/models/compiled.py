@@ -3,7 +3,7 @@
 The kernels know no adapters, so a batch that has one takes the products one by one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
@@ -26,7 +26,7 @@ class CompiledLayer(LlamaLayer):
         self, config: DecoderConfig, weights: Weights, index: int, adapters: Sequence[Adapter], group: Group
     ) -> None:
         super().__init__(config, weights, index, adapters, group)
-        assert weights.kernels and group.size == 1
+        assert weights.kernels and group.mesh.degree == 1
         self.kernels = weights.kernels
         linears = (product.base for product in (self.qkv, self.output, self.gate_up, self.down))
         self.structure = structures.Layer(
@@ -51,15 +51,18 @@ class CompiledLayer(LlamaLayer):
 
 
 class CompiledDecoder(LlamaDecoder):
-    def __init__(self, config: DecoderConfig, weights: Weights, layers: Sequence[CompiledLayer]) -> None:
-        super().__init__(config, weights, layers, leads=True)
-        self._kernels = layers[0].kernels
-        self._structures = (structures.Layer * len(layers))(*(layer.structure for layer in layers))
+    def __init__(
+        self, config: DecoderConfig, weights: Weights, layers: Mapping[int, CompiledLayer], leads: bool
+    ) -> None:
+        super().__init__(config, weights, layers, leads)
+        self._first_layer = min(layers)
+        self._kernels = layers[self._first_layer].kernels
+        self._structures = (structures.Layer * len(layers))(*(layer.structure for layer in layers.values()))
 
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         if not (isinstance(attention, PagedAttention) and _fuses(attention) and tokens.adapter_ids is None):
             return super().forward(hidden, tokens, layers, attention)
-        first = self._structures[layers.start]
+        first = self._structures[layers.start - self._first_layer]
         pool = describe_pool(attention.cache.layers[layers.start])
         batch = describe_batch(attention.metadata, layers.start)
         self._kernels("step", first, len(layers), hidden, *self.rope.at(tokens.positions), len(hidden), pool, batch)

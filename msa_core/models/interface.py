@@ -31,7 +31,7 @@ class Attention(Protocol):
 
 
 class Decoder(Protocol):
-    """Only a node's first rank has the embeddings and the output head."""
+    """A rank runs only its stage's layers. Only the first has the embeddings, the output head and `input_norm`."""
 
     config: DecoderConfig
     device: torch.device

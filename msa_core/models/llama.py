@@ -1,6 +1,6 @@
 """The Llama family: Llama, Qwen2, Qwen3 and MSA, which differ only in biases and in a norm of Q and K."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -54,15 +54,15 @@ class LlamaLayer:
         return qkv[:, :heads], qkv[:, heads:].unflatten(1, (2, -1))
 
     def _add(self, hidden: Tensor, linear: LoraLinear, x: Tensor, adapter_ids: Tensor | None) -> None:
-        if self._group.size == 1:
+        if self._group.mesh.degree == 1:
             linear.add_to(hidden, x, adapter_ids)
         else:
             hidden += self._group.sum(linear(x, adapter_ids))
 
 
 class LlamaDecoder:
-    def __init__(self, config: DecoderConfig, weights: Weights, layers: Sequence[LlamaLayer], leads: bool) -> None:
-        """`leads` is True on a node's first rank."""
+    def __init__(self, config: DecoderConfig, weights: Weights, layers: Mapping[int, LlamaLayer], leads: bool) -> None:
+        """`layers` are those of its pipeline stage. `leads` is True on a node's first rank."""
         self.config = config
         self.device = weights.device
         self.dtype = weights.dtype
@@ -74,6 +74,9 @@ class LlamaDecoder:
             self._norm = weights.tensor("model.norm.weight", config.hidden_size)
             head = self.embeddings if config.tied_embeddings else weights.tensor("lm_head.weight", *shape)
             self._head = weights.linear_of(head)
+            # The routers are here, whichever stage has their layers.
+            names = (f"model.layers.{index}.input_layernorm.weight" for index in range(config.depth))
+            self._input_norms = [weights.tensor(name, config.hidden_size) for name in names]
 
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         rotation = self.rope.at(tokens.positions)
@@ -87,7 +90,7 @@ class LlamaDecoder:
         return self.layers[layer].project(hidden, self.rope.at(tokens.positions), tokens.adapter_ids)
 
     def input_norm(self, layer: int, hidden: Tensor) -> Tensor:
-        return ops.rms_norm(hidden, self.layers[layer].input_norm, self.config.norm_eps)
+        return ops.rms_norm(hidden, self._input_norms[layer], self.config.norm_eps)
 
     def final_norm(self, hidden: Tensor) -> Tensor:
         return ops.rms_norm(hidden, self._norm, self.config.norm_eps)

@@ -11,14 +11,15 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.distributed.group import Group
-from msa_core.errors import InvalidArgument, NotFound
+from msa_core.distributed.mesh import Mesh
+from msa_core.errors import NotFound
 from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.layers.lora import NO_ADAPTER
 from msa_core.layers.weights import Weights
 from msa_core.models.compiled import CompiledDecoder, CompiledLayer
 from msa_core.models.interface import Decoder
 from msa_core.models.llama import LlamaDecoder, LlamaLayer
-from msa_core.runtime.device import dtype_name, pick_devices, pick_precision
+from msa_core.runtime.device import dtype_name, pick_device, pick_precision
 from msa_core.settings import NodeSettings
 
 
@@ -50,11 +51,9 @@ class Model:
 
 def load_model(checkpoint: Checkpoint, settings: NodeSettings, group: Group | None = None) -> Model:
     """On the thread that will run it."""
-    group = group or Group()
     config = DecoderConfig.of(checkpoint)
-    if group.size > config.kv_heads:
-        raise InvalidArgument(f"{checkpoint.name} has {config.kv_heads} KV heads, so no more ranks can share it")
-    device = pick_devices(settings.device, group.size)[group.partition.rank]
+    group = group or Group(Mesh.of(config, settings))
+    device = pick_device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dtype, int8 = pick_precision(settings.dtype, settings.weights, config.stored_dtype, device)
@@ -66,8 +65,9 @@ def load_model(checkpoint: Checkpoint, settings: NodeSettings, group: Group | No
 
 
 def _decoder(config: DecoderConfig, weights: Weights, adapters: list[Adapter], group: Group) -> Decoder:
-    indices = range(config.depth)
-    if weights.kernels and group.size == 1:
-        return CompiledDecoder(config, weights, [CompiledLayer(config, weights, i, adapters, group) for i in indices])
-    layers = [LlamaLayer(config, weights, i, adapters, group) for i in indices]
+    indices = group.stage.layers
+    if weights.kernels and group.mesh.degree == 1:
+        compiled = {index: CompiledLayer(config, weights, index, adapters, group) for index in indices}
+        return CompiledDecoder(config, weights, compiled, group.leads)
+    layers = {index: LlamaLayer(config, weights, index, adapters, group) for index in indices}
     return LlamaDecoder(config, weights, layers, group.leads)

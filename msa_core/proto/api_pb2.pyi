@@ -167,7 +167,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., greedy: _Optional[bool] = ...) -> None: ...
 
 class Decoding(_message.Message):
-    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states")
+    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states", "colocate")
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     BEAMS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +179,7 @@ class Decoding(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
+    COLOCATE_FIELD_NUMBER: _ClassVar[int]
     choices: int
     beams: int
     length_penalty: float
@@ -190,7 +191,8 @@ class Decoding(_message.Message):
     prompt_logprobs: int
     logits: bool
     hidden_states: bool
-    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ...) -> None: ...
+    colocate: bool
+    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ...) -> None: ...
 
 class Alternative(_message.Message):
     __slots__ = ("id", "text", "logprob")
@@ -410,20 +412,26 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., moves: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds", "queue_seconds", "routing_seconds")
+    __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds", "queue_seconds", "routing_seconds", "handoff_bytes", "handoff_seconds", "handoff_overlapped_seconds")
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_OVERLAPPED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     first_token_seconds: float
     prefill_seconds: float
     decode_seconds: float
     total_seconds: float
     queue_seconds: float
     routing_seconds: float
-    def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ...) -> None: ...
+    handoff_bytes: int
+    handoff_seconds: float
+    handoff_overlapped_seconds: float
+    def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., handoff_overlapped_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
     __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt")
@@ -1106,7 +1114,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats", "arithmetic")
+    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats", "arithmetic", "kv_transport", "load_tokens", "kv_tokens_total")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -1122,6 +1130,9 @@ class NodeStatus(_message.Message):
     STATS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_STATS_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    KV_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    LOAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    KV_TOKENS_TOTAL_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -1137,7 +1148,24 @@ class NodeStatus(_message.Message):
     stats: EngineStats
     memory_stats: MemoryStats
     arithmetic: str
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ..., arithmetic: _Optional[str] = ...) -> None: ...
+    kv_transport: str
+    load_tokens: int
+    kv_tokens_total: int
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ..., arithmetic: _Optional[str] = ..., kv_transport: _Optional[str] = ..., load_tokens: _Optional[int] = ..., kv_tokens_total: _Optional[int] = ...) -> None: ...
+
+class ProfileNodeRequest(_message.Message):
+    __slots__ = ("node", "seconds")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    seconds: float
+    def __init__(self, node: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+
+class ProfileNodeResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class MemoryStats(_message.Message):
     __slots__ = ("segment_bytes", "queries", "scan_seconds", "fetch_bytes", "scans")

@@ -808,6 +808,11 @@ class ClusterServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.DrainShardRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.DrainShardResponse.FromString,
                 _registered_method=True)
+        self.ProfileNode = channel.unary_stream(
+                '/msa.v1.ClusterService/ProfileNode',
+                request_serializer=msa_dot_v1_dot_api__pb2.ProfileNodeRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ProfileNodeResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer(object):
@@ -835,6 +840,13 @@ class ClusterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ProfileNode(self, request, context):
+        """Runs torch's profiler on one node for a while, and streams the timeline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -852,6 +864,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.DrainShard,
                     request_deserializer=msa_dot_v1_dot_api__pb2.DrainShardRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.DrainShardResponse.SerializeToString,
+            ),
+            'ProfileNode': grpc.unary_stream_rpc_method_handler(
+                    servicer.ProfileNode,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ProfileNodeRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ProfileNodeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -936,6 +953,33 @@ class ClusterService(object):
             '/msa.v1.ClusterService/DrainShard',
             msa_dot_v1_dot_api__pb2.DrainShardRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.DrainShardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProfileNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/msa.v1.ClusterService/ProfileNode',
+            msa_dot_v1_dot_api__pb2.ProfileNodeRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ProfileNodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -16,12 +16,25 @@ class DataType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DATA_TYPE_BFLOAT16: _ClassVar[DataType]
     DATA_TYPE_INT8: _ClassVar[DataType]
     DATA_TYPE_INT64: _ClassVar[DataType]
+
+class Transport(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TRANSPORT_UNSPECIFIED: _ClassVar[Transport]
+    TRANSPORT_GRPC: _ClassVar[Transport]
+    TRANSPORT_SHARED_MEMORY: _ClassVar[Transport]
+    TRANSPORT_CUDA_IPC: _ClassVar[Transport]
+    TRANSPORT_NIXL: _ClassVar[Transport]
 DATA_TYPE_UNSPECIFIED: DataType
 DATA_TYPE_FLOAT32: DataType
 DATA_TYPE_FLOAT16: DataType
 DATA_TYPE_BFLOAT16: DataType
 DATA_TYPE_INT8: DataType
 DATA_TYPE_INT64: DataType
+TRANSPORT_UNSPECIFIED: Transport
+TRANSPORT_GRPC: Transport
+TRANSPORT_SHARED_MEMORY: Transport
+TRANSPORT_CUDA_IPC: Transport
+TRANSPORT_NIXL: Transport
 
 class TensorFrame(_message.Message):
     __slots__ = ("dtype", "shape", "data")
@@ -32,6 +45,102 @@ class TensorFrame(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     def __init__(self, dtype: _Optional[_Union[DataType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("ticket", "tensors")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    def __init__(self, ticket: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+
+class Place(_message.Message):
+    __slots__ = ("slab", "offset", "size")
+    SLAB_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    slab: int
+    offset: int
+    size: int
+    def __init__(self, slab: _Optional[int] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+
+class SharedFile(_message.Message):
+    __slots__ = ("pid", "descriptor", "name")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    name: str
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
+class CudaAllocation(_message.Message):
+    __slots__ = ("handle", "offset")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    offset: int
+    def __init__(self, handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("place", "file", "allocation", "layer", "memory_slots")
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    ALLOCATION_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    place: Place
+    file: SharedFile
+    allocation: CudaAllocation
+    layer: int
+    memory_slots: int
+    def __init__(self, place: _Optional[_Union[Place, _Mapping]] = ..., file: _Optional[_Union[SharedFile, _Mapping]] = ..., allocation: _Optional[_Union[CudaAllocation, _Mapping]] = ..., layer: _Optional[int] = ..., memory_slots: _Optional[int] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("transport", "ticket", "pieces", "echo")
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    ECHO_FIELD_NUMBER: _ClassVar[int]
+    transport: Transport
+    ticket: str
+    pieces: int
+    echo: bytes
+    def __init__(self, transport: _Optional[_Union[Transport, str]] = ..., ticket: _Optional[str] = ..., pieces: _Optional[int] = ..., echo: _Optional[bytes] = ...) -> None: ...
+
+class PullResponse(_message.Message):
+    __slots__ = ("pieces",)
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    pieces: _containers.RepeatedCompositeFieldContainer[Piece]
+    def __init__(self, pieces: _Optional[_Iterable[_Union[Piece, _Mapping]]] = ...) -> None: ...
+
+class ReadRequest(_message.Message):
+    __slots__ = ("places",)
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ...) -> None: ...
+
+class ReadResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class WriteRequest(_message.Message):
+    __slots__ = ("places", "agent", "targets", "gpu")
+    PLACES_FIELD_NUMBER: _ClassVar[int]
+    AGENT_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
+    places: _containers.RepeatedCompositeFieldContainer[Place]
+    agent: bytes
+    targets: bytes
+    gpu: int
+    def __init__(self, places: _Optional[_Iterable[_Union[Place, _Mapping]]] = ..., agent: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., gpu: _Optional[int] = ...) -> None: ...
+
+class WriteResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("model", "weights", "config", "tokenizer", "dtype", "encoders")
@@ -57,13 +166,17 @@ class Fingerprint(_message.Message):
     def __init__(self, model: _Optional[str] = ..., weights: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[str] = ..., dtype: _Optional[str] = ..., encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class InfoRequest(_message.Message):
-    __slots__ = ("caught_up_epoch",)
+    __slots__ = ("caught_up_epoch", "as_prefill", "prefill_addresses")
     CAUGHT_UP_EPOCH_FIELD_NUMBER: _ClassVar[int]
+    AS_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     caught_up_epoch: int
-    def __init__(self, caught_up_epoch: _Optional[int] = ...) -> None: ...
+    as_prefill: bool
+    prefill_addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, caught_up_epoch: _Optional[int] = ..., as_prefill: _Optional[bool] = ..., prefill_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("status", "fingerprint", "block_size", "epoch", "adapters")
+    __slots__ = ("status", "fingerprint", "block_size", "epoch", "adapters", "both_roles")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -76,12 +189,26 @@ class InfoResponse(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    BOTH_ROLES_FIELD_NUMBER: _ClassVar[int]
     status: _api_pb2.NodeStatus
     fingerprint: Fingerprint
     block_size: int
     epoch: int
     adapters: _containers.ScalarMap[str, str]
-    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    both_roles: bool
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., both_roles: _Optional[bool] = ...) -> None: ...
+
+class ProfileRequest(_message.Message):
+    __slots__ = ("seconds",)
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    seconds: float
+    def __init__(self, seconds: _Optional[float] = ...) -> None: ...
+
+class ProfileResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class EvictRequest(_message.Message):
     __slots__ = ("session", "banks")
@@ -204,22 +331,26 @@ class CopyResponse(_message.Message):
     def __init__(self, incomplete: _Optional[bool] = ...) -> None: ...
 
 class ExportRequest(_message.Message):
-    __slots__ = ("bank", "numbers")
+    __slots__ = ("bank", "numbers", "pulls")
     BANK_FIELD_NUMBER: _ClassVar[int]
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     numbers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
+    pulls: bool
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ..., pulls: _Optional[bool] = ...) -> None: ...
 
 class ExportResponse(_message.Message):
-    __slots__ = ("numbers", "layers", "frames")
+    __slots__ = ("numbers", "layers", "frames", "offer")
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     numbers: _containers.RepeatedScalarFieldContainer[int]
     layers: _containers.RepeatedScalarFieldContainer[int]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
-    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+    offer: Offer
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
 
 class CompactRequest(_message.Message):
     __slots__ = ("bank", "thorough")
@@ -324,22 +455,26 @@ class Wanted(_message.Message):
     def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("bank", "layer", "passages")
+    __slots__ = ("bank", "layer", "passages", "pulls")
     BANK_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    PULLS_FIELD_NUMBER: _ClassVar[int]
     bank: Bank
     layer: int
     passages: _containers.RepeatedCompositeFieldContainer[Wanted]
-    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., layer: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Wanted, _Mapping]]] = ...) -> None: ...
+    pulls: bool
+    def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., layer: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Wanted, _Mapping]]] = ..., pulls: _Optional[bool] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
-    __slots__ = ("numbers", "frames")
+    __slots__ = ("numbers", "frames", "offer")
     NUMBERS_FIELD_NUMBER: _ClassVar[int]
     FRAMES_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
     numbers: _containers.RepeatedScalarFieldContainer[int]
     frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
-    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ...) -> None: ...
+    offer: Offer
+    def __init__(self, numbers: _Optional[_Iterable[int]] = ..., frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ...) -> None: ...
 
 class DropRequest(_message.Message):
     __slots__ = ("uuids",)
@@ -479,41 +614,93 @@ class WarmResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class KVPart(_message.Message):
+    __slots__ = ("first_layer", "stop_layer", "first_head", "stop_head", "stripe", "stripes")
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    STOP_LAYER_FIELD_NUMBER: _ClassVar[int]
+    FIRST_HEAD_FIELD_NUMBER: _ClassVar[int]
+    STOP_HEAD_FIELD_NUMBER: _ClassVar[int]
+    STRIPE_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
+    first_layer: int
+    stop_layer: int
+    first_head: int
+    stop_head: int
+    stripe: int
+    stripes: int
+    def __init__(self, first_layer: _Optional[int] = ..., stop_layer: _Optional[int] = ..., first_head: _Optional[int] = ..., stop_head: _Optional[int] = ..., stripe: _Optional[int] = ..., stripes: _Optional[int] = ...) -> None: ...
+
+class Reservation(_message.Message):
+    __slots__ = ("held_tokens",)
+    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    held_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, held_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class PrefillRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "held_tokens", "int8")
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "reservation", "int8", "parts")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     URGENCY_FIELD_NUMBER: _ClassVar[int]
-    HELD_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RESERVATION_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     fingerprint: Fingerprint
     block_size: int
     prompt_logprobs: int
     urgency: Urgency
-    held_tokens: _containers.RepeatedScalarFieldContainer[int]
+    reservation: Reservation
     int8: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., held_tokens: _Optional[_Iterable[int]] = ..., int8: _Optional[bool] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[KVPart]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., reservation: _Optional[_Union[Reservation, _Mapping]] = ..., int8: _Optional[bool] = ..., parts: _Optional[_Iterable[_Union[KVPart, _Mapping]]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("address", "part")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    part: KVPart
+    def __init__(self, address: _Optional[str] = ..., part: _Optional[_Union[KVPart, _Mapping]] = ...) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ("ticket", "sources")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, ticket: _Optional[str] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+
+class Handoff(_message.Message):
+    __slots__ = ("bytes", "seconds", "overlapped_seconds")
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPPED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    seconds: float
+    overlapped_seconds: float
+    def __init__(self, bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., overlapped_seconds: _Optional[float] = ...) -> None: ...
 
 class Prefilled(_message.Message):
-    __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds", "prompt", "room")
+    __slots__ = ("round", "cached_slots", "routing_seconds", "queue_seconds", "prompt", "room", "handoff")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CACHED_SLOTS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_FIELD_NUMBER: _ClassVar[int]
     round: _api_pb2.Round
     cached_slots: int
     routing_seconds: float
     queue_seconds: float
     prompt: _containers.RepeatedCompositeFieldContainer[_api_pb2.ScoredToken]
     room: int
-    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prompt: _Optional[_Iterable[_Union[_api_pb2.ScoredToken, _Mapping]]] = ..., room: _Optional[int] = ...) -> None: ...
+    handoff: Handoff
+    def __init__(self, round: _Optional[_Union[_api_pb2.Round, _Mapping]] = ..., cached_slots: _Optional[int] = ..., routing_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., prompt: _Optional[_Iterable[_Union[_api_pb2.ScoredToken, _Mapping]]] = ..., room: _Optional[int] = ..., handoff: _Optional[_Union[Handoff, _Mapping]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "finish_reason", "scores")
@@ -526,14 +713,16 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., finish_reason: _Optional[_Union[_api_pb2.FinishReason, str]] = ..., scores: _Optional[_Union[_api_pb2.ScoredToken, _Mapping]] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("frames", "prefilled", "token")
-    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("turn", "prefilled", "token", "memory_slots")
+    TURN_FIELD_NUMBER: _ClassVar[int]
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
-    frames: _containers.RepeatedCompositeFieldContainer[TensorFrame]
+    MEMORY_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    turn: Turn
     prefilled: Prefilled
     token: Token
-    def __init__(self, frames: _Optional[_Iterable[_Union[TensorFrame, _Mapping]]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    memory_slots: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, turn: _Optional[_Union[Turn, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., memory_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RetrieveRequest(_message.Message):
     __slots__ = ("memory", "text", "terms")

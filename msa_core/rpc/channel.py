@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
-from google.protobuf.message_factory import GetMessageClass
 
 from msa_core import errors
-from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, SingleCall, Stream, StreamedCall
+from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, SingleCall, Stream, StreamedCall, codec_of
 from msa_core.rpc.tls import Tls
 from msa_core.runtime.tasks import cancel, running
 from msa_core.telemetry import tracing
@@ -78,6 +77,10 @@ class Channel:
     def server_streaming(self, request: type[Sent], response: type[Received]) -> StreamedCall[Sent, Received]:
         return partial(self._streamed, self._method(request, response))
 
+    def unparsed(self, request: type[Sent], response: type[Message]) -> StreamedCall[Sent, bytes]:
+        """A stream of responses that `codec_of` leaves as bytes."""
+        return partial(self._streamed, self._method(request, response))
+
     def bidirectional(
         self, request: type[Sent], response: type[Received]
     ) -> StreamedCall[AsyncIterator[Sent], Received]:
@@ -109,8 +112,8 @@ class Channel:
             kinds = ("stream" if s else "unary" for s in (method.client_streaming, method.server_streaming))
             self._stubs[method.full_name] = getattr(self._channel, "_".join(kinds))(
                 f"/{method.containing_service.full_name}/{method.name}",
-                request_serializer=GetMessageClass(method.input_type).SerializeToString,
-                response_deserializer=GetMessageClass(method.output_type).FromString,
+                request_serializer=codec_of(method.input_type)[0],
+                response_deserializer=codec_of(method.output_type)[1],
             )
         return self._stubs[method.full_name]
 

@@ -5,7 +5,7 @@ from typing import Any
 from msa_core.proto import node
 from msa_core.rpc.channel import Channel
 from msa_core.rpc.remote_node import RemoteNode
-from msa_core.rpc.services import DecodeService, MemoryService, NodeService, PrefillService
+from msa_core.rpc.services import DecodeService, MemoryService, NodeService, PrefillService, TransferService
 from msa_core.rpc.tls import Tls
 
 
@@ -13,7 +13,7 @@ class Peers:
     """Nodes in this process are called directly; any other address gets a gRPC channel."""
 
     def __init__(self, tls: Tls | None = None, secret: str = "") -> None:
-        self._tls = tls
+        self.tls = tls
         self._secret = secret
         # Only its address says which role each has.
         self._local: dict[str, Any] = {}
@@ -35,13 +35,16 @@ class Peers:
     def decode(self, address: str) -> DecodeService:
         return self._local.get(address) or self._connect(address)
 
+    def transfer(self, address: str) -> TransferService:
+        return self._local[address].sender if address in self._local else self._connect(address)
+
     async def aclose(self) -> None:
         for channel in self._channels:
             await channel.close()
 
     def _connect(self, address: str) -> RemoteNode:
         if address not in self._remote:
-            channel = Channel(address, node.DESCRIPTOR.services_by_name.values(), self._tls, self._secret)
+            channel = Channel(address, node.DESCRIPTOR.services_by_name.values(), self.tls, self._secret)
             self._channels.append(channel)
             self._remote[address] = RemoteNode(channel)
         return self._remote[address]

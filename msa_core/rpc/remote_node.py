@@ -10,6 +10,11 @@ class RemoteNode:
     def __init__(self, channel: Channel) -> None:
         self.info = channel.unary(node.InfoRequest, node.InfoResponse)
         self.evict = channel.unary(node.EvictRequest, node.EvictResponse)
+        self.profile = channel.server_streaming(node.ProfileRequest, node.ProfileResponse)
+
+        self.pull = channel.bidirectional(node.PullRequest, node.PullResponse)
+        self.read = channel.unparsed(node.ReadRequest, node.ReadResponse)
+        self.write = channel.unary(node.WriteRequest, node.WriteResponse)
 
         self.position = channel.unary(node.PositionRequest, node.PositionResponse)
         self.append = channel.client_streaming(node.AppendRequest, node.AppendResponse)
@@ -25,7 +30,7 @@ class RemoteNode:
         self.encode = channel.unary(node.EncodeRequest, node.EncodeResponse)
         self.route = channel.unary(node.RouteRequest, node.RouteResponse)
         self.warm = channel.unary(node.WarmRequest, node.WarmResponse)
-        self.prefill = channel.server_streaming(node.PrefillRequest, node.PrefillResponse)
+        self.prefill = channel.bidirectional(node.PrefillRequest, node.PrefillResponse)
         self.retrieve = channel.unary(node.RetrieveRequest, node.RetrieveResponse)
         self.rerank = channel.unary(node.RerankRequest, node.RerankResponse)
 

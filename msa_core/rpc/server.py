@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hmac
+import ipaddress
 import socket
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -10,7 +11,6 @@ from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -24,7 +24,7 @@ from msa_core.errors import (
     Unavailable,
     reported,
 )
-from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, python_name
+from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, codec_of, python_name
 from msa_core.rpc.tls import Tls
 from msa_core.runtime.watchdog import Watchdog
 from msa_core.telemetry import tracing
@@ -67,6 +67,7 @@ class Server:
 
     def __init__(self, host: str, port: int, tls: Tls | None = None, secret: str = "") -> None:
         """With a `secret`, every call to its services must bear it."""
+        self.host = host
         self.tls = tls
         self.secret = secret
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=MAX_CALLS)
@@ -117,6 +118,13 @@ def listen(host: str, port: int) -> socket.socket:
         raise Unavailable(f"can't listen on port {port} of {host}: {cause}") from None
 
 
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
 def bearer_of(authorization: str) -> str:
     return authorization[7:].strip() if authorization.lower().startswith("bearer ") else ""
 
@@ -151,8 +159,8 @@ def _handler(method: MethodDescriptor, function: Callable[[Any], Any], secret: s
 
     return _HANDLERS[method.client_streaming, method.server_streaming](
         handle,
-        request_deserializer=GetMessageClass(method.input_type).FromString,
-        response_serializer=GetMessageClass(method.output_type).SerializeToString,
+        request_deserializer=codec_of(method.input_type)[1],
+        response_serializer=codec_of(method.output_type)[0],
     )
 
 

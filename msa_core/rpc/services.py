@@ -4,7 +4,8 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor import Descriptor, MethodDescriptor
+from google.protobuf.message_factory import GetMessageClass
 
 from msa_core.proto import node
 
@@ -30,9 +31,24 @@ def python_name(method: MethodDescriptor) -> str:
     return re.sub(r"(?<!^)(?=[A-Z])", "_", method.name).lower()
 
 
+def codec_of(message: Descriptor) -> tuple[Any, Any]:
+    """What serialises it, and what parses it. A ReadResponse has neither, and is given and taken as bytes."""
+    if message is node.ReadResponse.DESCRIPTOR:
+        return None, None
+    kind = GetMessageClass(message)
+    return kind.SerializeToString, kind.FromString
+
+
 class NodeService(Protocol):
     async def info(self, request: node.InfoRequest, /) -> node.InfoResponse: ...
     async def evict(self, request: node.EvictRequest, /) -> node.EvictResponse: ...
+    def profile(self, request: node.ProfileRequest, /) -> Stream[node.ProfileResponse]: ...
+
+
+class TransferService(Protocol):
+    def pull(self, requests: AsyncIterator[node.PullRequest], /) -> Stream[node.PullResponse]: ...
+    def read(self, request: node.ReadRequest, /) -> Stream[bytes]: ...
+    async def write(self, request: node.WriteRequest, /) -> node.WriteResponse: ...
 
 
 class MemoryService(Protocol):
@@ -52,7 +68,7 @@ class PrefillService(Protocol):
     async def encode(self, request: node.EncodeRequest, /) -> node.EncodeResponse: ...
     async def route(self, request: node.RouteRequest, /) -> node.RouteResponse: ...
     async def warm(self, request: node.WarmRequest, /) -> node.WarmResponse: ...
-    def prefill(self, request: node.PrefillRequest, /) -> Stream[node.PrefillResponse]: ...
+    def prefill(self, requests: AsyncIterator[node.PrefillRequest], /) -> Stream[node.PrefillResponse]: ...
     async def retrieve(self, request: node.RetrieveRequest, /) -> node.RetrieveResponse: ...
     async def rerank(self, request: node.RerankRequest, /) -> node.RerankResponse: ...
 

@@ -36,7 +36,7 @@ class TlsFiles:
 class Tls:
     def __init__(self, files: TlsFiles, peer_name: str = "") -> None:
         self.options = [("grpc.ssl_target_name_override", peer_name)] if peer_name else []
-        self._files = files
+        self.files = files
         self._refused: _Pems | None = None
         try:
             self._pems = self._read()
@@ -79,7 +79,7 @@ class Tls:
             time.sleep(_HANDSHAKE_START_SECONDS)
             return configuration()
 
-        mutual = bool(self._files.authority)
+        mutual = bool(self.files.authority)
         return grpc.dynamic_ssl_server_credentials(configuration(), renewal, mutual)  # type: ignore[arg-type]
 
     def for_https(self) -> ssl.SSLContext:
@@ -99,15 +99,15 @@ class Tls:
 
     def _https(self) -> ssl.SSLContext:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        context.load_cert_chain(self._files.certificate or "", self._files.key, password="")
+        context.load_cert_chain(self.files.certificate or "", self.files.key, password="")
         return context
 
     def _read(self) -> _Pems:
-        return _Pems(*(path.read_bytes() if path else None for path in vars(self._files).values()))
+        return _Pems(*(path.read_bytes() if path else None for path in vars(self.files).values()))
 
     def _check(self) -> None:
         """gRPC would only fail each handshake, without saying why."""
-        context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self._files
+        context, files = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self.files
         if files.certificate:
             context.load_cert_chain(files.certificate, files.key, password="")
         if files.authority:

@@ -43,6 +43,25 @@ async def cancel(*tasks: "asyncio.Task[Any]") -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def to_the_end(call: Coroutine[Any, Any, Result]) -> Result:
+    """A cancellation doesn't stop the call, and takes effect only once it has ended."""
+    task = asyncio.create_task(call)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        ended = asyncio.gather(task, return_exceptions=True)
+        while not ended.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.shield(ended)
+        raise
+
+
+async def queued(queue: "asyncio.Queue[Result | None]") -> AsyncGenerator[Result, None]:
+    """What is put into the queue, up to a None."""
+    while (item := await queue.get()) is not None:
+        yield item
+
+
 @contextlib.asynccontextmanager
 async def running(call: Coroutine[Any, Any, Result]) -> AsyncIterator["asyncio.Task[Result]"]:
     """Runs the call beside the block, and no longer."""

@@ -7,14 +7,16 @@ trace. Without an exporter only the ids travel, and OpenTelemetry is never impor
 import contextlib
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from msa_core.errors import InvalidArgument, MsaError, Unsupported, quoted
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.trace import TracerProvider
+
+Attributes: TypeAlias = dict[str, float]
 
 HEADER = "traceparent"
 # Between nodes, with commas: gRPC keeps only one `traceparent` of a call.
@@ -60,20 +62,24 @@ def request_id() -> str:
 
 
 @contextlib.contextmanager
-def span(name: str, parents: tuple[str, ...], begins: bool = False) -> Iterator[None]:
-    """For the whole of a task. Without parents it `begins` a request, or else is no part of any."""
+def span(name: str, parents: tuple[str, ...], begins: bool = False) -> Iterator[Callable[[Attributes], None]]:
+    """For the whole of a task. Without parents it `begins` a request, or else is no part of any.
+
+    What it yields gives it attributes.
+    """
+    attributes: Attributes = {}
     with contextlib.ExitStack() as stack:
         wanted = parents or ("",) * begins
         if _provider:
-            own = tuple(stack.enter_context(_recorded(_provider, name, parent)) for parent in wanted)
+            own = tuple(stack.enter_context(_recorded(_provider, name, parent, attributes)) for parent in wanted)
         else:
             own = tuple(parent or f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00" for parent in wanted)
         stack.callback(PARENTS.reset, PARENTS.set(own))
-        yield
+        yield attributes.update
 
 
 @contextlib.contextmanager
-def _recorded(provider: "TracerProvider", name: str, parent: str) -> Iterator[str]:
+def _recorded(provider: "TracerProvider", name: str, parent: str, attributes: Attributes) -> Iterator[str]:
     from opentelemetry.trace import SpanKind, StatusCode
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -87,4 +93,5 @@ def _recorded(provider: "TracerProvider", name: str, parent: str) -> Iterator[st
         started.set_status(StatusCode.ERROR, (error if isinstance(error, MsaError) else MsaError).code.name)
         raise
     finally:
+        started.set_attributes(attributes)
         started.end()

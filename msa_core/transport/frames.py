@@ -10,9 +10,7 @@ from msa_core.proto import node
 # Tensors and snapshots travel in pieces of this size, well below gRPC's default limit of 4 MiB.
 FRAME_BYTES = 1 << 20
 
-Parcel = TypeVar(
-    "Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse, node.PrefillResponse
-)
+Parcel = TypeVar("Parcel", node.AppendRequest, node.ExportResponse, node.ScoreRequest, node.FetchResponse)
 
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "int64": 8}
 _CODES = {dtype: getattr(node, f"DATA_TYPE_{dtype.upper()}") for dtype in _ITEM_BYTES}
@@ -27,10 +25,27 @@ class RawTensor(NamedTuple):
     data: memoryview
 
 
-def split(tensor: RawTensor) -> Iterator[node.TensorFrame]:
+def describe_tensor(tensor: RawTensor) -> node.TensorFrame:
+    """Its first frame, without data."""
     if tensor.dtype not in _CODES:
         raise InvalidArgument(f"a tensor has the unknown dtype {quoted(tensor.dtype)}")
-    yield node.TensorFrame(dtype=_CODES[tensor.dtype], shape=tensor.shape, data=bytes(tensor.data[:FRAME_BYTES]))
+    return node.TensorFrame(dtype=_CODES[tensor.dtype], shape=tensor.shape)
+
+
+def read_description(frame: node.TensorFrame) -> tuple[str, tuple[int, ...], int]:
+    """A tensor's dtype, shape and bytes, from its first frame."""
+    if frame.dtype not in _DTYPES:
+        raise InvalidArgument(f"a tensor has the unknown dtype {frame.dtype}")
+    if len(frame.shape) > _MAX_RANK or not all(0 < extent < _MAX_EXTENT for extent in frame.shape):
+        raise InvalidArgument(f"a tensor has the impossible shape {list(frame.shape)[: _MAX_RANK + 1]}")
+    dtype = _DTYPES[frame.dtype]
+    return dtype, tuple(frame.shape), math.prod(frame.shape) * _ITEM_BYTES[dtype]
+
+
+def split(tensor: RawTensor) -> Iterator[node.TensorFrame]:
+    first = describe_tensor(tensor)
+    first.data = bytes(tensor.data[:FRAME_BYTES])
+    yield first
     for start in range(FRAME_BYTES, len(tensor.data), FRAME_BYTES):
         yield node.TensorFrame(data=bytes(tensor.data[start : start + FRAME_BYTES]))
 
@@ -78,7 +93,8 @@ class FrameReader:
         tensors = []
         for frame in frames:
             if not self.incomplete:
-                self._begin(frame)
+                self._dtype, self._shape, self._missing = read_description(frame)
+                self._data = bytearray()
             elif frame.dtype or frame.shape:
                 raise InvalidArgument(f"a tensor began while the last one lacked {self._missing} bytes")
             data = frame.data
@@ -89,11 +105,3 @@ class FrameReader:
             if not self.incomplete:
                 tensors.append(RawTensor(self._dtype, self._shape, memoryview(self._data)))
         return tensors
-
-    def _begin(self, frame: node.TensorFrame) -> None:
-        if frame.dtype not in _DTYPES:
-            raise InvalidArgument(f"a tensor has the unknown dtype {frame.dtype}")
-        if len(frame.shape) > _MAX_RANK or not all(0 < extent < _MAX_EXTENT for extent in frame.shape):
-            raise InvalidArgument(f"a tensor has the impossible shape {list(frame.shape)[: _MAX_RANK + 1]}")
-        self._dtype, self._shape, self._data = _DTYPES[frame.dtype], tuple(frame.shape), bytearray()
-        self._missing = math.prod(self._shape) * _ITEM_BYTES[self._dtype]

@@ -1,7 +1,9 @@
 """Moves tensors between the host and a GPU through pinned memory, so that the host seldom waits."""
 
+import asyncio
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import numpy
@@ -111,6 +113,35 @@ class Download:
         return self._tensors
 
 
+class Milestone:
+    """The work that a device has been given so far. On a CPU that is done already."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._event: torch.cuda.Event | None = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(blocking=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    @property
+    def is_reached(self) -> bool:
+        return not self._event or self._event.query()
+
+    async def reached(self) -> None:
+        if self._event and not self.is_reached:
+            await asyncio.to_thread(self._event.synchronize)
+
+
+@contextlib.contextmanager
+def beside_compute(device: torch.device) -> Iterator[None]:
+    """For a thread that only moves KV. The block's work waits for no step, and is done when the block ends."""
+    stream = _transfer_stream(device)
+    with torch.inference_mode(), torch.cuda.stream(stream):
+        try:
+            yield
+        finally:
+            stream.synchronize()
+
+
 def _starts(arrays: Sequence[numpy.ndarray]) -> list[int]:
     """Triton compiles a kernel again for a pointer that isn't a multiple of 16 bytes."""
     return list(accumulate((array.size + -array.size % 4 for array in arrays), initial=0))
@@ -118,4 +149,9 @@ def _starts(arrays: Sequence[numpy.ndarray]) -> list[int]:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@functools.cache
+def _transfer_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)

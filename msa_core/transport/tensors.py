@@ -6,8 +6,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from msa_core.proto import node
-from msa_core.transport.frames import FrameReader, Parcel, RawTensor, open_parcel, parcel
+from msa_core.transport.frames import Parcel, RawTensor, open_parcel, parcel
 
 
 def raw_of(tensor: Tensor) -> RawTensor:
@@ -32,16 +31,3 @@ def pack(head: Parcel, tensors: Iterable[Tensor]) -> list[Parcel]:
 async def unpack(messages: AsyncIterator[Parcel]) -> tuple[Parcel, list[Tensor]]:
     head, tensors = await open_parcel(messages)
     return head, list(map(tensor_of, tensors))
-
-
-class TensorReader:
-    def __init__(self) -> None:
-        self._frames = FrameReader()
-
-    @property
-    def incomplete(self) -> bool:
-        return self._frames.incomplete
-
-    def feed(self, frames: Iterable[node.TensorFrame]) -> list[Tensor]:
-        """The tensors that these frames complete."""
-        return list(map(tensor_of, self._frames.feed(frames)))

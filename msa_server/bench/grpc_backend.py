@@ -47,6 +47,9 @@ class GrpcBackend:
             "prefill": timings.prefill_seconds - timings.queue_seconds - timings.routing_seconds,
             "decode": timings.decode_seconds,
         }
+        outcome.handoff_bytes = timings.handoff_bytes
+        outcome.handoff_seconds = timings.handoff_seconds
+        outcome.handoff_overlapped_seconds = timings.handoff_overlapped_seconds
 
     async def write(self, id: str, text: str) -> None:
         request = api.PutDocumentsRequest(bank=self.bank, documents=[api.Document(id=id, text=text)])

@@ -27,6 +27,10 @@ class Outcome:
     first_tokens: int = 1
     # The server's own seconds by stage, if it tells.
     stages: dict[str, float] = field(default_factory=dict)
+    # The KV that went from prefill to decode nodes, the time that it took, and how much of that delayed nothing.
+    handoff_bytes: int = 0
+    handoff_seconds: float = 0.0
+    handoff_overlapped_seconds: float = 0.0
     # A gRPC status's name, or an HTTP status.
     status: str = ""
     problem: str = ""

@@ -62,6 +62,10 @@ def _figures(run: Summary) -> Iterator[tuple[str, object]]:
         values = [run[f"{kind}_{metric}_ms"] for kind in kinds]
         yield f"{name}, ms: {' / '.join(kinds)}", None if None in values else " / ".join(map(_shown, values))
     yield from ((f"mean {stage} time, ms", value) for stage, value in run["mean_stage_ms"].items())
+    if handoff := run.get("handoff"):
+        yield "mean handoff, MB", handoff["mean_bytes"] / 1e6
+        yield "mean handoff time, ms", handoff["mean_ms"]
+        yield "handoff hidden behind prefill, %", 100 * handoff["overlap"]
     yield "writes completed", run["writes_completed"] or None
     yield from ((f"errors with status {status}", count) for status, count in run["errors"].items())
 

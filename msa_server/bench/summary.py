@@ -50,6 +50,7 @@ def summarize(outcomes: Sequence[Outcome], objectives: Mapping[str, float], perc
         "errors": dict(Counter(o.status for o in failures)),
         "error_examples": {o.status: o.problem for o in reversed(failures)},
         "mean_stage_ms": {s: 1000 * fmean(o.stages[s] for o in done) for s in (done[0].stages if done else ())},
+        "handoff": _handoff([o for o in done if o.handoff_seconds]),
         "writes_completed": len(write_times),
         "writes_failed": len(writes) - len(write_times),
         **_spread("write", write_times, percentiles),
@@ -68,6 +69,21 @@ def percentile(ordered: Sequence[float], share: float) -> float:
     index, part = divmod((len(ordered) - 1) * share / 100, 1)
     low = ordered[int(index)]
     return low + part * (ordered[int(index) + 1] - low) if part else low
+
+
+def _handoff(outcomes: Sequence[Outcome]) -> dict[str, float] | None:
+    """Of the requests that had one. `overlap` is the share of its time in which the prompt was still being computed."""
+    if not outcomes:
+        return None
+    size = sum(o.handoff_bytes for o in outcomes)
+    seconds = sum(o.handoff_seconds for o in outcomes)
+    return {
+        "requests": len(outcomes),
+        "mean_bytes": size / len(outcomes),
+        "mean_ms": 1000 * seconds / len(outcomes),
+        "gb_per_second": size / seconds / 1e9,
+        "overlap": sum(o.handoff_overlapped_seconds for o in outcomes) / seconds,
+    }
 
 
 def _spread(name: str, ordered: Sequence[float], percentiles: Sequence[float]) -> dict[str, float | None]:

@@ -24,6 +24,7 @@ from msa_server.cli.commands import (
     keys,
     node,
     plan,
+    profile,
     serve,
     shards,
     snapshots,
@@ -47,6 +48,7 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "rm": documents.remove,
     "ls": documents.list_documents,
     "status": status.status,
+    "profile": profile.profile,
     "plan": plan.plan,
     "doctor": doctor.doctor,
     "eval": evaluate.evaluate,
@@ -64,7 +66,7 @@ _GROUPS: dict[str, tuple[str, list[Callable[..., Any]]]] = {
     "shard": ("List, add and drain shards.", [shards.ls, shards.add, shards.drain]),
     "cache": ("Inspect and empty the KV caches.", [caches.stats, caches.reset, caches.evict]),
     "key": ("Create, list and delete API keys.", [keys.create, keys.ls, keys.rm]),
-    "node": ("Run one node of a cluster.", [node.memory, node.prefill, node.decode]),
+    "node": ("Run one node of a cluster.", [node.memory, node.prefill, node.decode, node.mixed]),
 }
 
 

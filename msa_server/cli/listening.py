@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.proto import api
-from msa_core.rpc.server import Server, listen
+from msa_core.rpc.server import Server, is_loopback, listen
 from msa_core.runtime.tasks import all_of, first_of, running
 from msa_server.cli import loading
 from msa_server.cli.options.flags import flag
-from msa_server.cli.options.security import EdgeTls, Insecure, is_loopback
+from msa_server.cli.options.security import EdgeTls, Insecure
 from msa_server.cli.options.shared import BankOptions, DrainSeconds, Host, Port
 from msa_server.cli.options.telemetry import Telemetry
 from msa_server.client.reindexing import reindex_outdated

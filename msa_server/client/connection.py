@@ -53,6 +53,7 @@ class RemoteGateway:
         self.status = retries.always(channel.unary(api.StatusRequest, api.StatusResponse))
         self.add_shard = retries.if_refused(channel.unary(api.AddShardRequest, api.AddShardResponse))
         self.drain_shard = retries.always(channel.unary(api.DrainShardRequest, api.DrainShardResponse))
+        self.profile_node = channel.server_streaming(api.ProfileNodeRequest, api.ProfileNodeResponse)
 
         self.get_cache_stats = retries.always(channel.unary(api.GetCacheStatsRequest, api.GetCacheStatsResponse))
         self.reset_cache = retries.always(channel.unary(api.ResetCacheRequest, api.ResetCacheResponse))

@@ -60,6 +60,7 @@ class AskOptions(SearchOptions, total=False):
     adapter: str | None
     logprobs: int | None
     prompt_logprobs: int | None
+    colocate: bool
     logits: bool
     hidden_states: bool
     top_k: int | None

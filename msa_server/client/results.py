@@ -132,6 +132,9 @@ class Timings:
     total_seconds: float
     queue_seconds: float
     routing_seconds: float
+    handoff_bytes: int = 0
+    handoff_seconds: float = 0.0
+    handoff_overlapped_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -294,6 +297,9 @@ class Node:
     chunks: int
     stats: dict[str, Any] = field(repr=False)
     arithmetic: str = ""
+    kv_transport: str = ""
+    load_tokens: int = 0
+    kv_tokens_total: int = 0
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from msa_server.gateway.api.caches import CacheCalls
 from msa_server.gateway.api.documents import DocumentCalls
 from msa_server.gateway.api.inference import InferenceCalls
 from msa_server.gateway.api.keys import KeyCalls
+from msa_server.gateway.api.profiles import ProfileCalls
 from msa_server.gateway.api.shards import ShardCalls, StartShard
 from msa_server.gateway.api.snapshots import SnapshotCalls
 from msa_server.gateway.banks.directory import BankDirectory
@@ -89,7 +90,7 @@ class Gateway:
         affinity = Affinity()
         attempts = partial(Attempts, cluster, affinity, settings)
         self.nodes = nodes = Dispatcher(cluster, peers, attempts)
-        streams = DecodeStreams(cluster, Feeds(peers))
+        streams = DecodeStreams(cluster, Feeds(peers), settings.split_tokens)
         self.generations = Generations(streams, attempts, settings.stream_tokens)
 
         # What is known of banks.
@@ -148,6 +149,8 @@ class Gateway:
         self._shards = ShardCalls(catalog, cluster, keeper, start_shard)
         self.add_shard = self._shards.add_shard
         self.drain_shard = self._shards.drain_shard
+
+        self.profile_node = ProfileCalls(cluster, peers).profile_node
 
         caches = CacheCalls(cluster, nodes, affinity)
         self.get_cache_stats = caches.get_cache_stats

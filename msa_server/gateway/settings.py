@@ -23,6 +23,8 @@ class GatewaySettings:
     stage_seconds: float = 600.0
     # The fewest tokens in a streamed message, the first and the last aside.
     stream_tokens: int = 1
+    # A shorter prompt runs on the node that answers it, if any has both roles.
+    split_tokens: int = 256
     # The secret of a key with admin on every bank, which is put into the catalog.
     admin_key: str = field(default="", repr=False)
     # By setting, the models that new adapted banks get in place of the built-in defaults.

@@ -4,7 +4,19 @@ import secrets
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Span(NamedTuple):
+    """As in NodeSettings."""
+
+    tp: int = 1
+    pp: int = 1
+    stage_layers: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
 
 
 @dataclass(frozen=True)
@@ -19,9 +31,11 @@ class Layout:
     embedded: bool = True
     # For every node process.
     flags: tuple[str, ...] = ()
-    # Ranks of each node of that role.
-    prefill_tp: int = 1
-    decode_tp: int = 1
+    # The ranks of each node of that role. A mixed node has a decode node's.
+    prefill_span: Span = field(default_factory=Span)
+    decode_span: Span = field(default_factory=Span)
+    # Nodes of both roles.
+    mixed: int = 0
     # The nodes answer only callers that bear it.
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
 

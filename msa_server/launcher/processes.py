@@ -16,7 +16,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
 from msa_core.runtime.tasks import all_of, cancel
 from msa_core.settings import NodeSettings
-from msa_server.launcher.layout import Layout, Nodes, memory_folder
+from msa_server.launcher.layout import Layout, Nodes, Span, memory_folder
 from msa_server.launcher.supervision import read_report
 
 log = logging.getLogger(__name__)
@@ -47,22 +47,29 @@ class NodePlan:
 
 def plan(model: list[str], data: Path, settings: NodeSettings, layout: Layout, shards: list[int]) -> list[NodePlan]:
     """Deals out devices, prefill and decode first. Nodes share a device's memory, and a role's cores, evenly."""
-    nodes = [("prefill", model)] * (layout.prefill or 1) + [("decode", model)] * (layout.decode or 1)
+    fewest = 0 if layout.mixed else 1
+    counts = {"prefill": layout.prefill or fewest, "decode": layout.decode or fewest, "mixed": layout.mixed}
+    nodes = [(role, model) for role, count in counts.items() for _ in range(count)]
     nodes += [("memory", arguments) for shard in shards for arguments in _replicas(data, layout, shard)]
-    degrees = {"prefill": layout.prefill_tp, "decode": layout.decode_tp, "memory": 1}
+    spans = {
+        "prefill": layout.prefill_span,
+        "decode": layout.decode_span,
+        "mixed": layout.decode_span,
+        "memory": Span(),
+    }
     pack = cycle(layout.devices or [settings.device])
-    hands = [[next(pack) for _ in range(degrees[role])] for role, _ in nodes]
+    hands = [[next(pack) for _ in range(spans[role].ranks)] for role, _ in nodes]
     sharing, peers = Counter(chain(*map(set, hands))), Counter(role for role, _ in nodes)
     plans = []
     for (role, arguments), hand in zip(nodes, hands, strict=True):
         # A role's only process keeps torch's default, which counts physical cores.
-        processes = peers[role] * degrees[role]
+        processes = peers[role] * spans[role].ranks
         own = replace(
             settings,
             device=",".join(hand) if layout.devices else settings.device,
             memory_fraction=settings.memory_fraction / max(sharing[device] for device in hand),
             threads=settings.threads or (max(1, cores() // processes) if processes > 1 else None),
-            tp=degrees[role],
+            **spans[role]._asdict(),
         )
         plans.append(NodePlan(role, arguments, own))
     return plans

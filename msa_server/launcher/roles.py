@@ -20,7 +20,9 @@ from msa_core.runtime.device import pick_device
 from msa_core.runtime.tasks import running
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
+from msa_core.transport.interface import TransportOptions
 from msa_server.launcher.ranks import Ranks
+from msa_server.launcher.site import Site
 from prefill_node.routing.registry import Routers
 from prefill_node.service import PrefillNode
 
@@ -28,22 +30,24 @@ from prefill_node.service import PrefillNode
 class Host:
     """A process's nodes. They share one worker thread and one copy of the weights."""
 
-    def __init__(self, settings: NodeSettings, peers: Peers, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(self, settings: NodeSettings, peers: Peers, site: Site, stack: contextlib.AsyncExitStack) -> None:
         self._settings = settings
         self._peers = peers
+        self._site = site
+        self._transports = TransportOptions.of(settings, peers, site.is_loopback)
         self._stack = stack
         self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads, settings.stall_seconds)))
 
     async def load(self, checkpoint: Checkpoint) -> Model:
         load: Callable[[Checkpoint, NodeSettings], Model] = load_model
-        if self._settings.tp > 1:
-            load = self._stack.enter_context(contextlib.closing(Ranks(self._worker.fail))).load
+        if self._settings.tp * self._settings.pp > 1:
+            load = self._stack.enter_context(contextlib.closing(Ranks(self._site, self._worker.fail))).load
         model = await self._worker.run(load, checkpoint, self._settings)
         self._worker.watch(model.decoder.device)
         return model
 
     def memory(self, data: Path, shard: int, settings: NodeSettings) -> MemoryNode:
-        memory = MemoryNode(data, shard, settings, self._peers, self._worker)
+        memory = MemoryNode(data, shard, settings, self._peers, self._transports, self._worker)
         self._stack.push_async_callback(memory.close)
         self._worker.watch(pick_device(settings.device))
         return memory
@@ -55,14 +59,18 @@ class Host:
 
     async def decode(self, model: Model) -> DecodeNode:
         engine = await self._decoding_engine(model, prefills=False)
-        return DecodeNode(engine, RemotePrefiller(engine, self._peers))
+        return DecodeNode(engine, RemotePrefiller(engine, self._peers, self._transports), None)
 
-    async def prefill_and_decode(self, model: Model) -> tuple[PrefillNode, DecodeNode]:
-        """Both on one engine, so a prompt's KV is computed in the blocks that its answer goes on in."""
+    async def prefill_and_decode(self, model: Model, alone: bool = True) -> tuple[PrefillNode, DecodeNode]:
+        """Both on one engine, so a prompt's KV is computed in the blocks that its answer goes on in.
+
+        Unless they are `alone`, the gateway may have another node run a prompt.
+        """
         routers = await self._worker.run(Routers, model)
         engine = await self._decoding_engine(model, prefills=True)
         prefill = await self._prefill_node(engine, routers)
-        return prefill, DecodeNode(engine, prefill.prefiller)
+        remote = None if alone else RemotePrefiller(engine, self._peers, self._transports)
+        return prefill, DecodeNode(engine, remote, prefill.prefiller)
 
     async def failure(self) -> NoReturn:
         """Raises once its device, one of its ranks or an engine's loop has failed. The process should then exit."""
@@ -83,12 +91,13 @@ class Host:
         )
 
     async def _prefill_node(self, engine: Engine, routers: Routers) -> PrefillNode:
-        prefill = PrefillNode(engine, routers, self._settings, self._peers)
+        prefill = PrefillNode(engine, routers, self._settings, self._peers, self._transports)
         await self._stack.enter_async_context(running(prefill.run()))
+        self._stack.push_async_callback(prefill.flush)
         return prefill
 
 
 @contextlib.asynccontextmanager
-async def hosting(settings: NodeSettings, peers: Peers) -> AsyncIterator[Host]:
+async def hosting(settings: NodeSettings, peers: Peers, site: Site | None = None) -> AsyncIterator[Host]:
     async with contextlib.AsyncExitStack() as stack:
-        yield Host(settings, peers, stack)
+        yield Host(settings, peers, site or Site(), stack)

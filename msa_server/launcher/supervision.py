@@ -19,7 +19,7 @@ def die_with_launcher() -> None:
 
 
 def report(**outcome: str) -> None:
-    """Tells the launcher a node's `address`, that a rank is `ready`, or the `error` that stopped it."""
+    """Tells the launcher a node's `address`, or the `error` that stopped it."""
     print(json.dumps(outcome), flush=True)
 
 

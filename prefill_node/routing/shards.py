@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Hashable
 from contextlib import aclosing
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from msa_core.routing import Hit, best, hits_of
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService
 from msa_core.runtime.tasks import all_of, stream_of
-from msa_core.transport.tensors import pack, unpack
+from msa_core.transport.offers import receive
+from msa_core.transport.receiver import Receiver
+from msa_core.transport.tensors import pack, tensor_of
 from prefill_node.routing.coalescer import Coalescer
 from prefill_node.routing.hedging import Hedger
 from prefill_node.routing.memory import Memory
@@ -42,10 +45,11 @@ class _Wanted(NamedTuple):
 
 
 class Shards:
-    def __init__(self, peers: Peers, cache: PooledCache) -> None:
+    def __init__(self, peers: Peers, receiver: Receiver, cache: PooledCache) -> None:
         self.cache = cache
         self.hedger = Hedger()
         self._peers = peers
+        self._receiver = receiver
         self._scores = Coalescer("score batch", self._score)
         self._fetches = Coalescer("fetch batch", self._fetch)
 
@@ -59,7 +63,9 @@ class Shards:
 
     async def each(self, memory: Memory, call: Callable[[MemoryService], Coroutine[Any, Any, Result]]) -> list[Result]:
         """Makes the call on some replica of every shard."""
-        return await all_of(self._any_replica(shard, call) for shard in memory.shards)
+        return await all_of(
+            self._any_replica(shard, lambda address: call(self._peers.memory(address))) for shard in memory.shards
+        )
 
     async def _score(self, batch: list[_Query]) -> list[Ranking]:
         memory, layer = batch[0].memory, batch[0].layer
@@ -67,7 +73,9 @@ class Shards:
         messages = pack(head, [query.vectors for query in batch])
 
         async def ask(shard: node.Shard) -> list[list[Hit]]:
-            response = await self._any_replica(shard, lambda replica: replica.score(stream_of(messages)))
+            response = await self._any_replica(
+                shard, lambda address: self._peers.memory(address).score(stream_of(messages))
+            )
             return [hits_of(selection) for selection in response.selections]
 
         by_shard = await all_of(map(ask, memory.shards))
@@ -89,18 +97,22 @@ class Shards:
                 for (number, version), home in homes.items()
                 if number not in cached and home in (None, shard.index)
             ]
-            request = node.FetchRequest(bank=memory.bank, layer=layer, passages=passages)
-            return await self._any_replica(shard, lambda replica: _fetch(replica, request)) if passages else {}
+            request = node.FetchRequest(bank=memory.bank, layer=layer, passages=passages, pulls=True)
+            return await self._any_replica(shard, partial(self._fetch_from, request)) if passages else {}
 
         fetched = {number: kv for found in await all_of(map(ask, memory.shards)) for number, kv in found.items()}
         self.cache.store(memory.bank.uuid, layer, fetched)
         return [cached | fetched] * len(batch)
 
-    async def _any_replica(
-        self, shard: node.Shard, call: Callable[[MemoryService], Coroutine[Any, Any, Result]]
-    ) -> Result:
+    async def _fetch_from(self, request: node.FetchRequest, address: str) -> dict[int, Tensor]:
+        async with aclosing(self._peers.memory(address).fetch(request)) as messages:
+            head, tensors = await receive(self._receiver, address, messages)
+        return dict(zip(head.numbers, map(tensor_of, tensors), strict=True))
+
+    async def _any_replica(self, shard: node.Shard, call: Callable[[str], Coroutine[Any, Any, Result]]) -> Result:
+        """`call` takes a replica's address."""
         try:
-            return await self.hedger.first(shard.addresses, lambda address: call(self._peers.memory(address)))
+            return await self.hedger.first(shard.addresses, call)
         except Unavailable as error:
             raise Unavailable(f"shard {shard.index} is unavailable: {error}") from None
 
@@ -113,9 +125,3 @@ def _query_message(query: _Query) -> node.Query:
     memory = query.memory
     reductions = memory.reductions.to_proto()
     return node.Query(version=memory.version, top_k=query.top_k, reductions=reductions, allowed=memory.allowed)
-
-
-async def _fetch(replica: MemoryService, request: node.FetchRequest) -> dict[int, Tensor]:
-    async with aclosing(replica.fetch(request)) as messages:
-        head, tensors = await unpack(messages)
-    return dict(zip(head.numbers, tensors, strict=True))

@@ -1,1 +1,1 @@
-"""The second tier of the prefix cache, which prefill nodes share through Valkey or Redis."""
+"""The second tier of the prefix cache, which prefill nodes share through Valkey, Redis or a folder."""

@@ -1,26 +1,26 @@
-"""Values by name in Valkey or Redis. Whatever goes wrong there is only a miss."""
+"""The shared tier's values, checked and written in the background. Whatever goes wrong with them is only a miss."""
 
 import asyncio
 import contextlib
 import logging
+import re
 import time
 import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from msa_core.errors import InvalidArgument, Unavailable, Unsupported, describe
+from msa_core.errors import Unavailable, describe
 from msa_core.kv.keys import digest
+from msa_core.settings import NodeSettings
+from prefill_node.shared_cache.folder_place import FolderPlace
+from prefill_node.shared_cache.place import Place
+from prefill_node.shared_cache.redis_place import RedisPlace
 
 log = logging.getLogger(__name__)
 
-# A name goes on with MODEL:BANK:DIGEST. A value is a CRC-32, of its name and its content, and then that content.
-_NAMESPACE = b"msa:kv:3:"
-EXPIRY_SECONDS = 3600
-# A prompt waits this long for an answer, and after a failure the server is left alone for a while.
-_TIMEOUT_SECONDS = 0.5
+# After a failure the place is left alone for so long.
 RETRY_SECONDS = 5.0
-_DELETION_SECONDS = 2.0
-_NAMES_PER_SCAN = 1000
 _READ_BYTES = 8 << 20
 _QUEUE_BYTES = 256 << 20
 
@@ -31,24 +31,27 @@ class Name(NamedTuple):
     digest: bytes
 
 
+def open_place(settings: NodeSettings) -> Place:
+    location = settings.shared_cache or ""
+    # HOST:PORT is more likely a URL that lacks its scheme than a folder.
+    if re.match(r"(?!file:)(\w+://|[\w.-]+:\d+(/\d*)?$)", location):
+        return RedisPlace(location)
+    return FolderPlace(Path(location.removeprefix("file://")).expanduser(), int(settings.shared_cache_gb * 1e9))
+
+
 class SharedStore:
-    def __init__(self, url: str, model: str) -> None:
+    """A name is MODEL:BANK:DIGEST. A value is a CRC-32, of its name and its content, and then that content."""
+
+    def __init__(self, place: Place, model: str) -> None:
         """Only nodes that give the same description of their `model` see each other's values."""
-        try:
-            from redis import RedisError
-            from redis.asyncio import Redis
-        except ImportError:
-            raise Unsupported("--shared-cache needs the `redis` extra, or `pip install redis`") from None
-        try:
-            self._server = Redis.from_url(url.replace("valkey", "redis", 1) if url.startswith("valkey") else url)
-        except ValueError:
-            raise InvalidArgument("--shared-cache takes a URL such as redis://HOST:6379/0") from None
         self.errors = 0
-        self._failures = (RedisError, OSError, TimeoutError)
-        self._prefix = _NAMESPACE + digest(model.encode()).hex()[:16].encode() + b":"
+        self._place = place
+        self._prefix = digest(model.encode()).hex()[:16] + ":"
         self._down_until = 0.0
-        self._queue: asyncio.Queue[tuple[bytes, bytes]] = asyncio.Queue()
+        self._queue: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
         self._queued_bytes = 0
+        # So that a value that is being written can't outlive its deletion.
+        self._writing = asyncio.Lock()
 
     async def get(self, keys: Sequence[Name], size: int) -> list[memoryview]:
         """The values of `size` bytes, up to the first key that has none."""
@@ -56,11 +59,11 @@ class SharedStore:
         # The first read is small, since most prompts miss.
         while time.monotonic() >= self._down_until and len(found) < len(keys):
             names = list(map(self._name, keys[len(found) : len(found) + (max(1, _READ_BYTES // size) if found else 1)]))
-            values: Sequence[object] = [None]
+            values: Sequence[bytes | None] = [None]
             async with self._tolerating():
-                values = await self._server.mget(names)
+                values = await self._place.get(names)
             for name, value in zip(names, values, strict=False):
-                if not isinstance(value, bytes) or len(value) != 4 + size:
+                if value is None or len(value) != 4 + size:
                     return found
                 content = memoryview(bytearray(memoryview(value)[4:]))
                 if value[:4] != _checksum(name, content):
@@ -77,63 +80,58 @@ class SharedStore:
         self._queued_bytes += len(content)
         self._queue.put_nowait((self._name(key), content))
 
+    async def written(self) -> None:
+        await self._queue.join()
+
     async def run(self) -> None:
-        async with contextlib.aclosing(self._server):
+        async with contextlib.aclosing(self._place):
             while True:
                 name, content = await self._queue.get()
                 if time.monotonic() >= self._down_until:
-                    async with self._tolerating():
-                        await self._server.set(name, _checksum(name, content) + content, ex=EXPIRY_SECONDS)
-                self._queued_bytes -= len(content)
+                    async with self._writing, self._tolerating():
+                        await self._place.put(name, _checksum(name, content) + content)
+                self._dequeued(content)
 
     async def forget(self, keys: Iterable[Name] | None) -> None:
         """With None, all of this model's."""
         if keys is None:
             await self._forget_where(lambda name: name.startswith(self._prefix))
         elif names := set(map(self._name, keys)):
-            self._unqueue(names.__contains__)
-            async with self._insisting():
-                await self._server.unlink(*names)
+            await self._unqueue(names.__contains__)
+            with _insisting():
+                await self._place.delete(names)
 
     async def forget_banks(self, uuids: Collection[str]) -> None:
         """Whichever model wrote them."""
-        banks = {uuid.encode() for uuid in uuids}
-        await self._forget_where(lambda name: name.split(b":")[-2] in banks)
+        await self._forget_where(lambda name: any(f":{uuid}:" in name for uuid in uuids))
 
-    async def _forget_where(self, unwanted: Callable[[bytes], bool]) -> None:
-        self._unqueue(unwanted)
-        cursor = None
-        while cursor != 0:
-            async with self._insisting():
-                cursor, names = await self._server.scan(cursor or 0, _NAMESPACE + b"*", _NAMES_PER_SCAN)
-                if found := [name for name in names if isinstance(name, bytes) and unwanted(name)]:
-                    await self._server.unlink(*found)
+    async def _forget_where(self, unwanted: Callable[[str], bool]) -> None:
+        await self._unqueue(unwanted)
+        with _insisting():
+            await self._place.delete_where(unwanted)
 
-    def _unqueue(self, unwanted: Callable[[bytes], bool]) -> None:
+    async def _unqueue(self, unwanted: Callable[[str], bool]) -> None:
         for name, content in [self._queue.get_nowait() for _ in range(self._queue.qsize())]:
-            if unwanted(name):
-                self._queued_bytes -= len(content)
-            else:
+            if not unwanted(name):
+                self._queued_bytes += len(content)
                 self._queue.put_nowait((name, content))
+            self._dequeued(content)
+        async with self._writing:
+            return
 
-    def _name(self, key: Name) -> bytes:
-        return self._prefix + f"{key.bank}:{key.digest.hex()}".encode()
+    def _dequeued(self, content: bytes) -> None:
+        self._queued_bytes -= len(content)
+        self._queue.task_done()
 
-    @contextlib.asynccontextmanager
-    async def _insisting(self) -> AsyncIterator[None]:
-        """For a deletion, whose failure is an error and not a miss."""
-        try:
-            async with asyncio.timeout(_DELETION_SECONDS):
-                yield
-        except self._failures as error:
-            raise Unavailable(f"can't clear the shared cache: {describe(error)}") from None
+    def _name(self, key: Name) -> str:
+        return f"{self._prefix}{key.bank}:{key.digest.hex()}"
 
     @contextlib.asynccontextmanager
     async def _tolerating(self) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS):
+            async with asyncio.timeout(self._place.timeout_seconds):
                 yield
-        except self._failures as error:
+        except OSError as error:
             if not self._down_until:
                 log.warning("going on without the shared cache: %s", describe(error))
             self.errors += 1
@@ -142,5 +140,14 @@ class SharedStore:
             self._down_until = 0.0
 
 
-def _checksum(name: bytes, content: bytes | memoryview) -> bytes:
-    return zlib.crc32(content, zlib.crc32(name)).to_bytes(4, "little")
+@contextlib.contextmanager
+def _insisting() -> Iterator[None]:
+    """For a deletion, whose failure is an error and not a miss."""
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"can't clear the shared cache: {describe(error)}") from None
+
+
+def _checksum(name: str, content: bytes | memoryview) -> bytes:
+    return zlib.crc32(content, zlib.crc32(name.encode())).to_bytes(4, "little")

@@ -19,17 +19,19 @@ from msa_core.errors import MsaError
 from msa_core.kv.block_keys import BlockKey
 from msa_core.kv.cache import slots_of
 from msa_core.kv.keys import digest
+from msa_core.settings import NodeSettings
 from msa_core.transport.staging import Download
 from msa_core.transport.tensors import raw_of
-from prefill_node.shared_cache.store import Name, SharedStore
+from prefill_node.shared_cache.store import Name, SharedStore, open_place
 
 # Prompts that may wait to be written, and blocks that are copied at once.
 _OFFERS_KEPT = 256
 _BLOCKS_AT_ONCE = 16
+_FLUSH_SECONDS = 2.0
 
 
 class SharedTier:
-    def __init__(self, url: str, engine: Engine) -> None:
+    def __init__(self, settings: NodeSettings, engine: Engine) -> None:
         model = engine.model
         fingerprint = model.fingerprint
         self._layout = layout = engine.layout
@@ -40,7 +42,7 @@ class SharedTier:
             fingerprint.dtype,
             model.int8_weights,
         )
-        self.store = SharedStore(url, repr((*weights, layout.block_size, layout.int8)))
+        self.store = SharedStore(open_place(settings), repr((*weights, layout.block_size, layout.int8)))
         # In slots, over all layers.
         self.hits = 0
         self.offers: asyncio.Queue[Request] = asyncio.Queue(_OFFERS_KEPT)
@@ -67,6 +69,13 @@ class SharedTier:
             with contextlib.suppress(MsaError, torch.OutOfMemoryError):
                 await self._write(request)
             self.offers.task_done()
+
+    async def flush(self) -> None:
+        """Gives what has been offered a moment to be written, before the node stops."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_FLUSH_SECONDS):
+                await self.offers.join()
+                await self.store.written()
 
     async def forget(self, keys: Iterable[Hashable] | None) -> None:
         """With None, all of this model's."""
@@ -98,7 +107,7 @@ class SharedTier:
                 runner.fill(layer, slots, kv[:, layer].flatten(0, 1))
             if state_bytes:
                 states = rows[:, kv_bytes:].contiguous().view(layout.dtype)
-                runner.write_states(blocks, states.view(len(blocks), layout.block_size, -1))
+                runner.cache.write_states(blocks, states.view(len(blocks), layout.block_size, -1))
             for block, key in zip(blocks, keys, strict=False):
                 self._pool.publish(block, key)
         finally:
@@ -129,7 +138,9 @@ class SharedTier:
         self._engine.core.carry_out_transfers()
         if not (blocks := self._pool.find(keys)):
             return None
-        return Download(self._engine.core.runner.read_blocks(blocks, keys[0].lower_layers or self._layout.layers))
+        runner = self._engine.core.runner
+        kv = runner.read_blocks(blocks, keys[0].lower_layers or self._layout.layers)
+        return Download([kv, runner.cache.read_states(blocks)])
 
     def _sizes(self, key: BlockKey) -> tuple[int, int]:
         """The bytes of a value's KV, and of its hidden states."""

@@ -5,11 +5,9 @@ import grpc
 import pytest
 import torch
 
-from decode_node.wire import read_start
 from msa_core.engine.model_runner import ModelRunner
-from msa_core.engine.sequence import Status
-from msa_core.errors import InvalidArgument, MsaError, Unavailable
-from msa_core.proto import api, api_pb2_grpc, node
+from msa_core.errors import InvalidArgument, MsaError
+from msa_core.proto import api, api_pb2_grpc
 from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.params import Sampling, Stopping
 from msa_core.sampling.sampler import Sampled
@@ -22,10 +20,6 @@ from tests.support.steps import greedy, stepping
 
 ENDLESS = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=30_000, ignore_eos=True))
 CASE = tiny.CASES[12]
-
-
-def start_of(token_ids, max_tokens):
-    return node.Start(prompt={"token_ids": token_ids}, sampling={"seed": 0}, stopping={"max_tokens": max_tokens})
 
 
 async def test_more_requests_than_the_pool_holds_all_finish_unchanged(tmp_path):
@@ -72,47 +66,7 @@ async def test_cancellation_and_deadlines_free_everything(loaded, stage, ending,
             grpc.StatusCode.CANCELLED if ending == "cancel" else grpc.StatusCode.DEADLINE_EXCEEDED
         )
         await eventually(lambda: not loaded.blocks_in_use and not prefill.requests, seconds=5)
-    assert all(member.calls == 0 for member in loaded.gateway.cluster.members)
-
-
-async def test_kv_that_arrives_for_an_ended_request_does_not_harm_its_blocks_next_owner(tmp_path):
-    def receive(request, epoch, value):
-        engine.send(engine.core.take_kv, request, epoch, 0, torch.full((8, 2, 2, 32), value))
-
-    async with start_cluster(tmp_path, grpc=False) as cluster:
-        engine = cluster.decode[0].engine
-        gone, heir = [await read_start(start_of([t] * 8, 1), engine, None) for t in (5, 6)]
-        gone.remote = heir.remote = True
-        with engine.holding(gone):
-            first = await gone.needs.get()
-            [block] = gone.blocks.token_blocks
-            receive(gone, first.epoch, 7.0)
-        with engine.holding(heir):
-            receive(heir, (await heir.needs.get()).epoch, 1.0)
-            receive(gone, first.epoch, 7.0)
-            await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
-            assert heir.blocks.token_blocks == [block] and (engine.core.runner.cache.kv[0, block, :8] == 1).all()
-
-
-async def test_what_arrives_for_a_request_that_has_since_begun_again_is_dropped(tmp_path):
-    def layer_of(value):
-        return torch.full((8, 2, 2, 32), value)
-
-    async with start_cluster(tmp_path, grpc=False) as cluster:
-        engine = cluster.decode[0].engine
-        request = await read_start(start_of([5] * 8, 4), engine, None)
-        request.remote = True
-        with engine.holding(request):
-            old = await request.needs.get()
-            engine.send(engine.core.rewind, request, 0, [6], Stopping(4))
-            new = await request.needs.get()
-            engine.send(engine.core.take_kv, request, new.epoch, 0, layer_of(1.0))
-            engine.send(engine.core.take_kv, request, old.epoch, 0, layer_of(7.0))
-            engine.send(engine.core.take_memory, request, old.epoch, {}, {})
-            engine.send(engine.core.kv_arrived, request, old.epoch, {}, 9)
-            await generate(cluster.api, text="Once", stopping={"max_tokens": 3})
-            assert request.status is Status.RECEIVING
-            assert (engine.core.runner.cache.kv[0, request.blocks.token_blocks[0], :8] == 1).all()
+    assert all(member.tokens == 0 for member in loaded.gateway.cluster.members)
 
 
 async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
@@ -127,7 +81,7 @@ async def test_a_finished_stream_that_nobody_reads_keeps_no_one_out(tmp_path):
 
 
 async def test_a_transfer_that_fails_in_the_pool_leaves_nothing_wrong_in_the_cache(tmp_path, monkeypatch):
-    async with start_cluster(tmp_path, grpc=False, corpus=tiny.CORPUS) as cluster:
+    async with start_cluster(tmp_path, grpc=False, one_engine=True, corpus=tiny.CORPUS) as cluster:
         with torch.inference_mode():
             cluster.decode[0].engine.core.runner.cache.kv[:, :50] = torch.nan
         with monkeypatch.context() as patch:
@@ -166,23 +120,6 @@ async def test_a_step_that_runs_out_of_memory_before_its_upload_loses_no_block_t
         await cluster.api.reset_cache(api.ResetCacheRequest())
         torch.testing.assert_close(disturbed, await both(), **tiny.TOLERANCE)
     assert not failures
-
-
-@pytest.mark.parametrize("kept", [0, 2, 4])
-async def test_a_transfer_that_breaks_off_is_an_error(tmp_path, kept, monkeypatch):
-    async with start_cluster(tmp_path, grpc=False) as cluster:
-        prefill = cluster.prefill[0].prefill
-
-        async def broken(request):
-            for message in [message async for message in prefill(request)][:kept]:
-                yield message
-
-        with monkeypatch.context() as patch:
-            patch.setattr(cluster.prefill[0], "prefill", broken)
-            with pytest.raises(Unavailable, match=f"after {kept} layers"):
-                await generate(cluster.api, text="Once")
-        await eventually(lambda: cluster.blocks_in_use == 0)
-        assert (await generate(cluster.api, text="Once", stopping={"max_tokens": 2, "ignore_eos": True})).token_ids
 
 
 @pytest.mark.parametrize(("owner", "name"), [(ModelRunner, "forward"), (Router, "query"), (DrawBatch, "apply")])

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import yaml
+from torch.distributed.run import get_args_parser
 
 from msa_server.cli.app import build
 from tests.support.chart import CHART, DEPLOY, helm, of_kind, render
@@ -22,7 +23,13 @@ EVERY_OPTION = {
     "networkPolicy": {"clients": [{"podSelector": {}}], "monitoring": [{"namespaceSelector": {}}]},
     "telemetry": {"otlpEndpoint": "http://collector:4318", "dashboard": True, "labels": {"team": "a"}},
 }
+SEVERAL_HOSTS = {
+    "transport": {"kv": "nixl", "cleartextRanks": True},
+    "prefill": {"gpus": 2, "rdmaDevices": 1, "tensorParallel": 2, "pipelineParallel": 2, "hosts": 2},
+    "decode": {"gpus": 1, "pipelineParallel": 3, "hosts": 3, "bothRoles": True, "autoscaling": {"enabled": True}},
+}
 VARIANTS = {
+    "several hosts": ([], SEVERAL_HOSTS),
     "default": ([], {}),
     "every option": ([], EVERY_OPTION),
     **{file.name: ([file], {}) for file in sorted((DEPLOY / "values").iterdir())},
@@ -30,15 +37,15 @@ VARIANTS = {
 APPLY = ("apply", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "-f-")
 
 
-def stand_in_definition(kind):
-    """The Prometheus Operator's own isn't at hand, so these kinds' fields go unchecked."""
+def stand_in_definition(kind, group="monitoring.coreos.com"):
+    """The operators' own aren't at hand, so these kinds' fields go unchecked."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{kind.lower()}s.monitoring.coreos.com"},
+        "metadata": {"name": f"{kind.lower()}s.{group}"},
         "spec": {
-            "group": "monitoring.coreos.com",
+            "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": f"{kind.lower()}s"},
             "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
@@ -52,11 +59,22 @@ def api_server(tmp_path_factory):
     with running_api_server(tmp_path_factory.mktemp("kubernetes")) as server:
         namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "msa", "labels": labels}}
         server.create(namespace, *map(stand_in_definition, ("ServiceMonitor", "PrometheusRule")))
+        server.create(stand_in_definition("LeaderWorkerSet", "leaderworkerset.x-k8s.io"))
         assert server.kubectl("wait", "--for=condition=established", "crd", "--all").returncode == 0
         yield server
 
 
+def pods_of_sets(manifests):
+    for name, workload in of_kind(manifests, "LeaderWorkerSet").items():
+        for kind in ("leader", "worker"):
+            template = workload["spec"]["leaderWorkerTemplate"][f"{kind}Template"]
+            metadata = template["metadata"] | {"name": f"{name}-{kind}"}
+            yield {"apiVersion": "v1", "kind": "PodTemplate", "metadata": metadata, "template": template}
+
+
 def containers_of(manifests):
+    for pod in pods_of_sets(manifests):
+        yield from pod["template"]["spec"]["containers"]
     for workload in of_kind(manifests, "Deployment", "StatefulSet", "Job").values():
         yield from workload["spec"]["template"]["spec"]["containers"]
 
@@ -71,7 +89,8 @@ def variables_of(words):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_values_file_is_accepted_at_the_restricted_level(api_server, variant):
     files, values = VARIANTS[variant]
-    result = api_server.kubectl(*APPLY, manifests=render(*files, **values))
+    manifests = render(*files, **values)
+    result = api_server.kubectl(*APPLY, manifests=[*manifests, *pods_of_sets(manifests)])
     assert result.returncode == 0, result.stderr
 
 
@@ -99,7 +118,8 @@ def test_every_variable_is_a_flag_of_its_command(variant):
     files, values = VARIANTS[variant]
     for container in containers_of(render(*files, **values)):
         given = {entry["name"]: entry.get("value", "") for entry in container["env"]}
-        assert {name for name in given if name.startswith("MSA_")} <= variables_of(container["command"][1:])
+        words = container["command"][container["command"].index("msa") + 1 :]
+        assert {name for name in given if name.startswith("MSA_")} <= variables_of(words)
         assert given.get("MSA_MAX_REQUESTS", "2000000") == "2000000"
 
 
@@ -134,6 +154,29 @@ def test_each_role_has_its_own_degree_and_its_ranks_share_its_cores():
     assert (found["prefill"], found["decode"]) == (("1", "2", False), ("2", "1", True))
 
 
+def test_a_node_on_several_hosts_is_a_leader_worker_set_of_which_only_the_leader_serves():
+    manifests = render(**SEVERAL_HOSTS)
+    sets, services = of_kind(manifests, "LeaderWorkerSet"), of_kind(manifests, "Service")
+    assert {name: each["spec"]["leaderWorkerTemplate"]["size"] for name, each in sets.items()} == {
+        "msa-prefill-set": 2,
+        "msa-decode-set": 3,
+    }
+    assert not sets.keys() & services.keys()
+    assert of_kind(manifests, "HorizontalPodAutoscaler")["msa-decode"]["spec"]["scaleTargetRef"]["name"] in sets
+    for pod in pods_of_sets(manifests):
+        [container] = pod["template"]["spec"]["containers"]
+        selected = services[f"msa-{container['name']}"]["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+        assert selected == ("readinessProbe" in container) == pod["metadata"]["name"].endswith("leader")
+        launch = get_args_parser().parse_args(
+            [word.replace("$(LWS_WORKER_INDEX)", "1") for word in container["command"][1:]]
+        )
+        found = (launch.nnodes, launch.nproc_per_node, launch.training_script_args, container["resources"]["limits"])
+        assert found in (
+            ("2", "2", ["node", "prefill"], {"nvidia.com/gpu": 2, "rdma/ib": 1}),
+            ("3", "1", ["node", "mixed"], {"nvidia.com/gpu": 1}),
+        )
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -145,6 +188,9 @@ def test_each_role_has_its_own_degree_and_its_ranks_share_its_cores():
         ({"prefill": {"gpus": 1}}, "both prefill and decode"),
         ({"prefill": {"gpus": 1}, "decode": {"gpus": 1, "tensorParallel": 2}}, "as many of decode.gpus"),
         ({"decode": {"autoscaling": {"minReplicas": 9}}}, "minReplicas"),
+        ({"decode": {"tensorParallel": 2, "hosts": 2}}, "transport.cleartextRanks"),
+        ({"decode": {"tensorParallel": 3, "hosts": 2}}, "hosts must divide"),
+        ({"decode": {"rdmaDevices": 1}}, "transport.kv to nixl"),
         ({"memory": {"shards": 0}}, "shards"),
         ({"memory": {"replcas": 2}}, "replcas"),
     ],

@@ -11,6 +11,7 @@ from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
 from msa_core.runtime.tasks import stream_of
 from msa_core.settings import NodeSettings
+from msa_core.transport.interface import TransportOptions
 from msa_core.transport.tensors import pack, unpack
 from tests.support.cluster import eventually
 from tests.support.memory import BANK, opened
@@ -162,5 +163,5 @@ async def test_what_does_not_belong_is_refused_before_it_is_written(tmp_path):
         with pytest.raises(InvalidArgument, match="UUID"):
             await append(memory, 0, bank=node.Bank(uuid="../elsewhere"))
         with pytest.raises(Unavailable, match="another process"):
-            MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None, None)
+            MemoryNode(tmp_path, 0, NodeSettings(device="cpu"), None, TransportOptions(), None)
     assert len(list(tmp_path.rglob("*.segment"))) == 1

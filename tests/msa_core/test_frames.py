@@ -4,7 +4,8 @@ import torch
 from msa_core.errors import InvalidArgument
 from msa_core.proto import node
 from msa_core.runtime.tasks import stream_of
-from msa_core.transport.tensors import TensorReader, pack, unpack
+from msa_core.transport.frames import FrameReader
+from msa_core.transport.tensors import pack, unpack
 
 F32 = node.DATA_TYPE_FLOAT32
 
@@ -33,7 +34,7 @@ async def test_tensors_of_any_size_cross_in_small_messages(dtype):
 )
 def test_a_malformed_frame_is_refused(frames, cause):
     with pytest.raises(InvalidArgument, match=cause):
-        TensorReader().feed(node.TensorFrame(**frame) for frame in frames)
+        FrameReader().feed(node.TensorFrame(**frame) for frame in frames)
 
 
 async def test_a_stream_cut_short_is_an_error():

@@ -17,6 +17,8 @@ from tests.support.cluster import behind_port
 
 
 class Failing:
+    profile = None
+
     async def info(self, request):
         raise self.error
 

@@ -13,7 +13,7 @@ from msa_core.proto import api
 from msa_server.client.connection import connect
 from msa_server.launcher.defaults import stored_model
 from msa_server.launcher.layout import catalog_file
-from prefill_node import service
+from prefill_node import handoff
 from tests.support import tiny
 from tests.support.cluster import (
     ask,
@@ -60,8 +60,8 @@ async def test_given_selections_and_the_injection_cap_decide_what_is_read(adapte
 
 
 async def test_there_is_no_memory_to_attend_to_and_no_gap_in_the_positions(adapted, monkeypatch):
-    prompts, read = [], service.read_request
-    monkeypatch.setattr(service, "read_request", lambda prompt, *rest: prompts.append(prompt) or read(prompt, *rest))
+    prompts, read = [], handoff.read_request
+    monkeypatch.setattr(handoff, "read_request", lambda prompt, *rest: prompts.append(prompt) or read(prompt, *rest))
     await ask(adapted.api, "comet", stopping=SHORT)
     [prompt] = prompts
     assert prompt.first_position == len(prompt.prefix_ids) and not prompt.HasField("memory")

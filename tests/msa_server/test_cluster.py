@@ -13,7 +13,7 @@ from msa_core.settings import NodeSettings
 from msa_server.gateway.nodes import cluster as cluster_module
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.launcher import defaults
-from msa_server.launcher.layout import Layout
+from msa_server.launcher.layout import Layout, Span
 from msa_server.launcher.processes import plan
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
@@ -106,7 +106,7 @@ def test_devices_are_dealt_in_turn_and_shared_evenly():
 
 
 def test_each_rank_is_dealt_a_device():
-    layout = Layout(devices=("cuda:0", "cuda:1", "cuda:2", "cuda:3"), embedded=False, prefill_tp=1, decode_tp=2)
+    layout = Layout(devices=("cuda:0", "cuda:1", "cuda:2", "cuda:3"), embedded=False, decode_span=Span(tp=2))
     plans = plan([], Path("data"), NodeSettings(), layout, shards=[0])
     assert [(p.settings.device, p.settings.tp) for p in plans] == [("cuda:0", 1), ("cuda:1,cuda:2", 2), ("cuda:3", 1)]
 

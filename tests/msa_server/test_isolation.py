@@ -9,13 +9,13 @@ import httpx
 import pytest
 import torch
 
-from msa_core.distributed import group
-from msa_core.distributed.partition import Partition
+from msa_core.distributed.meeting import LOOPBACK, Meeting
 from msa_core.errors import InvalidArgument, Unauthenticated, Unavailable
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.runtime.tasks import stream_of
 from msa_server.client.connection import connect
+from msa_server.launcher.rank import file_store
 from tests.support import tiny
 from tests.support.cluster import ask, generate, listed, put, search, start_cluster, stats
 from tests.support.command import daemon
@@ -174,14 +174,9 @@ async def test_the_nodes_that_serve_starts_answer_only_their_cluster_and_a_chat_
 
 
 def test_a_rank_that_doesnt_have_the_meetings_secret_is_refused(tmp_path):
-    class Guessing(group.Group):
-        def _require_own_ranks(self, store):
-            self._backend.recv([heard := torch.zeros(32, dtype=torch.uint8)], 0, 0).wait()
-            self._backend.send([heard], 0, 0).wait()
-            raise Unavailable("gone")
-
     with ThreadPoolExecutor(2) as threads:
-        ranks = group.Group(Partition(0, 2)), Guessing(Partition(1, 2))
-        first, _ = [threads.submit(rank.connect, str(tmp_path / "meeting"), torch.device("cpu"), 20) for rank in ranks]
-        with pytest.raises(Unavailable, match="in the place of rank 1"):
-            first.result()
+        stores = [file_store(str(tmp_path / "meeting")) for _ in range(2)]
+        ranks = Meeting(stores[0], 0, 2, LOOPBACK, "ours"), Meeting(stores[1], 1, 2, LOOPBACK, "a guess")
+        _, second = [threads.submit(rank.connect, "node", range(2), torch.device("cpu"), 2) for rank in ranks]
+        with pytest.raises(Unavailable, match="in the place of rank 0"):
+            second.result()

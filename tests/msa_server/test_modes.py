@@ -113,7 +113,7 @@ async def test_a_caller_that_leaves_frees_every_fork(loaded, decoding):
     reading = asyncio.create_task(read())
     await eventually(lambda: len(loaded.decode[0].engine.core.scheduler.admitted) >= 5)
     reading.cancel()
-    await eventually(lambda: not loaded.blocks_in_use and not any(m.calls for m in loaded.gateway.cluster.members))
+    await eventually(lambda: not loaded.blocks_in_use and not any(m.tokens for m in loaded.gateway.cluster.members))
 
 
 @pytest.mark.parametrize("decoding", [{"choices": 2}, {"beams": 2}, {"thinking_budget": 99}], ids=str)

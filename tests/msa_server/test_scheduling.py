@@ -9,10 +9,11 @@ import pytest
 from msa_core.engine import sizing
 from msa_core.errors import InvalidArgument
 from msa_core.models.llama import LlamaLayer
-from msa_core.proto import api, node
+from msa_core.proto import api
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, put, record_batches, start_cluster, stats
 from tests.support.reference import assert_logits_of
+from tests.support.transports import prefill_request
 
 THREE_HOPS = tiny.CASES[13]
 ONE = {"max_tokens": 1, "ignore_eos": True}
@@ -56,10 +57,7 @@ async def test_the_policy_orders_prompts_and_may_pause_a_long_one(policy, order,
         prefill, done = cluster.prefill[0], []
 
         async def run(name, tokens, **urgency):
-            fingerprint = cluster.gateway.cluster.fingerprint.to_proto()
-            request = node.PrefillRequest(
-                prompt={"token_ids": tokens}, fingerprint=fingerprint, block_size=16, urgency=urgency
-            )
+            request = prefill_request(cluster, {"token_ids": tokens}, urgency=urgency)
             assert [message async for message in prefill.prefill(request)][-1].HasField("token")
             done.append(name)
 

@@ -6,16 +6,12 @@ import pytest
 from msa_core.errors import InvalidArgument, Mismatch
 from msa_core.models.llama import LlamaLayer
 from msa_core.proto import node
-from msa_core.transport.tensors import TensorReader
+from msa_core.runtime.tasks import queued
 from msa_server.gateway.nodes.wire import prompt_message
 from tests.support import tiny
-from tests.support.cluster import ask, start_cluster
+from tests.support.cluster import ask, eventually, start_cluster
 from tests.support.steps import memory_prompt
-
-
-def prefill_request(cluster, prompt, **fields):
-    defaults = {"fingerprint": cluster.gateway.cluster.fingerprint.to_proto(), "block_size": 16}
-    return node.PrefillRequest(prompt=prompt, **defaults | fields)
+from tests.support.transports import prefill_request
 
 
 async def drain(stream):
@@ -44,19 +40,26 @@ async def test_a_layers_kv_is_sent_before_the_next_layer_is_done(loaded, monkeyp
         return finish(*arguments)
 
     monkeypatch.setattr(LlamaLayer, "finish", finish_once_received)
-    reader, layers = TensorReader(), 0
-    async for message in loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5, 6, 7]))):
-        for _ in reader.feed(message.frames):
-            layers += 1
-            received.release()
-    assert layers == 4
+    prefill, requests, layers = loaded.prefill[0], asyncio.Queue(), []
+    call = prefill.prefill(prefill_request(loaded, node.Prompt(token_ids=[5, 6, 7])))
+    ticket = f"{(await anext(call)).turn.ticket}/0"
+    requests.put_nowait(node.PullRequest(transport=node.TRANSPORT_GRPC, ticket=ticket, pieces=4))
+    async for response in prefill.sender.pull(queued(requests)):
+        [piece] = response.pieces
+        layers.append(piece.layer)
+        received.release()
+        for request in [node.PullRequest(), None][: 1 + (piece.layer == 3)]:
+            requests.put_nowait(request)
+    assert layers == [0, 1, 2, 3] and (await drain(call))[-1].HasField("token")
 
 
 async def test_a_reader_that_has_stopped_stalls_no_one_else(loaded):
     frozen = loaded.prefill[0].prefill(prefill_request(loaded, node.Prompt(token_ids=[5] * 500)))
     await anext(frozen)
     assert (await ask(loaded.api, tiny.CASES[0]["question"])).transcript == tiny.CASES[0]["transcript"]
+    assert not loaded.prefill[0].engine.core.scheduler.pool.in_use
     await frozen.aclose()
+    await eventually(lambda: not loaded.prefill[0].sender._tickets)
 
 
 @pytest.mark.parametrize(

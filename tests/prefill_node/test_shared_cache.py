@@ -8,9 +8,10 @@ import torch
 
 from msa_core.proto import api
 from msa_server.gateway.nodes.requests import Prompt
+from prefill_node.shared_cache import redis_place
 from prefill_node.shared_cache import store as shared_cache
 from tests.support import tiny
-from tests.support.cluster import ask, bank_status, compact, delete, eventually, generate, put, start_cluster, stats
+from tests.support.cluster import ask, bank_status, compact, delete, generate, put, start_cluster, stats
 from tests.support.redis_server import PROGRAM, RedisServer
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import greedy
@@ -21,7 +22,7 @@ CASE = tiny.CASES[13]
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(shared_cache, "_TIMEOUT_SECONDS", 3.0)  # A busy machine mustn't pass for a lost server.
+    monkeypatch.setattr(redis_place, "_TIMEOUT_SECONDS", 3.0)  # A busy machine mustn't pass for a lost server.
     if not PROGRAM:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("neither Valkey nor Redis is installed")
     server = RedisServer(tmp_path)
@@ -36,7 +37,7 @@ def starting(folder, server, checkpoint=None, **settings):
 
 async def written(cluster):
     await cluster.prefill[0].shared.offers.join()
-    await eventually(lambda: not cluster.prefill[0].shared.store._queued_bytes)
+    await cluster.prefill[0].shared.store.written()
 
 
 async def test_another_node_gets_a_prefix_from_it_and_another_model_does_not(server, tmp_path):
@@ -44,7 +45,7 @@ async def test_another_node_gets_a_prefix_from_it_and_another_model_does_not(ser
         expected = await greedy(cluster.gateway, PROMPT, 5)
         await ask(cluster.api, CASE["question"])
         await written(cluster)
-    assert all(0 < server.client.ttl(key) <= shared_cache.EXPIRY_SECONDS for key in server.client.scan_iter())
+    assert all(0 < server.client.ttl(key) <= redis_place.EXPIRY_SECONDS for key in server.client.scan_iter())
 
     async with starting(tmp_path, server) as cluster:
         torch.testing.assert_close(await greedy(cluster.gateway, PROMPT, 5), expected, **tiny.TOLERANCE)
@@ -107,7 +108,7 @@ async def test_evicting_a_session_or_resetting_clears_it_and_leaves_strangers_ke
 @pytest.mark.parametrize("deleted", ["bank", "document"])
 async def test_what_is_deleted_leaves_every_tier_and_other_banks_stay(deleted, server, tmp_path):
     async def held():
-        names = await cluster.prefill[0].shared.store._server.keys()
+        names = await cluster.prefill[0].shared.store._place._server.keys()
         pools = [node.engine.core.scheduler.pool for node in (*cluster.prefill, *cluster.decode)]
         return [{name.decode().split(":")[-2] for name in names}, *({key.bank for key in p._by_key} for p in pools)]
 

@@ -37,7 +37,11 @@ def tuned(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("settings", "tolerance"),
-    [({}, 1e-3), ({"weights": "int8"}, 4e-3), pytest.param({"degrees": (2, 3)}, 1e-3, marks=pytest.mark.long)],
+    [
+        ({}, 1e-3),
+        ({"weights": "int8"}, 4e-3),
+        pytest.param({"grpc": True, "spans": ({"tp": 2}, {"tp": 3})}, 1e-3, marks=pytest.mark.long),
+    ],
     ids=["full", "int8", "ranks"],
 )
 async def test_adapters_mixed_in_one_batch_match_and_share_no_cache(settings, tolerance, tmp_path, monkeypatch):
@@ -59,7 +63,7 @@ async def test_adapters_mixed_in_one_batch_match_and_share_no_cache(settings, to
     adapters = ",".join(f"{name}={tmp_path / name}" for name in KINDS)
     checkpoint = Checkpoint.open(str(tmp_path / "model"))
     async with start_cluster(
-        tmp_path, checkpoint, grpc=False, adapters=adapters, kv_tokens=4096, **settings
+        tmp_path, checkpoint, adapters=adapters, kv_tokens=4096, **{"grpc": False} | settings
     ) as cluster:
         results = [*await asyncio.gather(*map(check, models)), *await asyncio.gather(*map(check, models))]
     for name, choice in results:

@@ -21,6 +21,7 @@ from msa_server.client.uploading import put_requests
 from msa_server.gateway.app import Gateway, open_gateway, shards_to_start
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import catalog_file, memory_folder
+from msa_server.launcher.node import model_services
 from msa_server.launcher.roles import hosting
 from msa_server.services import Api
 from tests.support import tiny
@@ -47,8 +48,17 @@ class Cluster:
 
 @contextlib.asynccontextmanager
 async def behind_port(service, *names):
+    services = dict.fromkeys(("NodeService", *names), service)
+    if hasattr(service, "sender"):
+        services["TransferService"] = service.sender
+    async with serving_node(services) as address:
+        yield address
+
+
+@contextlib.asynccontextmanager
+async def serving_node(services):
     server = Server("127.0.0.1", 0)
-    async with server.serving({node.DESCRIPTOR.services_by_name[n]: service for n in ("NodeService", *names)}):
+    async with server.serving({node.DESCRIPTOR.services_by_name[name]: each for name, each in services.items()}):
         yield server.address
 
 
@@ -75,7 +85,8 @@ async def start_cluster(
     catalog=None,
     other_models=False,
     gateway=(),
-    degrees=None,
+    mixed=0,
+    spans=None,
     **settings,
 ):
     checkpoint, settings = checkpoint or tiny.checkpoint(), NodeSettings(**{"device": "cpu"} | settings)
@@ -84,8 +95,8 @@ async def start_cluster(
     gateway_settings = GatewaySettings(catalog or catalog_file(data), shards, other_models, **gateway)
     async with contextlib.AsyncExitStack() as stack:
         peers = await stack.enter_async_context(contextlib.aclosing(Peers()))
-        # With `degrees`, prefill and decode each have their own weights and ranks.
-        own = [replace(settings, tp=degree, threads=1) for degree in degrees] if degrees else [settings]
+        # With `spans`, prefill and decode each have their own settings, weights and ranks.
+        own = [replace(settings, threads=1, **span) for span in spans] if spans else [settings]
         host, *_ = hosts = [await stack.enter_async_context(hosting(each, peers)) for each in own]
         # Nodes that are started later must still outlive the gateway.
         ports = await stack.enter_async_context(contextlib.AsyncExitStack())
@@ -123,6 +134,12 @@ async def start_cluster(
             await start("Prefill", await hosts[0].prefill(models[0]))
         for _ in range(0 if one_engine else decode):
             await start("Decode", await hosts[-1].decode(models[-1]))
+        for _ in range(mixed):
+            both, others = await model_services(hosts[-1], "mixed", models[-1])
+            nodes["Prefill"].append(others["Prefill"])
+            nodes["Decode"].append(others["Decode"])
+            services = {f"{name}Service": each for name, each in {"Node": both, **others}.items()}
+            addresses.append(await ports.enter_async_context(serving_node(services)))
         client = gateway = await stack.enter_async_context(another_gateway(start_shard))
         address = ""
         if grpc:

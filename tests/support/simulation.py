@@ -13,6 +13,7 @@ from msa_core.engine.sequence import Prompt, Sequence, Status
 from msa_core.engine.stats import Counters
 from msa_core.engine.transfers import Copy, Fill, SwapOut
 from msa_core.kv.block_keys import BlockKeys
+from msa_core.kv.cache import slots_of
 from msa_core.kv.keys import Chain
 from msa_core.sampling.params import Stopping
 
@@ -57,7 +58,7 @@ class Device:
                 self.kv |= {(layer, slot): value for layer, value in enumerate(row)}
 
         if isinstance(transfer, Fill):
-            places = slots(transfer.memory_blocks)[: transfer.memory_slots] + slots(transfer.token_blocks)
+            places = slots(transfer.blocks)
             self.kv |= {(transfer.layer, places[index]): value for index, value in enumerate(transfer.kv)}
         elif isinstance(transfer, Copy):
             write(transfer.targets, read(transfer.sources))
@@ -153,14 +154,22 @@ class Simulation:
             self.scheduler.resume(sequence)
             return
         tokens = tuple(sequence.tokens[: sequence.remote_tokens])
+        table, lengths = sequence.blocks, []
+        self._carry_out_transfers()
+        pinned = self.kv.pin(sequence)
         for layer, held in enumerate(self.scheduler.held_tokens(sequence)):
             assert held < len(tokens)
+            memory = memory_of(bank, passage, layer)
             lacked = [states(bank, passage, tokens[:end])[layer] for end in range(held + 1, len(tokens) + 1)]
-            kv = memory_of(bank, passage, layer) + lacked
-            self.scheduler.take_kv(sequence, layer, len(kv), kv)
+            places = [*slots_of(table.memory_blocks, SIZE, 0, len(memory))]
+            places += [*slots_of(table.token_blocks, SIZE, held, len(tokens))]
+            assert {place // SIZE for place in places} <= set(pinned)
+            self.device.kv |= {(layer, int(place)): kv for place, kv in zip(places, memory + lacked, strict=True)}
+            lengths.append(len(memory))
+        self.kv.unpin(pinned)
         sequence.keys.select({ROUTERS[0]: [passage]})
         with_token &= not sequence.has_output
-        self.scheduler.arrived(sequence, with_token)
+        self.scheduler.arrived(sequence, lengths, with_token)
         if with_token:
             sequence.append(token_after(states(bank, passage, tokens)[-1]))
 
@@ -174,9 +183,7 @@ class Simulation:
         answers = [run for run in runs if run.completes and run.sequence.status is Status.DECODING]
         budget = self.scheduler.step_tokens - sum(run.count for run in runs)
         self.scheduler.speculate(answers, [list(draft)] * len(answers), budget)
-        transfers, self.kv.transfers = self.kv.transfers, []
-        for transfer in transfers:
-            self.device.transfer(transfer)
+        self._carry_out_transfers()
         launched = [entry for batch in batches for entry in self._launch(batch)]
         self.finish()
         self.in_flight = launched
@@ -200,6 +207,11 @@ class Simulation:
         runs = self.launch(now=now)
         self.finish()
         return runs
+
+    def _carry_out_transfers(self):
+        transfers, self.kv.transfers = self.kv.transfers, []
+        for transfer in transfers:
+            self.device.transfer(transfer)
 
     def _launch(self, batch):
         decoding = all(run.sequence.status is Status.DECODING for run in batch.runs)

@@ -50,6 +50,7 @@ memory:
   # Of each shard.
   replicas: 1
   gpus: 0
+  rdmaDevices: 0
   size: 10Gi
   storageClass: ""
   # A shard's replicas go on different hosts: where possible, or with true always.
@@ -62,9 +63,14 @@ memory:
 
 prefill:
   replicas: 1
+  # Both are for each pod.
   gpus: 0
-  # Processes in each pod that share the model's layers. With GPUs, each takes one of `gpus`.
+  rdmaDevices: 0
+  # A node has tensorParallel times pipelineParallel processes. With GPUs, each takes one.
   tensorParallel: 1
+  pipelineParallel: 1
+  # The pods that they are spread over. More than one makes a LeaderWorkerSet, and needs its controller (0.6 or later).
+  hosts: 1
   # Both autoscalers need an adapter that serves Prometheus metrics as custom metrics.
   autoscaling:
     enabled: false
@@ -82,8 +88,13 @@ prefill:
 decode:
   replicas: 1
   gpus: 0
-  # It needn't be prefill's.
+  rdmaDevices: 0
+  # They needn't be prefill's.
   tensorParallel: 1
+  pipelineParallel: 1
+  hosts: 1
+  # It also runs short prompts itself, and holds the banks' encoders.
+  bothRoles: false
   autoscaling:
     enabled: false
     minReplicas: 2
@@ -97,6 +108,15 @@ decode:
   tolerations: []
 
 gpuResource: nvidia.com/gpu
+# As your RDMA device plugin names it. The container runtime must set no limit on locked memory.
+rdmaResource: rdma/ib
+
+# All traffic between pods is encrypted, unless one of these asks for what can't be.
+transport:
+  # auto, grpc, or nixl: over RDMA or TCP, in clear.
+  kv: auto
+  # Lets the ranks of a node with several `hosts` exchange tensors in clear.
+  cleartextRanks: false
 
 lifecycle:
   # For downloading and loading a model, or reading a shard.

@@ -14,10 +14,10 @@ from msa_server.cli.listening import Listening
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.reading import FileOptions
 from msa_server.cli.options.security import NodeSecret, NodeSecurity
-from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, count
+from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, StageLayers, count
 from msa_server.files.decoding import text_at
 from msa_server.gateway.settings import GatewaySettings
-from msa_server.launcher.layout import Layout, catalog_file
+from msa_server.launcher.layout import Layout, Span, catalog_file
 from msa_server.terminal import say
 
 
@@ -38,30 +38,61 @@ class GatewayOptions:
     stream_tokens: Annotated[int, flag("Fewest tokens per streamed event: more cost less CPU.", min=1, max=1024)] = (
         GatewaySettings.stream_tokens
     )
+    split_tokens: Annotated[int, count("A shorter prompt stays on one node, if any has both roles.", 0)] = (
+        GatewaySettings.split_tokens
+    )
     admin_key: Annotated[
         str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
     ] = ""
 
     def settings(self, catalog: Path | str, shards: int | None, bank: BankOptions) -> GatewaySettings:
         prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
-        limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens)
+        limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens, self.split_tokens)
         return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip(), bank.encoders)
+
+
+@dataclass(frozen=True)
+class LayoutOptions:
+    """Any of these but `devices` gives a process per node."""
+
+    memory: Annotated[int | None, count("Memory shards. This, or any count below, gives a process per node.")] = None
+    replicas: Annotated[int | None, count("Replicas of each shard.")] = None
+    prefill: Annotated[int | None, count("Prefill nodes.")] = None
+    decode: Annotated[int | None, count("Decode nodes.")] = None
+    mixed: Annotated[int | None, count("Nodes of both roles, with a decode node's ranks.")] = None
+    prefill_tp: Annotated[int | None, count("Processes, each with a device, that share a prefill node's layers.")] = (
+        None
+    )
+    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None
+    prefill_pp: Annotated[int | None, count("A prefill node's pipeline stages, each of --prefill-tp processes.")] = None
+    decode_pp: Annotated[int | None, count("The same for a decode node.")] = None
+    prefill_stage_layers: StageLayers = None
+    decode_stage_layers: StageLayers = None
+    devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = ""
+
+    def layout(self, kv_transport: str) -> Layout:
+        """A transport that is named needs processes to run between."""
+        words = self.devices.replace(",", " ").split()
+        devices = tuple(f"cuda:{name}" if name.isdecimal() else name for name in words)
+        embedded = self == LayoutOptions(devices=self.devices) and kv_transport == "auto"
+        if embedded and len(devices) > 1:
+            raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
+        return Layout(
+            self.replicas,
+            self.prefill,
+            self.decode,
+            devices,
+            embedded,
+            prefill_span=Span(self.prefill_tp or 1, self.prefill_pp or 1, self.prefill_stage_layers),
+            decode_span=Span(self.decode_tp or 1, self.decode_pp or 1, self.decode_stage_layers),
+            mixed=self.mixed or 0,
+        )
 
 
 def serve(
     *,
     listening: Listening,
-    memory: Annotated[
-        int | None, count("Memory shards. This, or any of the next five, gives a process per node.")
-    ] = None,
-    replicas: Annotated[int | None, count("Replicas of each shard.")] = None,
-    prefill: Annotated[int | None, count("Prefill nodes.")] = None,
-    decode: Annotated[int | None, count("Decode nodes.")] = None,
-    prefill_tp: Annotated[
-        int | None, count("Processes, each with a device, that share a prefill node's layers.")
-    ] = None,
-    decode_tp: Annotated[int | None, count("The same for a decode node.")] = None,
-    devices: Annotated[str, flag("Devices to deal to the nodes, such as 0,1 or cuda:0,cuda:1.")] = "",
+    nodes: LayoutOptions,
     node_secret: NodeSecret = "",
     options: GatewayOptions,
     local: LocalOptions,
@@ -70,19 +101,14 @@ def serve(
     from msa_server.launcher.local import local_cluster
 
     listening.telemetry.start("gateway")
-    names = tuple(f"cuda:{name}" if name.isdecimal() else name for name in devices.replace(",", " ").split())
-    embedded = not (memory or replicas or prefill or decode or prefill_tp or decode_tp)
-    flags = listening.telemetry.for_nodes()
-    layout = Layout(replicas, prefill, decode, names, embedded, flags, prefill_tp or 1, decode_tp or 1)
+    layout = replace(nodes.layout(local.node.kv_transport), flags=listening.telemetry.for_nodes())
     if node_secret.strip():
         layout = replace(layout, secret=node_secret.strip())
-    if layout.embedded and len(names) > 1:
-        raise InvalidArgument("several --devices need a process per node: add --memory, --prefill or --decode")
     listening.require_free()
     corpus = loading.open_corpora([local.corpus], local.files.reading())[0] if local.corpus else None
-    checkpoint, data = local.open(names[0] if names else local.node.device)
+    checkpoint, data = local.open(layout.devices[0] if layout.devices else local.node.device)
     say(f"Loading {checkpoint.name}; banks are kept in {data}")
-    settings = options.settings(local.catalog_in(data), memory, local.bank)
+    settings = options.settings(local.catalog_in(data), nodes.memory, local.bank)
     settings = replace(settings, other_models=options.reindex or local.reindexes)
     opening = partial(local_cluster, checkpoint, data, settings, local.node.settings(), layout)
     listening.serve(opening, corpus, local.bank, settings.other_models)

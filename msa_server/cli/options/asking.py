@@ -99,6 +99,9 @@ class DecodingOptions:
     adapter: Annotated[str | None, flag("One of the nodes' --adapters.", metavar="NAME")] = None
     logprobs: Annotated[int | None, count("With --json: log-probabilities, and so many alternatives.", 0)] = None
     prompt_logprobs: Annotated[int | None, count("The same for the prompt, with its loss.", 0)] = None
+    colocate: Annotated[bool, flag("Run the prompt on the node that answers, if any has both roles.", "--colocate")] = (
+        False
+    )
     logits: Annotated[bool, flag("With --json: each token's logits.", "--logits")] = False
     hidden_states: Annotated[bool, flag("With --json: each token's last hidden state.", "--hidden-states")] = False
 

@@ -1,6 +1,5 @@
 """The flags for TLS and keys."""
 
-import ipaddress
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +15,6 @@ Insecure = Annotated[bool, flag("Listen beyond loopback though anybody who conne
 NodeSecret = Annotated[
     str, flag("What a cluster's nodes want from their callers. Prefer MSA_NODE_SECRET.", show_default=False)
 ]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,9 @@ Host = Annotated[str, flag("The address to listen on.")]
 Background = Annotated[bool, flag("With --server: return at once, and let it carry on.", "--background")]
 Catalog = Annotated[str | None, flag("A PostgreSQL catalog, in place of SQLite in the data folder.", metavar="URL")]
 DrainSeconds = Annotated[float, flag("How long running calls get after SIGTERM.", min=0)]
+StageLayers = Annotated[
+    str | None, flag("The layers of each pipeline stage, such as 16,20. Default: even.", metavar="N,N")
+]
 Port = Annotated[int, flag("The gRPC port; 0 picks a free one.")]
 
 
@@ -64,7 +67,19 @@ class NodeOptions:
     kv_dtype: Annotated[str, flag("auto or int8: KV in the pools and between them.")] = NodeSettings.kv_dtype
     swap_tokens: Annotated[int | None, count("Host memory for preempted requests; 0 computes them again.", 0)] = None
     prefix_cache: Annotated[bool, flag("Keep KV for prompts that open alike.")] = NodeSettings.prefix_cache
-    shared_cache: Annotated[str | None, flag("Valkey or Redis, for prefill nodes to share KV.", metavar="URL")] = None
+    shared_cache: Annotated[
+        str | None, flag("Valkey, Redis or a folder, where prefill nodes share and keep KV.", metavar="URL|FOLDER")
+    ] = None
+    shared_cache_gb: Annotated[float, flag("The most that such a folder holds.", min=0.000001, max=1e9)] = (
+        NodeSettings.shared_cache_gb
+    )
+    kv_transport: Annotated[str, flag("How KV travels: auto, shared, nixl or grpc.")] = NodeSettings.kv_transport
+    transfer_seconds: Annotated[float, flag("The longest that computed KV may take to arrive.", min=0.001)] = (
+        NodeSettings.transfer_seconds
+    )
+    stripe_kv: Annotated[bool, flag("A layer's ranks share KV by slots, and each has --kv-tokens of them.")] = (
+        NodeSettings.stripe_kv
+    )
     step_tokens: Annotated[int | None, count("Tokens per forward pass. Default: 512 on a CPU, 8192 on a GPU.")] = None
     max_num_seqs: Annotated[int, count("The most requests in a node's batch.")] = NodeSettings.max_num_seqs
     cuda_graphs: Annotated[bool, flag("Replay decode steps on a GPU as CUDA graphs.")] = NodeSettings.cuda_graphs

@@ -14,8 +14,11 @@ from msa_server.terminal import safe
 
 def print_nodes(nodes: Iterable[api.NodeStatus]) -> None:
     print_table(
-        ("node", "address", "pid", "device", "running", "waiting", "holds", "state"),
-        [(n.role, n.address, n.pid, n.device, *_requests(n), _holdings(n), n.problem or "healthy") for n in nodes],
+        ("node", "address", "pid", "device", "running", "waiting", "holds", "KV by", "state"),
+        [
+            (n.role, n.address, n.pid, n.device, *_requests(n), _holdings(n), n.kv_transport, n.problem or "healthy")
+            for n in nodes
+        ],
     )
 
 

@@ -59,6 +59,7 @@ class Guard:
         self.status = self._single("Status", gateway.status, _READ, _no_bank)
         self.add_shard = self._single("AddShard", gateway.add_shard, _ADMIN, _every_bank)
         self.drain_shard = self._single("DrainShard", gateway.drain_shard, _ADMIN, _every_bank)
+        self.profile_node = self._streamed("ProfileNode", gateway.profile_node, _ADMIN, _every_bank)
 
         self.get_cache_stats = self._single("GetCacheStats", gateway.get_cache_stats, _ADMIN, _every_bank)
         self.reset_cache = self._single("ResetCache", gateway.reset_cache, _ADMIN, _every_bank)

@@ -36,6 +36,9 @@ class Timings:
     total_seconds: float = 0.0
     queue_seconds: float = 0.0
     routing_seconds: float = 0.0
+    handoff_bytes: int = 0
+    handoff_seconds: float = 0.0
+    handoff_overlapped_seconds: float = 0.0
 
 
 class Meter:
@@ -85,6 +88,9 @@ class Meter:
         timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
         timings.prefill_seconds -= timings.routing_seconds
         self._timings.queue_seconds += min(prefilled.queue_seconds, timings.prefill_seconds)
+        self._timings.handoff_bytes += prefilled.handoff.bytes
+        self._timings.handoff_seconds += prefilled.handoff.seconds
+        self._timings.handoff_overlapped_seconds += prefilled.handoff.overlapped_seconds
 
         self.count_prompt(prompt)
         self._cached_slots += prefilled.cached_slots

@@ -36,6 +36,7 @@ class Modes:
     prompt_logprobs: int | None
     # The name of a LoRA adapter, or nothing.
     adapter: str
+    colocate: bool
     priority: int
     session: Session | None
     cache_salt: str

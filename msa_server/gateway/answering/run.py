@@ -67,7 +67,9 @@ class Run:
         modes = self.modes
         self.model.checkpoint.require_positions(prompt.end_position)
         modes.require_small(self.model.checkpoint, len(prompt.token_ids))
-        prompt = replace(prompt, session=modes.session, adapter=self._adapter, salt=modes.cache_salt)
+        prompt = replace(
+            prompt, session=modes.session, adapter=self._adapter, salt=modes.cache_salt, colocate=modes.colocate
+        )
         stopping = stopping or (self.stopping() if modes.plain else Stopping(1))
         decoding = Decoding(modes.sampling, stopping, self.urgency(), prompt_logprobs=modes.prompt_logprobs)
 
@@ -85,7 +87,7 @@ class Run:
 
     async def aside(self, prompt: Prompt, max_tokens: int) -> str:
         """Greedy text that only goes into a later prompt. It is no round, and takes nothing from `max_tokens`."""
-        prompt = replace(prompt, adapter=self._adapter, salt=self.modes.cache_salt)
+        prompt = replace(prompt, adapter=self._adapter, salt=self.modes.cache_salt, colocate=self.modes.colocate)
         decoding = Decoding(Sampling(), Stopping(max_tokens, self.model.eos_token_ids), self.urgency())
         async with self._generations.start(prompt, decoding, self._pins) as generation:
             self.meter.count_prompt(prompt)

@@ -95,6 +95,7 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, checkpoint: Checkp
         report=Report(_optional(decoding, "logprobs"), decoding.logits, decoding.hidden_states),
         prompt_logprobs=_optional(decoding, "prompt_logprobs"),
         adapter=decoding.adapter,
+        colocate=decoding.colocate,
         priority=request.priority,
         session=_read_session(request.session),
         cache_salt=request.cache_salt,

@@ -38,14 +38,20 @@ class Attempts:
         """A fresh count, for another generation of the same request."""
         return Attempts(self._cluster, self._affinity, self._settings, self._pins, near)
 
-    async def choose(self, role: str, prompt: node.Prompt | None = None) -> Member:
-        """It can't tell which of an attempt's nodes failed, so it avoids them all where it can."""
+    async def choose(
+        self, role: str, prompt: node.Prompt | None = None, prefers: Callable[[Member], bool] | None = None
+    ) -> Member:
+        """It can't tell which of an attempt's nodes failed, so it avoids them all where it can.
+
+        Among the rest it takes one that it `prefers`, if there is any.
+        """
         members = await self._able(role, prompt.adapter if prompt else "")
         untried = [member for member in members if member not in self._tried]
         if self._near and self._near in untried:
             chosen = self._near
         else:
-            chosen = self._affinity.choose(untried or members, prompt)
+            candidates = untried or members
+            chosen = self._affinity.choose(list(filter(prefers, candidates)) or candidates, prompt)
         self._tried.add(chosen)
         return chosen
 

@@ -21,7 +21,15 @@ from msa_server.gateway.nodes.member import Member
 
 _PROBE_SECONDS = 10
 _PROBE_INTERVAL_SECONDS = 1.0
-_GAUGES: Final = ("kv_blocks_in_use", "requests_running", "requests_waiting", "chunks", "stats", "memory_stats")
+_GAUGES: Final = (
+    "kv_blocks_in_use",
+    "requests_running",
+    "requests_waiting",
+    "load_tokens",
+    "chunks",
+    "stats",
+    "memory_stats",
+)
 
 
 class Cluster:
@@ -60,17 +68,17 @@ class Cluster:
             await cancel(*(member.probe for member in self.members if member.probe))
 
     @contextlib.contextmanager
-    def calling(self, member: Member) -> Iterator[None]:
-        """Counts the call as load. After a failure the node is probed at once: a dead one fails its
+    def calling(self, member: Member, tokens: int) -> Iterator[None]:
+        """Counts the call's tokens as load. After a failure the node is probed at once: a dead one fails its
         calls so quickly that it would otherwise look the least loaded."""
-        member.calls += 1
+        member.tokens += tokens
         try:
             yield
         except Unavailable:
             self._begin_probe(member)
             raise
         finally:
-            member.calls -= 1
+            member.tokens -= tokens
 
     def meet(self, addresses: Sequence[str]) -> None:
         """Adds nodes for good. The next probe tells what they are."""
@@ -78,7 +86,7 @@ class Cluster:
 
     async def identify(self, address: str) -> api.NodeStatus:
         try:
-            return (await self._ask(address)).status
+            return (await self._ask(address, node.InfoRequest())).status
         except TimeoutError as error:
             raise Unavailable(str(error)) from None
 
@@ -95,6 +103,11 @@ class Cluster:
 
     def healthy(self, role: str, shard: int | None = None) -> list[Member]:
         return [member for member in self._known(role, shard) if member.status.healthy]
+
+    def twin_of(self, member: Member) -> Member | None:
+        """The prefill node of a node of both roles."""
+        twins = (other for other in self.members if other.as_prefill and other.address == member.address)
+        return next(twins, None) if member.both_roles else None
 
     def adapters(self) -> dict[str, str]:
         """The digests, by name, of those that both a prefill and a decode node have. Healthy nodes go first."""
@@ -143,8 +156,9 @@ class Cluster:
             self.shards = await self._read_shards()
         added = [a for record in self.shards.values() if record.state != State.DRAINED for a in record.nodes or ()]
         addresses = dict.fromkeys([*await self._discovery.addresses(), *added])
-        known = {member.address: member for member in self.members}
-        self.members = [known.get(address) or Member(address) for address in addresses]
+        known = {member.address: member for member in self.members if not member.as_prefill}
+        members = [known.get(address) or Member(address) for address in addresses]
+        self.members = members + [twin for member in members if (twin := self.twin_of(member))]
 
     async def _begin_probes(self) -> None:
         for member in self.members:
@@ -156,9 +170,9 @@ class Cluster:
         return member.probe
 
     async def _probe(self, member: Member) -> None:
-        began, calls, reply, problem, stuck = time.monotonic(), member.calls, None, "", False
+        began, tokens, reply, problem, stuck = time.monotonic(), member.tokens, None, "", False
         try:
-            reply = await self._ask(member.address, member.caught_up_epoch)
+            reply = await self._ask(member.address, self._question_for(member))
             problem, stuck = reply.status.problem, bool(reply.status.problem)
             self._admit(reply, f"the {reply.status.role} node at {member.address}")
         except (MsaError, TimeoutError) as error:
@@ -169,7 +183,8 @@ class Cluster:
         member.probed_at, member.mismatched = began, bool(reply and problem and not stuck)
         if reply:
             member.status, member.epoch, member.adapters = reply.status, reply.epoch, dict(reply.adapters)
-            member.calls_then = max(calls, member.calls)
+            member.tokens_then = max(tokens, member.tokens)
+            member.both_roles = reply.both_roles
             if (stats := member.status.stats).prefix_cache_queries:
                 stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
         for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.
@@ -179,11 +194,21 @@ class Cluster:
             member.waits.give_up(reason := f"the {member.status.role} node at {member.address} is stuck: {problem}")
             if was_healthy and member.status.role == "memory":
                 self.memory_work.give_up(reason)
+        if member.both_roles and not self.twin_of(member):
+            self.members = [*self.members, twin := Member(member.address, as_prefill=True)]
+            await self._probe(twin)
 
-    async def _ask(self, address: str, caught_up_epoch: int = 0) -> node.InfoResponse:
+    def _question_for(self, member: Member) -> node.InfoRequest:
+        request = node.InfoRequest(caught_up_epoch=member.caught_up_epoch, as_prefill=member.as_prefill)
+        if member.status.role == "decode":  # One of both roles takes KV only from those of one.
+            sources = [other for other in self.healthy("prefill") if not (other.both_roles and member.both_roles)]
+            request.prefill_addresses.extend(source.address for source in sources)
+        return request
+
+    async def _ask(self, address: str, request: node.InfoRequest) -> node.InfoResponse:
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                return await self._peers.node(address).info(node.InfoRequest(caught_up_epoch=caught_up_epoch))
+                return await self._peers.node(address).info(request)
         except TimeoutError:
             raise TimeoutError(f"{address} didn't answer in {_PROBE_SECONDS} s") from None
 

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.runtime.tasks import running
+from msa_server.gateway.nodes.affinity import slots_of, tokens_of
 from msa_server.gateway.nodes.attempts import Attempts
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.feeds import Feed, Feeds
@@ -19,24 +20,40 @@ from msa_server.gateway.nodes.results import TokenBatch
 
 
 class DecodeStreams:
-    def __init__(self, cluster: Cluster, feeds: Feeds) -> None:
+    def __init__(self, cluster: Cluster, feeds: Feeds, split_tokens: int) -> None:
         self._cluster = cluster
         self._feeds = feeds
+        self._split_tokens = split_tokens
 
-    async def open(self, start: node.Start, attempts: Attempts, stack: contextlib.AsyncExitStack) -> "DecodeStream":
+    async def open(
+        self, start: node.Start, colocate: bool, attempts: Attempts, stack: contextlib.AsyncExitStack
+    ) -> "DecodeStream":
         """Picks a decode and a prefill node, and waits until the prompt is prefilled. The call ends with `stack`."""
-        decode = await attempts.choose("decode", start.prompt)
-        prefill = await attempts.choose("prefill", start.prompt)
-        stack.enter_context(self._cluster.calling(decode))
-        sent = node.Start(prefill_address=prefill.address)
+        decode, prefill = await self._place(start.prompt, colocate, attempts)
+        stack.enter_context(self._cluster.calling(decode, slots_of(start.prompt) + len(start.token_ids)))
+        sent = node.Start(prefill_address="" if prefill.address == decode.address else prefill.address)
         sent.MergeFrom(start)
 
-        with self._cluster.calling(prefill):
+        with self._cluster.calling(prefill, tokens_of(start.prompt)):
             async with prefill.waits.waiting():
                 stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
                 stream.prefilled = (await stream.next()).prefilled
         attempts.pin(decode, prefill)
         return stream
+
+    async def _place(self, prompt: node.Prompt, colocate: bool, attempts: Attempts) -> tuple[Member, Member]:
+        """A handoff pays only for a prompt that is long enough to hold up others' answers."""
+        stays = colocate or tokens_of(prompt) < self._split_tokens
+
+        def keeps_it(member: Member) -> bool:
+            return stays and member.both_roles and (colocate or member.has_room_for(slots_of(prompt)))
+
+        decode = await attempts.choose("decode", prompt, keeps_it)
+        own = self._cluster.twin_of(decode)
+        if own and stays:
+            return decode, own
+        prefill = await attempts.choose("prefill", prompt, lambda member: not member.both_roles)
+        return decode, own if own and prefill.both_roles else prefill
 
 
 class DecodeStream:

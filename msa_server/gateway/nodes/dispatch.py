@@ -5,11 +5,12 @@ from typing import TypeVar
 
 from msa_core.proto import node
 from msa_core.routing import Selections, hits_of, selections_of
-from msa_core.rpc.exports import Exported, gather_exports
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import MemoryService, PrefillService
 from msa_core.runtime.tasks import all_of
+from msa_core.transport.exports import Exported, gather_exports
 from msa_server.gateway.nodes import wire
+from msa_server.gateway.nodes.affinity import tokens_of
 from msa_server.gateway.nodes.attempts import RETRIED, Attempts, Pins
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.member import Member
@@ -37,6 +38,7 @@ class Dispatcher:
         response = await self._on_any_prefill(
             "routing",
             lambda prefill: prefill.route(request),
+            tokens_of(message),
             before_retry=lambda: shards.locate_again(request.prompt.memory),
             prompt=request.prompt,
         )
@@ -49,17 +51,21 @@ class Dispatcher:
         response = await self._on_any_prefill(
             "routing",
             lambda prefill: prefill.retrieve(request),
+            _tokens_in([text]),
             before_retry=lambda: memory.shards.locate_again(request.memory),
         )
         return Retrieved(hits_of(response.by_meaning), hits_of(response.by_terms))
 
     async def rerank(self, reranker: str, pin: str, question: str, passages: Sequence[str]) -> Sequence[float]:
         request = node.RerankRequest(reranker=reranker, pin=pin, question=question, passages=passages)
-        return (await self._on_any_prefill("reranking", lambda prefill: prefill.rerank(request))).logits
+        response = await self._on_any_prefill(
+            "reranking", lambda prefill: prefill.rerank(request), _tokens_in(passages)
+        )
+        return response.logits
 
     async def warm(self, member: Member, prompt: Prompt) -> None:
         request = node.WarmRequest(prompt=await wire.prompt_message(prompt))
-        await self._on_prefill(member, lambda prefill: prefill.warm(request))
+        await self._on_prefill(member, lambda prefill: prefill.warm(request), tokens_of(request.prompt))
 
     async def evict(self, request: node.EvictRequest) -> bool:
         """On every healthy node that caches. True if any had the session."""
@@ -79,12 +85,15 @@ class Dispatcher:
     async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
         """Tried once: the indexer comes back to whatever is missing."""
         member = await self._attempts({}).choose("prefill")
-        return await self._on_prefill(member, lambda prefill: prefill.encode(request))
+        contents = request.passages.values()
+        tokens = sum(len(each.token_ids) for each in contents) + _tokens_in(each.text for each in contents)
+        return await self._on_prefill(member, lambda prefill: prefill.encode(request), tokens)
 
     async def _on_any_prefill(
         self,
         stage: str,
         call: Callable[[PrefillService], Awaitable[Result]],
+        tokens: int,
         before_retry: Callable[[], Awaitable[None]] | None = None,
         prompt: node.Prompt | None = None,
     ) -> Result:
@@ -94,13 +103,20 @@ class Dispatcher:
             member = await attempts.choose("prefill", prompt)
             try:
                 async with attempts.stage(stage):
-                    return await self._on_prefill(member, call)
+                    return await self._on_prefill(member, call, tokens)
             except RETRIED as error:
                 attempts.failed(error)
             if before_retry:
                 await before_retry()
 
-    async def _on_prefill(self, member: Member, call: Callable[[PrefillService], Awaitable[Result]]) -> Result:
-        with self._cluster.calling(member):
+    async def _on_prefill(
+        self, member: Member, call: Callable[[PrefillService], Awaitable[Result]], tokens: int
+    ) -> Result:
+        with self._cluster.calling(member, tokens):
             async with member.waits.waiting():
                 return await call(self._peers.prefill(member.address))
+
+
+def _tokens_in(texts: Iterable[str]) -> int:
+    """Roughly, since only the node has its encoders' tokenizers."""
+    return 1 + sum(map(len, texts)) // 4

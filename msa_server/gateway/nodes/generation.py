@@ -39,7 +39,7 @@ class Generations:
         """
         start = wire.start_message(await wire.prompt_message(prompt), decoding)
         shards = prompt.memory.shards if prompt.memory else None
-        family = Family(self._streams, self._pacer, self._stream_tokens, shards)
+        family = Family(self._streams, self._pacer, self._stream_tokens, shards, prompt.colocate)
         try:
             generation = Generation(start, family, self._attempts(pins))
             await generation.prefill()
@@ -59,6 +59,7 @@ class Family:
     # The fewest tokens to read at once, the first and the last aside.
     stream_tokens: int
     shards: ShardLocator | None
+    colocate: bool
     # The generations that haven't been closed.
     members: set["Generation"] = field(default_factory=set)
     moves: int = 0
@@ -177,7 +178,9 @@ class Generation:
         while True:
             try:
                 async with self._attempts.stage("waiting for the first token"):
-                    self._stream = await self.family.streams.open(self._start, self._attempts, self._stack)
+                    self._stream = await self.family.streams.open(
+                        self._start, self.family.colocate, self._attempts, self._stack
+                    )
             except RETRIED as error:
                 await self._lose(error)
                 continue

@@ -10,6 +10,9 @@ from msa_core.runtime.waits import Waits
 @dataclass(eq=False)
 class Member:
     address: str
+    # A node of both roles is two members at one address. This is the one that stands for its prefill node.
+    as_prefill: bool = False
+    both_roles: bool = False
     # The last that it reported, with our own verdict in `healthy` and `problem`.
     status: api.NodeStatus = field(default_factory=api.NodeStatus)
     mismatched: bool = False
@@ -18,10 +21,10 @@ class Member:
     caught_up_epoch: int = 0
     # Digests, by name.
     adapters: dict[str, str] = field(default_factory=dict)
-    # This gateway's calls in flight.
-    calls: int = 0
-    # Those that were, when it last reported.
-    calls_then: int = 0
+    # The tokens of this gateway's calls in flight.
+    tokens: int = 0
+    # Those that there were, when it last reported.
+    tokens_then: int = 0
     # When the probe that gave `status` began, and the one that is under way.
     probed_at: float = 0.0
     probe: asyncio.Task[None] | None = None
@@ -30,5 +33,8 @@ class Member:
 
     @property
     def load(self) -> int:
-        """Our own calls, which are exact, and other gateways' as of its last report."""
-        return self.calls + max(0, self.status.requests_running + self.status.requests_waiting - self.calls_then)
+        """As `NodeStatus.load_tokens`: our own, which are up to date, and the rest as of its last report."""
+        return self.tokens + max(0, self.status.load_tokens - self.tokens_then)
+
+    def has_room_for(self, tokens: int) -> bool:
+        return self.load + tokens <= self.status.kv_tokens_total

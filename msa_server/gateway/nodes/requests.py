@@ -48,6 +48,8 @@ class Prompt:
     scope: str = ""
     adapter: str = ""
     salt: str = ""
+    # However long it is, it runs on the node that answers, if any has both roles.
+    colocate: bool = False
 
     @property
     def end_position(self) -> int:

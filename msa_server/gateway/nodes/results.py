@@ -11,6 +11,14 @@ from msa_core.routing import Hit, Selections
 Scores: TypeAlias = api.ScoredToken
 
 
+class Handoff(NamedTuple):
+    """As in node.proto. All are 0 for a prompt that ran on the node that answers."""
+
+    bytes: int
+    seconds: float
+    overlapped_seconds: float
+
+
 @dataclass(frozen=True)
 class Prefilled:
     selections: Selections
@@ -22,6 +30,7 @@ class Prefilled:
     prompt_scores: Sequence[Scores]
     # The most tokens that may follow the prompt.
     room: int
+    handoff: Handoff
 
 
 @dataclass

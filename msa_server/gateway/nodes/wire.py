@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msa_core.proto import api, node
 from msa_core.routing import Hit, selection_of, selections_of
 from msa_server.gateway.nodes.requests import Decoding, Memory, Prompt, Urgency
-from msa_server.gateway.nodes.results import Beam, Prefilled, TokenBatch
+from msa_server.gateway.nodes.results import Beam, Handoff, Prefilled, TokenBatch
 
 
 async def prompt_message(prompt: Prompt) -> node.Prompt:
@@ -74,6 +74,7 @@ def read_prefilled(message: node.Prefilled) -> Prefilled:
         queue_seconds=message.queue_seconds,
         prompt_scores=message.prompt,
         room=message.room,
+        handoff=Handoff(message.handoff.bytes, message.handoff.seconds, message.handoff.overlapped_seconds),
     )
 
 

@@ -8,10 +8,10 @@ app.kubernetes.io/name: msa-server
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* This and the next take a dict of root, role and, for a memory node, shard. */}}
+{{/* This and the next take a dict of root, role and, for a memory node, shard. With `worker`, it is a pod of further ranks. */}}
 {{- define "msa.selector" -}}
 {{ include "msa.release" .root }}
-app.kubernetes.io/component: {{ .role }}
+app.kubernetes.io/component: {{ .role }}{{ if .worker }}-worker{{ end }}
 {{- if hasKey . "shard" }}
 msa-server/shard: {{ .shard | quote }}
 {{- end }}
@@ -45,4 +45,9 @@ storageClassName: {{ . | quote }}
 resources:
   requests:
     storage: {{ .values.size }}
+{{- end }}
+
+{{/* The processes in each pod of a role. Takes the role's values. */}}
+{{- define "msa.podRanks" -}}
+{{ div (mul (.tensorParallel | default 1) (.pipelineParallel | default 1)) (.hosts | default 1) }}
 {{- end }}

@@ -37,7 +37,7 @@ securityContext:
 {{- end }}
 {{- end }}
 
-{{/* A role's pod template. Takes a dict of root, role and, for a memory node, shard. */}}
+{{/* A role's pod template. Takes what msa.selector takes. */}}
 {{- define "msa.pod" -}}
 {{- $values := .root.Values }}
 {{- $own := get $values .role }}
@@ -46,7 +46,9 @@ securityContext:
 {{- $memory := eq .role "memory" }}
 {{- $sqlite := and $gateway (eq $values.catalog.kind "sqlite") }}
 {{- $edgeTls := and $gateway $values.tls.gatewaySecret }}
-{{- $parallel := gt (int ($own.tensorParallel | default 1)) 1 }}
+{{- $ranks := include "msa.podRanks" $own | int }}
+{{- $spread := gt (int ($own.hosts | default 1)) 1 }}
+{{- $parallel := or $spread (gt $ranks 1) }}
 {{- $preStop := ternary $values.gateway.preStopSeconds 0 $gateway -}}
 metadata:
   labels:
@@ -76,7 +78,24 @@ spec:
   containers:
     - name: {{ .role }}
       {{- include "msa.containerBasics" (dict "root" .root "gpus" $own.gpus) | nindent 6 }}
-      command: [msa, {{ if $gateway }}gateway{{ else }}node, {{ .role }}{{ end }}]
+      command:
+        {{- if $spread }}
+        - torchrun
+        - --nnodes={{ $own.hosts }}
+        - --nproc-per-node={{ $ranks }}
+        - --node-rank=$(LWS_WORKER_INDEX)
+        - --master-addr=$(LWS_LEADER_ADDRESS)
+        - --master-port=29500
+        - --shutdown-timeout={{ add $values.lifecycle.drainSeconds 5 }}
+        - --no-python
+        {{- end }}
+        - msa
+        {{- if $gateway }}
+        - gateway
+        {{- else }}
+        - node
+        - {{ if $own.bothRoles }}mixed{{ else }}{{ .role }}{{ end }}
+        {{- end }}
       env:
         {{- range $variable, $value := include "msa.variables" . | fromYaml }}
         - {name: {{ $variable }}, value: {{ $value | quote }}}
@@ -90,6 +109,7 @@ spec:
         - name: HF_TOKEN
           valueFrom: {secretKeyRef: {name: {{ $values.model.tokenSecret | quote }}, key: token}}
         {{- end }}
+      {{- if not .worker }}
       ports:
         - {name: grpc, containerPort: 50051}
         - {name: metrics, containerPort: 9090}
@@ -110,12 +130,18 @@ spec:
         periodSeconds: 10
         timeoutSeconds: 10
         failureThreshold: 6
+      {{- end }}
       {{- if $gateway }}
       lifecycle:
         preStop: {sleep: {seconds: {{ $preStop }}}}
       {{- end }}
-      {{- $gpus := ternary (dict "limits" (dict $values.gpuResource $own.gpus)) dict (not (empty $own.gpus)) }}
-      resources: {{ mergeOverwrite (deepCopy $own.resources) $gpus | toJson }}
+      {{- $devices := dict }}
+      {{- range $resource, $count := dict $values.gpuResource $own.gpus $values.rdmaResource $own.rdmaDevices }}
+      {{- if $count }}
+      {{- $devices = merge $devices (dict "limits" (dict $resource $count)) }}
+      {{- end }}
+      {{- end }}
+      resources: {{ mergeOverwrite (deepCopy $own.resources) $devices | toJson }}
       volumeMounts:
         - {name: scratch, mountPath: /tmp}
         {{- if $parallel }}

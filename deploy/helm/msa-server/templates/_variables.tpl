@@ -51,9 +51,12 @@ MSA_TLS_KEY: /tls/gateway/tls.key
 MSA_DEVICE: {{ if $own.gpus }}cuda{{ else }}cpu{{ end }}
 MSA_DTYPE: {{ $values.model.dtype }}
 MSA_WEIGHTS: {{ $values.model.weights | default "full" }}
-{{- $ranks := $own.tensorParallel | default 1 }}
+MSA_KV_TRANSPORT: {{ $values.transport.kv }}
+{{- $ranks := include "msa.podRanks" $own | int }}
 {{- if ne .role "memory" }}
-MSA_TP: {{ $ranks | quote }}
+MSA_TP: {{ $own.tensorParallel | quote }}
+MSA_PP: {{ $own.pipelineParallel | quote }}
+MSA_CLEARTEXT_RANKS: {{ $values.transport.cleartextRanks | quote }}
 {{- end }}
 {{- /* torch would start a thread for each core of the host. */}}
 {{- with dig "requests" "cpu" "" $own.resources | toString }}

@@ -16,8 +16,17 @@
 {{- end }}
 {{- range $role := list "prefill" "decode" }}
 {{- $own := get $.Values $role }}
-{{- if and $own.gpus (lt (int $own.gpus) (int $own.tensorParallel)) }}
-{{- fail (printf "%s.tensorParallel needs as many of %s.gpus" $role $role) }}
+{{- if mod (mul $own.tensorParallel $own.pipelineParallel) $own.hosts }}
+{{- fail (printf "%s.hosts must divide tensorParallel times pipelineParallel" $role) }}
+{{- end }}
+{{- if and $own.gpus (lt (int $own.gpus) (include "msa.podRanks" $own | int)) }}
+{{- fail (printf "a pod's ranks need as many of %s.gpus" $role) }}
+{{- end }}
+{{- if and (gt (int $own.hosts) 1) (not $.Values.transport.cleartextRanks) }}
+{{- fail (printf "with several %s.hosts, tensors leave a host unencrypted; set transport.cleartextRanks to allow that" $role) }}
+{{- end }}
+{{- if and $own.rdmaDevices (eq (int $own.hosts) 1) (ne $.Values.transport.kv "nixl") }}
+{{- fail (printf "%s.rdmaDevices would go unused; set transport.kv to nixl, which sends KV unencrypted" $role) }}
 {{- end }}
 {{- with $own.autoscaling }}
 {{- if gt (int .minReplicas) (int .maxReplicas) }}
@@ -27,4 +36,7 @@
 {{- end }}
 {{- if ne (empty .Values.prefill.gpus) (empty .Values.decode.gpus) }}
 {{- fail "give GPUs to both prefill and decode, or to neither: their KV blocks must be of one size" }}
+{{- end }}
+{{- if .Values.prefill.bothRoles }}
+{{- fail "bothRoles is a value of decode" }}
 {{- end }}

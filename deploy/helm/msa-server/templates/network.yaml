@@ -31,4 +31,24 @@ spec:
   ingress:
     - ports: [{port: grpc}, {port: http}]
       from: {{ toJson .Values.networkPolicy.clients }}
+{{- $prefill := .Values.prefill }}
+{{- $decode := .Values.decode }}
+{{- $ranks := max (mul $prefill.tensorParallel $prefill.pipelineParallel) (mul $decode.tensorParallel $decode.pipelineParallel) }}
+{{- if or (gt $ranks 1) (eq .Values.transport.kv "nixl") }}
+---
+# Further ranks, NCCL and NIXL listen on ports of their own choosing. Only the nodes reach those.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "msa.metadata" (dict "root" $ "role" "transfers") | nindent 2 }}
+spec:
+  podSelector: &nodes
+    matchLabels:
+      {{- include "msa.release" . | nindent 6 }}
+    matchExpressions:
+      - {key: app.kubernetes.io/component, operator: In, values: [memory, prefill, prefill-worker, decode, decode-worker]}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [podSelector: *nodes]
+{{- end }}
 {{- end }}
