@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import torch
@@ -16,24 +15,13 @@ from torch import Tensor
 from msa_core.proto import node
 from msa_core.transport.interface import Landing, Unreadable
 from msa_core.transport.rows import land
+from msa_core.transport.staging import beside_compute
 
 _LAZY_PEER_ACCESS = 1
 
 
 class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
-
-
-@dataclass(frozen=True)
-class _Foreign:
-    """Device memory that torch didn't allocate."""
-
-    address: int
-    size: int
-
-    @property
-    def __cuda_array_interface__(self) -> dict[str, object]:
-        return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 2}
 
 
 class CudaIpc:
@@ -45,7 +33,7 @@ class CudaIpc:
                 with _opened(handle, device) as base:
                     for piece, rows in same_slab:
                         start = base + piece.allocation.offset + piece.place.offset
-                        rows.write(torch.as_tensor(_Foreign(start, piece.place.size)))
+                        rows.write(_brought_over(start, piece.place.size, device))
 
         await land(copy, [landing.rows for landing in landings])
 
@@ -58,6 +46,15 @@ def allocation_of(slab: Tensor) -> node.CudaAllocation:
         _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(slab.data_ptr()))
         _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
     return node.CudaAllocation(handle=bytes(handle), offset=slab.data_ptr() - base.value)
+
+
+def _brought_over(address: int, size: int, device: torch.device) -> Tensor:
+    """One copy between the cards, and then one within this one, is quicker than a copy for each run of rows."""
+    with beside_compute(device):
+        own = torch.empty(size, dtype=torch.uint8, device=device)
+        stream = ctypes.c_void_p(torch.cuda.current_stream(device).cuda_stream)
+        _call("cuMemcpyAsync", ctypes.c_uint64(own.data_ptr()), ctypes.c_uint64(address), ctypes.c_size_t(size), stream)
+    return own
 
 
 @contextlib.contextmanager
