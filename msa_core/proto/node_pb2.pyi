@@ -83,18 +83,20 @@ class CudaAllocation(_message.Message):
     def __init__(self, handle: _Optional[bytes] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Piece(_message.Message):
-    __slots__ = ("place", "file", "allocation", "layer", "memory_slots")
+    __slots__ = ("place", "file", "allocation", "data", "layer", "memory_slots")
     PLACE_FIELD_NUMBER: _ClassVar[int]
     FILE_FIELD_NUMBER: _ClassVar[int]
     ALLOCATION_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     MEMORY_SLOTS_FIELD_NUMBER: _ClassVar[int]
     place: Place
     file: SharedFile
     allocation: CudaAllocation
+    data: bytes
     layer: int
     memory_slots: int
-    def __init__(self, place: _Optional[_Union[Place, _Mapping]] = ..., file: _Optional[_Union[SharedFile, _Mapping]] = ..., allocation: _Optional[_Union[CudaAllocation, _Mapping]] = ..., layer: _Optional[int] = ..., memory_slots: _Optional[int] = ...) -> None: ...
+    def __init__(self, place: _Optional[_Union[Place, _Mapping]] = ..., file: _Optional[_Union[SharedFile, _Mapping]] = ..., allocation: _Optional[_Union[CudaAllocation, _Mapping]] = ..., data: _Optional[bytes] = ..., layer: _Optional[int] = ..., memory_slots: _Optional[int] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("transport", "ticket", "pieces", "echo")

@@ -19,6 +19,8 @@ from msa_core.transport.staging import Milestone, beside_compute
 
 HOST = torch.device("cpu")
 _READS_GPUS = (node.TRANSPORT_CUDA_IPC, node.TRANSPORT_NIXL)
+# Up to here, protobuf's copies cost less than one more call.
+_ENCLOSED_BYTES = 256 << 10
 
 
 class Outgoing(NamedTuple):
@@ -161,6 +163,8 @@ def _message(piece: Outgoing, transport: "node.Transport") -> node.Piece:
     slab = piece.buffer.slab
     if transport == node.TRANSPORT_SHARED_MEMORY and slab.file:
         message.file.CopyFrom(slab.file)
+    elif transport == node.TRANSPORT_GRPC and piece.buffer.size <= _ENCLOSED_BYTES:
+        message.data = piece.buffer.bytes.numpy().tobytes()
     elif transport == node.TRANSPORT_CUDA_IPC:
         try:
             message.allocation.CopyFrom(cuda_ipc.allocation_of(slab.bytes))

@@ -26,12 +26,18 @@ class Streamed:
         request = node.ReadRequest()
         unfilled: deque[Rows] = deque()
         for piece, rows in landings:
+            if piece.HasField("data"):
+                await land(partial(rows.write, memoryview(piece.data)), [rows])
+                continue
             offset = piece.place.offset
             for part in rows.split(FRAME_BYTES):
                 request.places.add(slab=piece.place.slab, offset=offset, size=part.size)
                 unfilled.append(part)
                 offset += part.size
+        if unfilled:
+            await self._fill(address, request, unfilled)
 
+    async def _fill(self, address: str, request: node.ReadRequest, unfilled: deque[Rows]) -> None:
         async with aclosing(self._peers.transfer(address).read(request)) as messages:
             async for message in messages:
                 data = memoryview(message)[_HEADER_BYTES:]
