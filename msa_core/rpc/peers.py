@@ -14,7 +14,7 @@ class Peers:
 
     def __init__(self, tls: Tls | None = None, secret: str = "") -> None:
         self.tls = tls
-        self._secret = secret
+        self.secret = secret
         # Only its address says which role each has.
         self._local: dict[str, Any] = {}
         self._remote: dict[str, RemoteNode] = {}
@@ -44,7 +44,7 @@ class Peers:
 
     def _connect(self, address: str) -> RemoteNode:
         if address not in self._remote:
-            channel = Channel(address, node.DESCRIPTOR.services_by_name.values(), self.tls, self._secret)
+            channel = Channel(address, node.DESCRIPTOR.services_by_name.values(), self.tls, self.secret)
             self._channels.append(channel)
             self._remote[address] = RemoteNode(channel)
         return self._remote[address]

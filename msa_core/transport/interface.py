@@ -43,8 +43,8 @@ class TransportOptions:
     wanted: str = "auto"
     # How long a piece that is ready may take to arrive.
     seconds: float = NodeSettings.transfer_seconds
-    # What leaves the host must be encrypted, unless the operator names a transport that isn't.
-    encrypted: bool = False
+    # NIXL neither encrypts nor checks its callers, so a node that does takes it only if the operator names it.
+    guarded: bool = False
     # The node listens on loopback only, and so must its transports.
     loopback: bool = True
 
@@ -55,14 +55,16 @@ class TransportOptions:
             raise InvalidArgument(f"the KV transport must be auto, shared, nixl or grpc, not {quoted(wanted)}")
         if lacking := _lacks(wanted):
             raise Unsupported(f"--kv-transport {wanted} needs {lacking}")
-        return cls(wanted, settings.transfer_seconds, peers.tls is not None, loopback)
+        # Beyond loopback, a node without TLS has been told that it may be insecure.
+        guarded = peers.tls is not None or (loopback and bool(peers.secret))
+        return cls(wanted, settings.transfer_seconds, guarded, loopback)
 
     @cached_property
     def allowed(self) -> list["node.Transport"]:
         """The best first. gRPC is always among them."""
         names = {self.wanted, "grpc"}
         if self.wanted == "auto":
-            names |= {"shared"} if self.encrypted else {"shared", "nixl"}
+            names |= {"shared"} if self.guarded else {"shared", "nixl"}
         return [transport for transport, name in NAMES.items() if name in names and not _lacks(name)]
 
     @property

@@ -29,6 +29,18 @@ _POLL_SECONDS = 0.0005
 # The longest that an agent's thread sleeps, when no event wakes it.
 _IDLE_MICROSECONDS = 100_000
 _MOST_SENDERS = 64
+# For a first write, which a firewall may swallow. It covers the start of the sender's agent.
+_CONTACT_SECONDS = 10.0
+_DEFAULTS = {
+    "NIXL_LOG_LEVEL": "ERROR",
+    "UCX_LOG_FILE": "stderr",
+    # UCX's shared memory has names, which outlive a killed process.
+    "UCX_TLS": "^sm",
+    # A connection that hangs would otherwise stop the event loop.
+    "UCX_TCP_CONN_NB": "y",
+    # It would patch the C library under running threads. All memory here is registered by hand.
+    "UCX_MEM_MMAP_HOOK_MODE": "none",
+}
 
 
 class Agent:
@@ -36,11 +48,8 @@ class Agent:
 
     def __init__(self, loopback: bool, receives: bool) -> None:
         """It takes a second or so."""
-        os.environ.setdefault("UCX_LOG_FILE", "stderr")
-        os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
-        os.environ.setdefault("UCX_TLS", "^sm")  # UCX's shared memory has names, which outlive a killed process.
-        if loopback:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        for name, value in (_DEFAULTS | ({"UCX_NET_DEVICES": "lo"} if loopback else {})).items():
+            os.environ.setdefault(name, value)
         self._registered: set[int] = set()
         # By name, the metadata of the agents that it writes to.
         self._remotes: dict[str, bytes] = {}
@@ -120,6 +129,7 @@ class Nixl:
         self._starting = asyncio.Lock()
 
     async def read(self, address: str, landings: Sequence[Landing]) -> None:
+        seconds = self._options.seconds if address in self._agents else min(self._options.seconds, _CONTACT_SECONDS)
         agent = self._agents.get(address) or await self._start(address)
         for _, rows in landings:
             agent.register(rows.memory)
@@ -130,11 +140,11 @@ class Nixl:
             gpu=landings[0].rows.memory.device.index,
         )
         # Other transfers share the agent, so a cancelled one runs on rather than destroy it.
-        await to_the_end(self._have_written(address, agent, request))
+        await to_the_end(self._have_written(address, agent, request, seconds))
 
-    async def _have_written(self, address: str, agent: Agent, request: node.WriteRequest) -> None:
+    async def _have_written(self, address: str, agent: Agent, request: node.WriteRequest, seconds: float) -> None:
         try:
-            async with asyncio.timeout(self._options.seconds):
+            async with asyncio.timeout(seconds):
                 await self._peers.transfer(address).write(request)
         except BaseException as error:
             agent.destroy()

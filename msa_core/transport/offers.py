@@ -71,7 +71,11 @@ async def receive(
     described = [read_description(frame) for frame in head.offer.tensors]
     sizes = [size for _, _, size in described]
     buffer = receiver.buffer(sum(sizes))
-    await receiver.pull(address, head.offer.ticket, 1, lambda _: Rows.of(buffer))
+    try:
+        async with asyncio.timeout(receiver.options.seconds):
+            await receiver.pull(address, head.offer.ticket, 1, lambda _: Rows.of(buffer))
+    except TimeoutError:
+        raise Unavailable(f"the transfer from {address} took more than {receiver.options.seconds:g} s") from None
 
     def copy_out() -> list[RawTensor]:
         """Each gets memory of its own, since caches keep single tensors for long."""

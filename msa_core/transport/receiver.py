@@ -119,7 +119,7 @@ class Receiver:
                 async with asyncio.timeout(self.options.seconds):
                     await transport.read(address, filled)
         except TimeoutError:
-            raise Unreadable(f"it took more than {self.options.seconds:g} s") from None
+            raise Unreadable(f"it took more than {self.options.seconds:g} s, or was never answered") from None
 
     async def _try_each(self, address: str) -> Link:
         """Only bytes that arrive show that a transport works: it may be on another host, or behind a firewall."""

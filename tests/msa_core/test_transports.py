@@ -15,6 +15,7 @@ import torch
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
+from msa_core.rpc.tls import Tls, TlsFiles
 from msa_core.runtime.tasks import cancel, queued
 from msa_core.settings import NodeSettings
 from msa_core.transport import streamed
@@ -111,12 +112,12 @@ async def test_pieces_land_in_their_rows_and_nowhere_else(transport, peers):
     ("sends", "wants", "same_host", "expected"),
     [
         ({}, {}, True, "shared"),
-        ({"encrypted": True}, {"encrypted": True}, True, "shared"),
+        ({"guarded": True}, {"guarded": True}, True, "shared"),
         ({"wanted": "grpc"}, {}, True, "grpc"),
         pytest.param({}, {}, False, "nixl", marks=needs_nixl),
-        ({"encrypted": True}, {"encrypted": True}, False, "grpc"),
-        ({"encrypted": True}, {}, False, "grpc"),
-        pytest.param(*[{"wanted": "nixl", "encrypted": True}] * 2, False, "nixl", marks=needs_nixl),
+        ({"guarded": True}, {"guarded": True}, False, "grpc"),
+        ({"guarded": True}, {}, False, "grpc"),
+        pytest.param(*[{"wanted": "nixl", "guarded": True}] * 2, False, "nixl", marks=needs_nixl),
     ],
 )
 async def test_the_best_that_both_ends_allow_and_that_works_is_chosen(sends, wants, same_host, expected, peers):
@@ -126,6 +127,20 @@ async def test_the_best_that_both_ends_allow_and_that_works_is_chosen(sends, wan
     async with serving_sender(sender) as address:
         assert (await Receiver(peers, TransportOptions(**wants)).link(address)).name == expected
     assert (sender._agent is not None) == (expected == "nixl")
+
+
+@needs_nixl
+@pytest.mark.parametrize(
+    ("peers", "loopback", "offered"),
+    [
+        (Peers(), True, True),
+        (Peers(secret="s"), True, False),
+        (Peers(secret="s"), False, True),
+        (Peers(Tls(TlsFiles())), False, False),
+    ],
+)
+def test_auto_never_opens_nixls_port_on_a_node_that_keeps_strangers_out(peers, loopback, offered):
+    assert (node.TRANSPORT_NIXL in TransportOptions.of(NodeSettings(), peers, loopback).allowed) == offered
 
 
 @needs_linux

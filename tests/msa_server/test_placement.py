@@ -9,6 +9,7 @@ from msa_server.gateway.nodes.affinity import Affinity
 from msa_server.gateway.nodes.member import Member
 from tests.support import tiny
 from tests.support.cluster import ask, generate, start_cluster
+from tests.support.command import daemon, msa_json
 from tests.support.reference import assert_logits_of
 
 
@@ -44,6 +45,19 @@ async def test_a_short_prompt_or_one_that_asks_stays_on_a_node_of_both_roles(tmp
         assert not cluster.prefill[0].engine.core.counters.steps
         assert all(await asyncio.gather(*(moved(cluster, 50, token) for token in range(20, 30))))
         assert all(each.engine.core.counters.handoff_bytes for each in cluster.decode)
+
+
+@pytest.mark.long
+async def test_the_command_starts_such_a_node_and_a_load_test_sees_only_the_handoffs(tmp_path):
+    flags = ("--model", tiny.MODEL, "--data", tmp_path, "--prefill=1", "--mixed=1", "--kv-transport=grpc")
+    with daemon(tmp_path / "log", "serve", *flags, "--split-tokens=100") as server:
+        target = ("--server", await asyncio.to_thread(lambda: server.address))
+        [status] = msa_json("status", *target)
+        [decode] = [each for each in status["nodes"] if each["role"] == "decode"]
+        assert decode["kv_transport"] == "grpc" and [each["pid"] for each in status["nodes"]].count(decode["pid"]) == 2
+        load = ("bench", *target, "--no-memory", "--num-prompts=3", "--random-output-len=2")
+        [short], [long] = (msa_json(*load, f"--random-input-len={words}") for words in (4, 200))
+    assert short["handoff"] is None and long["handoff"]["requests"] == 3 and 0 <= long["handoff"]["overlap"] <= 1
 
 
 async def test_without_such_a_node_every_prompt_is_split(loaded):

@@ -105,7 +105,7 @@ def test_a_hub_models_shape_comes_from_its_config(smol):
         ("--device-memory=8 parsecs", "24GB"),
         ("--device-memory=2GB", "too little device memory"),
         ("--device-memory=8GB --prefill-tp=1", "too little device memory"),
-        ("--decode-tp=9", "8 KV heads"),
+        ("--decode-tp=33", "32 attention heads"),
         ("--device-memory=0 --decode-tp=2", "share its memory"),
         ("--documents=2M", "between 1 and --tokens"),
         ("--documents=1k --document-tokens=9", "either"),

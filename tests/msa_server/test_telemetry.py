@@ -205,7 +205,7 @@ def test_each_request_has_a_whole_trace_through_four_roles_and_its_id_in_the_log
         own = {span.span_id: (service, span) for service, span in list(spans) if span.trace_id.hex() == id}
         calls = {(own.get(span.parent_span_id, ("caller",))[0], service) for service, span in own.values()}
         roles = ["caller", "msa-gateway", "msa-decode", "msa-prefill", "msa-memory"]
-        return calls == {*pairwise(roles), ("msa-prefill", "msa-prefill")}
+        return calls == {*pairwise(roles), ("msa-decode", "msa-decode"), ("msa-prefill", "msa-prefill")}
 
     flags = (
         "--model",
@@ -248,6 +248,8 @@ def test_each_request_has_a_whole_trace_through_four_roles_and_its_id_in_the_log
             assert time.monotonic() < deadline, [(service, span.name) for service, span in spans]
             time.sleep(0.1)
 
+    [*_, handoff] = ({each.key: each.value for each in span.attributes} for _, span in spans if span.name == "handoff")
+    assert handoff["bytes"].int_value and handoff["seconds"].double_value >= handoff["overlapped_seconds"].double_value
     ended = {
         line["request_id"]: line for line in map(json.loads, server.log.read_text().splitlines()) if "call" in line
     }

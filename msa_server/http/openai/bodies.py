@@ -101,6 +101,7 @@ class Body(BaseModel):
     response_format: ResponseFormat | None = None
     regex: str | None = Field(default=None, description="A regular expression that the text must match.")
     priority: int | None = None
+    colocate: bool | None = Field(default=None, description="Runs the prompt on the node that answers, if it can.")
     cache_salt: str | None = Field(default=None, description="Narrows which requests share cached prompts.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -134,6 +135,7 @@ class Body(BaseModel):
             sample_top_k=max(0, self.top_k or 0),
             seed=None if self.seed is None else self.seed % 2**64,  # Theirs is signed.
             priority=self.priority or 0,
+            colocate=bool(self.colocate),
         )
         same: Any = {name: getattr(self, name) for name in _AS_THEY_ARE}
         request = ask_request(question, memory.bank, options | same | more)
