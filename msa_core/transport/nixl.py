@@ -1,7 +1,7 @@
 """The `nixl` transport: RDMA where there is any, and TCP otherwise.
 
 The receiver names its rows in a Write call, and the sender's agent writes to them. A read would need no call, but over
-TCP UCX only emulates one: at half the speed, and it aborts the sender's process if the reader dies.
+TCP UCX only emulates one, which is slower, and it aborts the sender's process if the reader dies.
 
 A frozen sender may wake and write at any time. So the receiver has an agent for each sender, and after any call that
 didn't succeed it destroys that agent, and with it the only way in.

@@ -28,6 +28,7 @@ from tests.support.cluster import eventually
 from tests.support.transports import (
     PIECE_BYTES,
     TRANSPORTS,
+    doomed_receiver,
     needs_linux,
     needs_nixl,
     put,
@@ -207,6 +208,22 @@ async def test_nothing_lands_after_a_transfer_has_ended_though_its_sender_wakes(
         if ending != "death":
             await receiver.pull(address, "2", 1, lambda _: whole(memory))
             assert (memory == 7).all()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+async def test_a_receiver_that_dies_or_freezes_in_mid_transfer_harms_no_other(transport, fate, peers):
+    memory = torch.zeros(PIECE_BYTES, dtype=torch.uint8)
+    with sender_process() as (_, address), doomed_receiver(address, transport, fate) as doomed:
+        await eventually(lambda: psutil.Process(doomed.pid).status() in ("zombie", "stopped"), 60)
+        receiver = Receiver(peers, TransportOptions(transport))
+        for ticket in "12":
+            await receiver.require_wanted(address)
+            await receiver.pull(address, ticket, 1, lambda _: whole(memory.zero_()))
+            assert (memory == 7).all()
+            doomed.kill()
+            await asyncio.sleep(0.3)
 
 
 @needs_linux

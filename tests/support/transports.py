@@ -1,4 +1,4 @@
-"""The KV transports, and a sender in a process of its own."""
+"""The KV transports, and a sender and a receiver in processes of their own."""
 
 import asyncio
 import contextlib
@@ -6,14 +6,20 @@ import importlib.util
 import os
 import subprocess
 import sys
+import threading
+import time
 
+import numpy
 import pytest
 import torch
 
 from msa_core.proto import node
+from msa_core.rpc.peers import Peers
 from msa_core.rpc.server import Server
 from msa_core.runtime.tasks import stream_of
 from msa_core.transport.interface import TransportOptions
+from msa_core.transport.receiver import Receiver
+from msa_core.transport.rows import Rows
 from msa_core.transport.sender import HOST, Outgoing, Sender
 from msa_core.transport.staging import Milestone
 
@@ -53,6 +59,30 @@ def sender_process():
             process.kill()
 
 
+@contextlib.contextmanager
+def doomed_receiver(address, transport, fate):
+    """It pulls the ticket "0", and sends itself that signal when the first bytes have landed."""
+    with subprocess.Popen([sys.executable, "-m", __name__, address, transport, str(int(fate))]) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+async def _receive(address, transport, fate):
+    def watch():
+        landed = memory.numpy()
+        while not landed[0]:
+            time.sleep(0.0001)
+        os.kill(os.getpid(), int(fate))
+
+    memory = torch.zeros(PIECE_BYTES, dtype=torch.uint8)
+    threading.Thread(target=watch, daemon=True).start()
+    rows = Rows(memory, 4096, numpy.arange(PIECE_BYTES // 4096))
+    await Receiver(Peers(), TransportOptions(transport)).pull(address, "0", 1, lambda _: rows)
+    await asyncio.sleep(200)
+
+
 async def _serve():
     sender = Sender(TransportOptions())
     for ticket in "0123":
@@ -63,4 +93,4 @@ async def _serve():
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve())
+    asyncio.run(_receive(*sys.argv[1:]) if sys.argv[1:] else _serve())
