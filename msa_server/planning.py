@@ -201,11 +201,12 @@ def _fit(footprint: _Footprint, tp: int | None, machine: Machine) -> tuple[int, 
         if tp not in (None, 1):
             raise InvalidArgument("the ranks of a node on CPUs share its memory, so plan it with one")
         return 1, _room("host memory", footprint.requests_within(_usable(machine), 1))
-    most = footprint.config.heads
+    heads = footprint.config.heads
     if tp is None:
+        most = footprint.config.kv_heads  # Further ranks would repeat KV.
         tp = next((each for each in range(1, most) if footprint.requests_within(_usable(machine), each) > 0), most)
-    if tp > most:
-        raise InvalidArgument(f"a node can't span {tp} devices, since the model has {most} attention heads")
+    if tp > heads:
+        raise InvalidArgument(f"a node can't span {tp} devices, since the model has {heads} attention heads")
     return tp, _room("device memory", footprint.requests_within(_usable(machine), tp))
 
 

@@ -68,8 +68,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             keep = data.draw(st.integers(0, len(sequence.tokens) - sequence.prompt.length))
             self.run.scheduler.rewind(sequence, keep, appended, Stopping(9))
 
-    @rule(data=st.data(), appended=st.just([]) | tokens)
-    def fork(self, data, appended):
+    @rule(data=st.data(), appended=st.just([]) | tokens, steps=st.sampled_from([0, 6]))
+    def fork(self, data, appended, steps):
+        """Steps before it make it likely that some parent can be forked."""
+        self.step(steps, [], supplied=True)
         if parent := self.pick(data, list(self.run.live)):
             bank, passage = self.run.live[parent]
             prompt, output = parent.tokens[3 : parent.prompt.length], parent.tokens[parent.prompt.length :]
