@@ -53,7 +53,7 @@ async def grow(data: Path, tokens: int, shards: int, sidecars: bool) -> None:
             while (bank := await catalog.read(banks.get, "default")).passages < tokens // _PASSAGE_TOKENS:
                 lacking = tokens // _PASSAGE_TOKENS - bank.passages
                 passages = min(max(_FEWEST_PASSAGES, lacking), _STRETCH_PASSAGES)
-                version, by_shard = await catalog.write(_add_stretch, passages, shards)
+                version, by_shard = await catalog.write(bank.name, _add_stretch, passages, shards)
                 for shard, additions in by_shard.items():
                     folder = memory_folder(data, 0) / f"shard-{shard}" / bank.uuid
                     folder.mkdir(parents=True, exist_ok=True)

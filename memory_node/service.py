@@ -26,7 +26,7 @@ from msa_core.routing import Hit, selection_of
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
 from msa_core.runtime.device import memory_budget, pick_device
-from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, make_private_folder
+from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, lack_of_space, make_private_folder
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 from msa_core.telemetry.profiling import profiled
@@ -53,6 +53,7 @@ class MemoryNode:
         self._placement = Placement(settings, device, memory_budget(device, settings.memory_fraction))
         self._folder = data / f"shard-{index}"
         self._index = index
+        self._setbacks = 0
         self._stats = api.MemoryStats()
         self._scans = Scans(self._stats)
         self._peers = peers
@@ -92,6 +93,8 @@ class MemoryNode:
                 memory_stats=self._stats,
             ),
             epoch=self.readiness.epoch,
+            setbacks=self._setbacks,
+            warnings=filter(None, [lack_of_space(self._folder)]),
         )
 
     async def evict(self, request: node.EvictRequest) -> node.EvictResponse:
@@ -175,8 +178,17 @@ class MemoryNode:
 
     async def drop(self, request: node.DropRequest) -> node.DropResponse:
         for uuid in request.uuids:
-            await asyncio.shield(self._replica(uuid).drop())
+            await asyncio.shield(self._drop(uuid))
         return node.DropResponse()
+
+    async def _drop(self, uuid: str) -> None:
+        replica = self._replica(uuid)
+        await replica.drop()
+        if self.replicas.get(uuid) is replica:
+            del self.replicas[uuid]
+
+    def _count_setback(self) -> None:
+        self._setbacks += 1
 
     async def _append(
         self, bank: node.Bank, stretch: node.Stretch, layers: Sequence[int], tensors: list[Tensor]
@@ -202,5 +214,6 @@ class MemoryNode:
         if not _UUID.fullmatch(uuid):
             raise InvalidArgument(f"{quoted(uuid)} isn't a bank's UUID")
         if uuid not in self.replicas:
-            self.replicas[uuid] = Replica(self._folder / uuid, f"shard {self._index}", self._placement, self._worker)
+            name = f"shard {self._index}"
+            self.replicas[uuid] = Replica(self._folder / uuid, name, self._placement, self._worker, self._count_setback)
         return self.replicas[uuid]

@@ -16,13 +16,17 @@ from msa_core.routing import Reductions
 
 
 def queries_of(request: node.ScoreRequest, tensors: Sequence[Tensor]) -> list[Query]:
-    if len(tensors) != len(request.queries):
-        raise InvalidArgument(f"{len(request.queries)} queries came with {len(tensors)} tensors")
-    return list(map(_query_of, request.queries, tensors))
+    count = len(request.queries)
+    named = {query.filter for query in request.queries if query.HasField("filter")}
+    bitmaps = tensors[count:]
+    if len(tensors) < count or named != set(range(len(bitmaps))) or any(bits.dtype != torch.int8 for bits in bitmaps):
+        raise InvalidArgument(f"{count} queries with {len(named)} filters came with {len(tensors)} tensors")
+    filters = [bits.numpy().tobytes() for bits in bitmaps]
+    return [_query_of(query, vectors, filters) for query, vectors in zip(request.queries, tensors, strict=False)]
 
 
-def _query_of(message: node.Query, vectors: Tensor) -> Query:
-    allowed = message.allowed if message.HasField("allowed") else None
+def _query_of(message: node.Query, vectors: Tensor, filters: list[bytes]) -> Query:
+    allowed = filters[message.filter] if message.HasField("filter") else None
     return Query(vectors, message.version, message.top_k, Reductions().overridden_by(message.reductions), allowed)
 
 

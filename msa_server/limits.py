@@ -29,6 +29,8 @@ NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # A compressed file may hold this much, or this many times its own size.
 UNPACKED_BYTES = 256 << 20
 UNPACKED_RATIO = 200
+# In place of UNPACKED_BYTES for the markup in a zip, which takes ten times its size once parsed.
+UNPACKED_MARKUP_BYTES = 32 << 20
 # Files within files, such as an attachment of a forwarded message.
 NESTED_FILES = 4
 TURNS = 1024
@@ -87,8 +89,8 @@ def _require_metadata(metadata: Struct, name: str) -> None:
         require_short(f"the metadata key {quoted(key)} of {name}", key, KEY_CHARACTERS)
 
 
-def require_unpacked(name: str, size: int, packed: int) -> None:
-    if size > (limit := max(UNPACKED_BYTES, UNPACKED_RATIO * packed)):
+def require_unpacked(name: str, size: int, packed: int, least_limit: int = UNPACKED_BYTES) -> None:
+    if size > (limit := max(least_limit, UNPACKED_RATIO * packed)):
         raise InvalidArgument(
             f"{name} unpacks to more than {limit} bytes, from {packed}; if it is genuine, unpack it first"
         )

@@ -1,8 +1,11 @@
 """The prefill node's RPCs."""
 
+import asyncio
 import secrets
 import time
+from collections.abc import AsyncIterator
 from functools import partial
+from weakref import WeakValueDictionary
 
 from msa_core.engine.engine import Engine
 from msa_core.engine.policy import PRIORITY_SECONDS
@@ -59,6 +62,8 @@ class PrefillNode:
         self._encoders = Encoders(engine.model.decoder.device, engine.worker)
         self._search = Search(self._encoders, self._shards)
         self._peers = peers
+        # By bank. Its stretches are encoded one after another, and those of different banks take turns.
+        self._encoding: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._cache_epoch = secrets.randbits(64)
 
     async def run(self) -> None:
@@ -103,17 +108,18 @@ class PrefillNode:
             await self.shared.forget(None)
         return node.EvictResponse()
 
-    async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
-        if request.bank.adapted:
-            layers: tuple[int, ...] = (LAYER,)
-            results = await self._encoders.encode(request.bank, dict(sorted(request.passages.items())))
-        else:
-            router = self._routers.of(request.bank)
-            layers = router.layers
-            results = await encode_natively(request, self._model, router, self._worker)
+    async def encode(self, requests: AsyncIterator[node.EncodeRequest]) -> node.EncodeResponse:
+        if (request := await anext(requests, None)) is None:
+            raise InvalidArgument("Encode needs a request")
+        async with self._encoding.setdefault(request.bank.uuid, asyncio.Lock()):
+            began = time.perf_counter()
+            layers, results = await self._encode(request)
+            seconds = time.perf_counter() - began
+        await anext(requests, None)
         encoded = {number: result for number, result in results.items() if isinstance(result, Encoded)}
         await deliver(request, layers, encoded, self._peers)
-        return node.EncodeResponse(failed={number: why for number, why in results.items() if isinstance(why, str)})
+        failed = {number: why for number, why in results.items() if isinstance(why, str)}
+        return node.EncodeResponse(failed=failed, seconds=seconds)
 
     async def route(self, message: node.RouteRequest) -> node.RouteResponse:
         request = read_request(message.prompt, self.engine, message.urgency, _FIRST_TOKEN)
@@ -137,7 +143,14 @@ class PrefillNode:
         return node.WarmResponse()
 
     async def retrieve(self, request: node.RetrieveRequest) -> node.RetrieveResponse:
-        return await self._search.retrieve(read_memory(request.memory), request.text, request.terms)
+        return await self._search.retrieve(read_memory(request.memory), request.text, request.terms, request.caller)
 
     async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
         return node.RerankResponse(logits=await self._encoders.rerank(request))
+
+    async def _encode(self, request: node.EncodeRequest) -> tuple[tuple[int, ...], dict[int, Encoded | str]]:
+        """The layers that the bank stores, and each passage's states or why it has none."""
+        if request.bank.adapted:
+            return (LAYER,), await self._encoders.encode(request.bank, dict(sorted(request.passages.items())))
+        router = self._routers.of(request.bank)
+        return router.layers, await encode_natively(request, self._model, router, self._worker)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ class Passages:
 
     @classmethod
     def of(cls, additions: Sequence[Addition], keys: Keys) -> Self:
-        numbers, versions, sizes = torch.tensor(additions, dtype=torch.int64).view(-1, 3).T
+        numbers, versions, sizes = torch.from_numpy(numpy.array(additions, numpy.int64)).view(-1, 3).T
         return cls(keys, torch.stack([numbers, versions, torch.full_like(numbers, NEVER)]), sizes)
 
     def __len__(self) -> int:

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy
+from numpy.typing import ArrayLike
 
 from memory_node.search.changes import Addition
 from msa_core.routing import Hit, best
@@ -20,6 +22,11 @@ class TermQuery:
     version: int
     # A bit per passage number. Those past its end aren't allowed.
     allowed: bytes | None = None
+
+    @cached_property
+    def bits(self) -> numpy.ndarray | None:
+        """With a zero at the end, which stands for every later number."""
+        return None if self.allowed is None else numpy.frombuffer(self.allowed + b"\0", numpy.uint8)
 
 
 class Counts(NamedTuple):
@@ -57,16 +64,16 @@ class Postings:
 class TermTable:
     """A segment's postings, and the versions that see each of its passages."""
 
-    def __init__(self, postings: Postings, additions: Sequence[Addition], removed: Sequence[int]) -> None:
+    def __init__(self, postings: Postings, additions: Sequence[Addition], removed: ArrayLike) -> None:
+        """An array of `removed` is shared, so that its owner can note removals."""
         self.postings = postings
-        self.numbers, self._added, _ = numpy.array(additions, numpy.int64).T
-        self.removed = numpy.array(removed, numpy.int64)
+        self.numbers, self._added, _ = numpy.asarray(additions, numpy.int64).T
+        self.removed = numpy.asarray(removed, numpy.int64)
 
     def visible(self, query: TermQuery) -> numpy.ndarray:
         visible: numpy.ndarray = (self._added <= query.version) & (query.version < self.removed)
-        if query.allowed is not None:
-            bits = numpy.frombuffer(query.allowed + b"\0", numpy.uint8)
-            visible &= bits.take(self.numbers >> 3, mode="clip") >> (self.numbers & 7) & 1 == 1
+        if query.bits is not None:
+            visible &= query.bits.take(self.numbers >> 3, mode="clip") >> (self.numbers & 7) & 1 == 1
         return visible
 
 

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy
+
+from memory_node.storage.parts import Part, Stay
 from memory_node.storage.segment import Segment, Stamp, join_chunks, join_terms
-from memory_node.storage.shard import Part, Shard
+from memory_node.storage.shard import Shard
 
 # A merger is built in memory, and appends wait for it.
 MAX_BYTES = 64 << 20
@@ -18,8 +21,8 @@ def choose(parts: Sequence[Part], horizon: int, thorough: bool) -> slice | None:
         if end := _run_from(sizes, start):
             return slice(start, end)
     for index, part in enumerate(parts):
-        dead = sum(stay.removed <= horizon for stay in part.ended)
-        if dead and (thorough or dead >= _DEAD_SHARE * len(part.stays)):
+        dead = numpy.count_nonzero(part.removed <= horizon)
+        if dead and (thorough or dead >= _DEAD_SHARE * len(part.removed)):
             return slice(index, index + 1)
     return None
 
@@ -42,15 +45,16 @@ def merge(shard: Shard, span: slice, horizon: int) -> Segment:
     for part in parts:
         part.stored.verify()
     segments = [part.stored.segment for part in parts]
-    kept = [stay for part in parts for stay in part.stays if stay.removed > horizon]
-    purged = [stay.removed for part in parts for stay in part.ended if stay.removed <= horizon]
+    kept = [Stay(part, place) for part in parts for place in numpy.flatnonzero(part.removed > horizon).tolist()]
+    purged = [int(part.removed[part.removed <= horizon].max(initial=0)) for part in parts]
+    stays = shard.stays_of(removal.number for segment in segments for removal in segment.removals)
     # A removal stays for as long as another segment holds what it removes.
     removals = [
         removal
         for segment in segments
         for removal in segment.removals
         if removal.version > horizon
-        or any(stay.removed == removal.version and stay.part not in parts for stay in shard.stays_of(removal.number))
+        or any(stay.removed == removal.version and stay.part not in parts for stay in stays.get(removal.number, ()))
     ]
     tensors = [stay.tensors() for stay in kept]
     keys, kv, terms = ([own[name] for own in tensors if name in own] for name in ("keys", "kv", "terms"))

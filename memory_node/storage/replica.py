@@ -28,7 +28,9 @@ _SCRUB_SECONDS = 24 * 3600
 class Replica:
     """Shield the calls that change it: one that stopped halfway would leave the disk and the memory at odds."""
 
-    def __init__(self, folder: Path, name: str, placement: Placement, worker: Worker) -> None:
+    def __init__(
+        self, folder: Path, name: str, placement: Placement, worker: Worker, on_setback: Callable[[], None]
+    ) -> None:
         self.shard = Shard(name, placement)
         self.loaded = False
         self.lock = asyncio.Lock()
@@ -36,6 +38,8 @@ class Replica:
         self._name = name
         self._placement = placement
         self._worker = worker
+        self._on_setback = on_setback
+        self._dropped = False
         # Sound segments beyond a damaged one, which wait for the gap to be filled.
         self._stranded: list[Stored] = []
 
@@ -45,7 +49,7 @@ class Replica:
 
     async def load(self) -> None:
         async with self._changing():
-            if not self.loaded:
+            if not self.loaded and not self._dropped:
                 await self._reload()
 
     async def append(self, segment: Segment) -> None:
@@ -66,7 +70,7 @@ class Replica:
 
     async def export(self, numbers: Iterable[int]) -> dict[int, list[Tensor]]:
         async with self._changing():
-            stays = {number: found[0] for number in numbers if (found := self.shard.stays_of(number))}
+            stays = {number: found[0] for number, found in self.shard.stays_of(numbers).items()}
             for stored in {stay.part.stored for stay in stays.values()}:
                 await asyncio.to_thread(stored.verify, _EXPORT_SECONDS)
             return {number: list(stay.tensors().values()) for number, stay in stays.items()}
@@ -87,11 +91,15 @@ class Replica:
             return thorough and await asyncio.to_thread(any, checks)
 
     async def drop(self) -> None:
+        """For good. Calls that were waiting for it find it empty, and change nothing."""
         async with self._changing():
+            if self._dropped:
+                return
             await self._worker.run(self.shard.release)
             self.shard, self.loaded, self._stranded = Shard(self._name, self._placement), False, []
             if self._folder.exists():
                 await asyncio.to_thread(shutil.rmtree, self._folder)
+            self._dropped = True
 
     @contextlib.asynccontextmanager
     async def _changing(self) -> AsyncIterator[None]:
@@ -101,6 +109,7 @@ class Replica:
                 yield
             except Corrupt:
                 await self._reload()
+                self._on_setback()
                 raise
             except OSError as error:
                 raise Unavailable(f"can't use {self._folder.parent}: {error.strerror}") from None
@@ -130,6 +139,7 @@ class Replica:
         async with self._changing():
             if self.shard is damaged:
                 await self._reload()
+                self._on_setback()
 
 
 def _delete(segments: Iterable[Stored]) -> None:

@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from memory_node.search.changes import Addition, Removal
+from memory_node.storage.records import Records
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Corrupt, InvalidArgument, Mismatch
 from msa_core.runtime.folders import make_private_folder, private_opener
@@ -39,8 +40,9 @@ class Segment:
     through: int
     fingerprint: Fingerprint
     layers: tuple[int, ...]
-    additions: list[Addition]
-    removals: list[Removal]
+    # These two and `stamps` are kept as `Records`, since a shard may have millions.
+    additions: Sequence[Addition]
+    removals: Sequence[Removal]
     keys: Tensor | None = None  # [layers, chunks, heads, head size]
     kv: Tensor | None = None  # [layers, chunks, 2, KV heads, head size]
     # Passages that earlier versions of the bank see may have been purged from it.
@@ -55,12 +57,19 @@ class Segment:
         index = bisect_left(self.stamps, position, key=lambda stamp: stamp.position)
         return self.stamps[index].mark if index < len(self.stamps) else 0
 
+    @property
+    def chunks(self) -> numpy.ndarray:
+        """Of each addition."""
+        return numpy.asarray(self.additions)[:, 2]
+
     def __post_init__(self) -> None:
+        for name, kind in (("additions", Addition), ("removals", Removal), ("stamps", Stamp)):
+            object.__setattr__(self, name, Records(kind, getattr(self, name)))
         if not 0 <= self.after < self.through:
             raise InvalidArgument(f"({self.after}, {self.through}] isn't a stretch of a log")
-        if any(addition.chunks < 1 for addition in self.additions) or (self.additions and self.keys is None):
+        if (self.chunks < 1).any() or (self.additions and self.keys is None):
             raise InvalidArgument("every passage of a segment needs routing keys")
-        expected = (len(self.layers), sum(addition.chunks for addition in self.additions))
+        expected = (len(self.layers), sum(self.chunks.tolist()))
         if not all(tensor is None or tensor.is_floating_point() for tensor in (self.keys, self.kv)):
             raise InvalidArgument("a segment's tensors must be floating point")
         for tensor, rank in ((self.keys, 4), (self.kv, 5)):
@@ -98,9 +107,9 @@ def join_chunks(parts: Sequence[Tensor]) -> Tensor | None:
 def write_segment(folder: Path, segment: Segment) -> Path:
     """Durable on return. The rename is the commit, so a crash leaves all of it or none."""
     tensors = {
-        "additions": torch.tensor(segment.additions, dtype=torch.int64).view(-1, 3),
-        "removals": torch.tensor(segment.removals, dtype=torch.int64).view(-1, 2),
-        "stamps": torch.tensor(segment.stamps, dtype=torch.int64).view(-1, 2),
+        "additions": torch.from_numpy(numpy.asarray(segment.additions)),
+        "removals": torch.from_numpy(numpy.asarray(segment.removals)),
+        "stamps": torch.from_numpy(numpy.asarray(segment.stamps)),
         "keys": segment.keys,
         "kv": segment.kv,
         "terms": segment.terms,
@@ -162,12 +171,12 @@ def map_segment(path: Path) -> Segment:
             header["through"],
             Fingerprint(**header["fingerprint"]),
             tuple(header["layers"]),
-            [Addition(*row) for row in tensors["additions"].tolist()],
-            [Removal(*row) for row in tensors["removals"].tolist()],
+            Records(Addition, tensors["additions"].numpy()),
+            Records(Removal, tensors["removals"].numpy()),
             tensors.get("keys"),
             tensors.get("kv"),
             header["oldest"],
-            [Stamp(*row) for row in tensors["stamps"].tolist()],
+            Records(Stamp, tensors["stamps"].numpy()),
             tensors.get("terms"),
             tensors.get("lengths"),
         )

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -10,52 +9,20 @@ import numpy
 import torch
 from torch import Tensor
 
-from memory_node.search.changes import Addition, Removal
+from memory_node.search.changes import Removal
 from memory_node.search.key_table import KeyTable
 from memory_node.search.keys import Keys
 from memory_node.search.passages import NEVER
 from memory_node.search.query import Query
 from memory_node.search.terms import TermTable
-from memory_node.storage.placement import Placement, PooledKV
+from memory_node.storage.parts import Part, Stay, StayIndex
+from memory_node.storage.placement import Placement
 from memory_node.storage.segment import Segment, Stamp
 from memory_node.storage.stored import Rows, Stored
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.routing import Hit
 from msa_core.transport.staging import Download
-
-
-@dataclass(eq=False)
-class Part:
-    """A segment that has been applied."""
-
-    stored: Stored
-    pooled: PooledKV | None
-    terms: TermTable | None
-    stays: list["Stay"] = field(default_factory=list)
-    # Those of them that have been removed.
-    ended: list["Stay"] = field(default_factory=list)
-
-
-@dataclass(slots=True, eq=False)
-class Stay:
-    """A passage on this shard, from one version until another. It has several if it moved away and back."""
-
-    addition: Addition
-    part: Part
-    # Among its part's passages, among its chunks, and among its terms.
-    place: int
-    start: int
-    terms: slice
-    removed: int = NEVER
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Its keys, and then its pooled K/V or its terms."""
-        segment = self.part.stored.segment
-        chunks = slice(self.start, self.start + self.addition.chunks)
-        pooled = {"keys": segment.keys, "kv": segment.kv}
-        own = {name: tensor[:, chunks] for name, tensor in pooled.items() if tensor is not None}
-        return own if segment.terms is None else own | {"terms": segment.terms[self.terms]}
 
 
 class Shard:
@@ -70,7 +37,7 @@ class Shard:
         self._oldest = 0
         self._key_shape: tuple[int, ...] = ()
         self._form: object = None
-        self._stays: dict[int, list[Stay]] = {}
+        self._stays = StayIndex()
         read = partial(_stored_keys, self._stays)
         self._keys = KeyTable(placement.device, read, placement.indexed, budget=placement.budget)
         self._released = False
@@ -100,37 +67,34 @@ class Shard:
         if segment.keys is not None and keys is not None:
             self.layers, self._key_shape, self._form = segment.layers, segment.keys.shape[2:], _form(segment)
             self._keys.add(segment.additions, keys)
-        self.parts.append(self._index(stored, [NEVER] * len(segment.additions)))
-        self.chunks += sum(addition.chunks for addition in segment.additions)
+        self.parts.append(self._index(stored, numpy.full(len(segment.additions), NEVER)))
+        self.chunks += int(segment.chunks.sum())
 
         # A passage that failed to encode, or was purged from the log, is removed without having been added.
-        self._keys.remove([removal for removal in sorted(segment.removals) if self._end(removal)])
+        removals = sorted(segment.removals)
+        stays = self.stays_of(removal.number for removal in removals)
+        self._keys.remove([removal for removal in removals if self._end(stays.get(removal.number, ()), removal)])
         self._fingerprint, self.position = segment.fingerprint, segment.through
         self._oldest = max(self._oldest, segment.oldest)
 
     def replace(self, span: slice, merged: Stored, horizon: int) -> None:
         """Swaps some parts for their merger, which lacks what was removed at or before `horizon`."""
         old = self.parts[span]
-        for stay in (stay for part in old for stay in part.stays):
-            others = [other for other in self._stays.pop(stay.addition.number) if other is not stay]
-            if others:
-                self._stays[stay.addition.number] = others
+        self._stays.discard(old)
         self._placement.release({part.pooled for part in old if part.pooled})
         self._keys.purge(merged.segment.oldest)
         self._oldest = max(self._oldest, merged.segment.oldest)
-        removed = [stay.removed for part in old for stay in part.stays if stay.removed > horizon]
-        self.parts[span] = [self._index(merged, removed)]
-        _unlink(old)
+        removed = numpy.concatenate([part.removed for part in old])
+        self.parts[span] = [self._index(merged, removed[removed > horizon])]
 
     def release(self) -> None:
         """Returns its share of the device's budget. Reads that were waiting for the worker are then refused."""
         self._released = True
         self._keys.release()
         self._placement.release({part.pooled for part in self.parts if part.pooled})
-        _unlink(self.parts)
 
-    def stays_of(self, number: int) -> Sequence[Stay]:
-        return self._stays.get(number, ())
+    def stays_of(self, numbers: Iterable[int]) -> dict[int, list[Stay]]:
+        return self._stays.find(numbers)
 
     def require_answerable(self, queries: Sequence[Query]) -> None:
         for query in queries:
@@ -154,42 +118,30 @@ class Shard:
         """The pooled K/V of each (number, version) that is here, on the host."""
         index = self._index_of(layer)
         stays: dict[int, Stay] = {}
+        here = self.stays_of(number for number, _ in wanted)
         for number, version in wanted:
             self._require_version(version)
-            for stay in self.stays_of(number):
+            for stay in here.get(number, ()):
                 if stay.part.pooled and stay.addition.version <= version < stay.removed:
                     stays[number] = stay
         found = _from_device(stays, index)
         on_disk = {number: stay for number, stay in stays.items() if number not in found}
         return found | dict(zip(on_disk, _read(on_disk.values(), "kv", index), strict=True))
 
-    def _index(self, stored: Stored, removed: Sequence[int]) -> Part:
-        segment = stored.segment
-        pooled = None if segment.kv is None else self._placement.place(segment.kv)
-        terms = TermTable(stored.postings, segment.additions, removed) if stored.postings else None
-        part = Part(stored, pooled, terms)
-        lengths = stored.postings.lengths.tolist() if stored.postings else [0] * len(removed)
-        start = 0
-        first_term = 0
-        for addition, length, version in zip(segment.additions, lengths, removed, strict=True):
-            stay = Stay(addition, part, len(part.stays), start, slice(first_term, first_term + length), version)
-            part.stays.append(stay)
-            self._stays.setdefault(addition.number, []).append(stay)
-            start += addition.chunks
-            first_term += length
-        part.ended = [stay for stay in part.stays if stay.removed != NEVER]
+    def _index(self, stored: Stored, removed: numpy.ndarray) -> Part:
+        kv = stored.segment.kv
+        part = Part(stored, None if kv is None else self._placement.place(kv), removed)
+        self._stays.add(part)
         return part
 
-    def _end(self, removal: Removal) -> bool:
-        for stay in self.stays_of(removal.number):
-            if stay.addition.version < removal.version and stay.removed == NEVER:
-                stay.removed = removal.version
-                stay.part.ended.append(stay)
-                if stay.part.terms:
-                    stay.part.terms.removed[stay.place] = removal.version
-                self.chunks -= stay.addition.chunks
-                return True
-        return False
+    def _end(self, stays: Sequence[Stay], removal: Removal) -> bool:
+        """Ends the earliest that is still open."""
+        open_ = [stay for stay in stays if stay.addition.version < removal.version and stay.removed == NEVER]
+        if open_:
+            first = min(open_, key=lambda stay: stay.addition.version)
+            first.part.removed[first.place] = removal.version
+            self.chunks -= first.addition.chunks
+        return bool(open_)
 
     def _index_of(self, layer: int) -> int:
         if self.layers and layer not in self.layers:
@@ -205,14 +157,15 @@ class Shard:
             raise Unavailable(f"{self._name} has purged version {version}, which this request reads; send it again")
 
 
-def _stored_keys(stays: dict[int, list[Stay]], layer: int, numbers: Sequence[int]) -> list[Tensor]:
+def _stored_keys(index: StayIndex, layer: int, numbers: Sequence[int]) -> list[Tensor]:
+    stays = index.find(numbers)
     return _read([stays[number][0] for number in numbers], "keys", layer)
 
 
 def _from_device(stays: dict[int, Stay], layer: int) -> dict[int, Tensor]:
     """The pooled K/V of those that have a copy on the device, which come down together."""
     parts = {
-        number: stay.part.pooled.on_device[layer, stay.start : stay.start + stay.addition.chunks]
+        number: stay.part.pooled.on_device[layer, stay.chunks]
         for number, stay in stays.items()
         if stay.part.pooled and stay.part.pooled.on_device is not None
     }
@@ -226,7 +179,7 @@ def _from_device(stays: dict[int, Stay], layer: int) -> dict[int, Tensor]:
 
 
 def _read(stays: Iterable[Stay], name: Literal["keys", "kv"], layer: int) -> list[Tensor]:
-    wanted = [(stay.part.stored, Rows(name, layer, stay.place, stay.start, stay.addition.chunks)) for stay in stays]
+    wanted = [(stay.part.stored, Rows(name, layer, stay.place, stay.chunks)) for stay in stays]
     for stored, rows in wanted:
         stored.prefetch(rows)
     return [stored.read(rows) for stored, rows in wanted]
@@ -234,9 +187,3 @@ def _read(stays: Iterable[Stay], name: Literal["keys", "kv"], layer: int) -> lis
 
 def _form(segment: Segment) -> object:
     return segment.layers, [(t.dtype, t.shape[2:]) for t in (segment.keys, segment.kv) if t is not None]
-
-
-def _unlink(parts: Iterable[Part]) -> None:
-    """Parts and stays refer to each other, and a deleted file keeps its space for as long as it is mapped."""
-    for part in parts:
-        part.stays, part.ended = [], []

@@ -32,7 +32,7 @@ class Sidecar(NamedTuple):
     @classmethod
     def of(cls, segment: Segment) -> Self:
         assert segment.keys is not None
-        spans = list(pairwise(accumulate((addition.chunks for addition in segment.additions), initial=0)))
+        spans = list(pairwise(accumulate(segment.chunks.tolist(), initial=0)))
         checksums = numpy.zeros((2, len(segment.layers), len(spans)), numpy.uint32)
         for tensor, out in zip((segment.keys, segment.kv), checksums, strict=True):
             for layer, rows in enumerate(() if tensor is None else tensor.view(torch.uint8).numpy()):

@@ -36,8 +36,7 @@ class Rows(NamedTuple):
     layer: int
     # Among the segment's passages, and among its chunks.
     place: int
-    start: int
-    chunks: int
+    chunks: slice
 
 
 class Stored:
@@ -93,14 +92,14 @@ class Stored:
     def read(self, rows: Rows) -> Tensor:
         tensor: Tensor = getattr(self.segment, rows.name)
         if self._checksums is None:
-            return tensor[rows.layer, rows.start : rows.start + rows.chunks]
+            return tensor[rows.layer, rows.chunks]
         offset, size = self._extent(rows)
         data = bytearray(size)
         with contextlib.suppress(OSError), io.FileIO(self.path) as file:
             os.preadv(file.fileno(), [data], offset)
         if zlib.crc32(data) != self._checksums[int(rows.name == "kv"), rows.layer, rows.place]:
             raise self._damaged(f"{self.path} fails a passage's checksum")
-        return torch.frombuffer(data, dtype=tensor.dtype).view(rows.chunks, *tensor.shape[2:])
+        return torch.frombuffer(data, dtype=tensor.dtype).view(-1, *tensor.shape[2:])
 
     def verify(self, within: float = 0.0) -> bool:
         """Raises if the file is damaged. False if it wasn't read, being untouched and checked `within` seconds."""
@@ -129,7 +128,8 @@ class Stored:
         """Their offset in the file, and their size."""
         tensor: Tensor = getattr(self.segment, rows.name)
         each = math.prod(tensor.shape[2:]) * tensor.itemsize
-        return self._offsets[rows.name] + (rows.layer * tensor.shape[1] + rows.start) * each, rows.chunks * each
+        start, stop = rows.chunks.start, rows.chunks.stop
+        return self._offsets[rows.name] + (rows.layer * tensor.shape[1] + start) * each, (stop - start) * each
 
     def _damaged(self, cause: str) -> Corrupt:
         """Without its sidecar, it is checked whole when it is next opened."""

@@ -20,6 +20,9 @@ from msa_core.models.loader import Model
 from msa_core.runtime.worker import Worker
 from msa_core.settings import NodeSettings
 
+# A GPU computes about so many tokens in the time that it takes to read the weights once.
+_FREE_TOKENS_ON_GPU = 256
+
 
 async def start_engine(
     model: Model,
@@ -46,6 +49,7 @@ async def start_engine(
             watermark=int(settings.kv_watermark * cache.blocks) * decodes,
             max_waiting=settings.max_waiting,
             decode_patience=PREFILL_FIRST_SECONDS if policy is Policy.PREFILL_FIRST else -math.inf,
+            free_tokens=_FREE_TOKENS_ON_GPU if on_gpu else SchedulerConfig.free_tokens,
         )
         runner = ModelRunner(model, cache.blocks, cache.max_sequences, int8, prefills)
         if on_gpu:

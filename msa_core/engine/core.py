@@ -23,14 +23,15 @@ from msa_core.engine.scheduler import Batch, Run, Scheduler
 from msa_core.engine.sequence import Status
 from msa_core.engine.speculator import Speculator
 from msa_core.engine.stats import Counters
-from msa_core.errors import Exhausted, InvalidArgument
+from msa_core.errors import Exhausted, InvalidArgument, Unavailable, trace
 from msa_core.kv.keys import Selections
+from msa_core.runtime.device import is_out_of_memory
 from msa_core.sampling.params import Stopping
 from msa_core.sampling.sampler import SamplerOutput
 
 log = logging.getLogger(__name__)
 
-_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_NO_GUESSES_SECONDS = 60
 
 
 class EngineCore:
@@ -57,6 +58,7 @@ class EngineCore:
         self._overlaps = overlaps
         self._in_flight: list[Launched] = []
         self._last_finished = 0.0
+        self._guesses_from = 0.0
 
     def add(self, request: Request, parent: Request | None = None) -> None:
         """If it can share the blocks of `parent`, which has the same prompt, it needs no prefill."""
@@ -134,7 +136,7 @@ class EngineCore:
         busy = bool(batches or self._in_flight or self.scheduler.kv.transfers)
         self._speculate(batches)
         self.carry_out_transfers()
-        launched = [each for batch in batches if (each := self._launch(batch))]
+        launched = [each for batch in batches for each in self._launch(batch)]
         self._finish_in_flight()
         self._in_flight = launched
         if not self._overlaps:
@@ -169,34 +171,44 @@ class EngineCore:
         self.counters.requests_delayed += request in self.scheduler.waiting
 
     def _speculate(self, batches: list[Batch[Request]]) -> None:
-        if not self._speculator:
+        if not self._speculator or time.monotonic() < self._guesses_from:
             return
         runs = [run for batch in batches for run in batch.runs]
         budget = self.scheduler.step_tokens - sum(run.count for run in runs)
         if answers := [run for run in runs if run.completes and run.sequence.status is Status.DECODING]:
-            self.scheduler.speculate(answers, self._speculator.drafts([run.sequence for run in answers]), budget)
+            try:
+                drafts = self._speculator.drafts([run.sequence for run in answers])
+            except Exception as error:  # Guesses only save time.
+                self._explained(error)
+                log.warning("speculation has failed, and is off for %d s: %s", _NO_GUESSES_SECONDS, trace(error))
+                self._guesses_from = time.monotonic() + _NO_GUESSES_SECONDS
+                return
+            self.scheduler.speculate(answers, drafts, budget)
 
-    def _launch(self, batch: Batch[Request]) -> Launched | None:
+    def _launch(self, batch: Batch[Request]) -> list[Launched]:
+        """If it fails, each run is launched alone, so that only those fail that would have alone."""
         batch.runs = [run for run in batch.runs if not run.void]
         if not batch.runs:
-            return None
+            return []
         try:
             launched = self._executor.launch(batch)
-        except _OUT_OF_MEMORY as error:
-            self._shed(batch, self._explained(error))
-            return None
         except Exception as error:
-            self._fail_batch(batch, error)
-            return None
+            for run in batch.runs:
+                run.sequence.blocks.uploaded = 0
+            if is_out_of_memory(error):
+                self._shed(batch, self._explained(error))
+            elif len(batch.runs) > 1 and not isinstance(self._explained(error), Unavailable):
+                return [each for run in batch.runs for each in self._launch(Batch(batch.layers, [run]))]
+            else:
+                self._fail_batch(batch, error)
+            return []
         for run in batch.runs:
             self.scheduler.advance(run)
-        return launched
+        return [launched]
 
     def _shed(self, batch: Batch[Request], error: Exception) -> None:
         """Gives up the batch's prompts, or else its last answer. The rest run again, in smaller steps."""
         requests = [run.sequence for run in batch.runs]
-        for request in requests:
-            request.blocks.uploaded = 0
         shed = [request for request in requests if request.status is Status.PREFILLING] or requests[-1:]
         self.scheduler.shrink_steps(sum(run.count for run in batch.runs))
         self.counters.requests_shed += len(shed)
@@ -208,7 +220,7 @@ class EngineCore:
         self.scheduler.pool.reset()
 
     def _explained(self, error: Exception) -> Exception:
-        if isinstance(error, _OUT_OF_MEMORY):
+        if is_out_of_memory(error):
             return Exhausted("a node has run out of memory", 1.0)
         return self._explain(error)
 
@@ -246,11 +258,11 @@ class EngineCore:
         """Gives the request its tokens, as far as the first that its draft didn't foresee."""
         request = run.sequence
         self.outbox.announce(request, self._layers)
-        if failure := output.failures.get(first_row):
-            self.fail([request], failure)
-            return
         accepted = 0
         while True:
+            if failure := output.failures.get(first_row + accepted):
+                self.fail([request], failure)
+                return
             token = output.token_ids[first_row + accepted]
             finish = request.append(token)
             if not request.steer:

@@ -5,11 +5,10 @@ until it has been called, and the decode node has reserved blocks.
 """
 
 from bisect import insort
-from collections.abc import Iterable
-from operator import attrgetter
+from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
-from msa_core.engine.sequence import Sequence
+from msa_core.engine.sequence import BY_PLACE, Sequence
 
 S = TypeVar("S", bound=Sequence)
 
@@ -17,7 +16,7 @@ S = TypeVar("S", bound=Sequence)
 class Lobby(Generic[S]):
     def __init__(self) -> None:
         self._all: set[S] = set()
-        # In order of rank.
+        # In order of place.
         self._uncalled: list[S] = []
         # They have been called, and their places are being kept.
         self._expected: set[S] = set()
@@ -25,10 +24,17 @@ class Lobby(Generic[S]):
     def __len__(self) -> int:
         return len(self._all)
 
+    def __iter__(self) -> Iterator[S]:
+        return iter(self._all)
+
+    def reorder(self) -> None:
+        """After places have changed."""
+        self._uncalled.sort(key=BY_PLACE)
+
     def enter(self, sequence: S) -> None:
         self._all.add(sequence)
         if not sequence.remote:
-            insort(self._uncalled, sequence, key=attrgetter("rank"))
+            insort(self._uncalled, sequence, key=BY_PLACE)
 
     def leave(self, sequence: S) -> bool:
         """False if it wasn't here."""
@@ -49,8 +55,8 @@ class Lobby(Generic[S]):
         called: list[S] = []
         ahead = [*prompts, *self._expected] if self._uncalled else []
         while self._uncalled:
-            rank = self._uncalled[0].rank
-            if sum(other.uncomputed for other in ahead + called if other.rank <= rank) >= tokens:
+            place = self._uncalled[0].place
+            if sum(other.uncomputed for other in ahead + called if other.place <= place) >= tokens:
                 break
             called.append(self._uncalled.pop(0))
         self._expected.update(called)

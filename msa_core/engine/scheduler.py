@@ -13,19 +13,18 @@ import math
 from bisect import insort
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import attrgetter
 from typing import Generic, TypeVar
 
 from msa_core.engine.kv_cache_manager import KVCacheManager
 from msa_core.engine.lobby import Lobby
-from msa_core.engine.sequence import Sequence, Status, common_length
+from msa_core.engine.sequence import BY_PLACE, Sequence, Status, common_length
+from msa_core.engine.shares import Shares
 from msa_core.engine.stats import Counters
 from msa_core.errors import Exhausted, InvalidArgument
 from msa_core.sampling.params import Stopping
 
 S = TypeVar("S", bound=Sequence)
 
-_BY_RANK = attrgetter("rank")
 _SMALLEST_STEP = 64
 # A prompt is called so many steps before its turn, so that the device is busy while its decode node answers.
 _CALL_AHEAD_STEPS = 2
@@ -41,6 +40,8 @@ class SchedulerConfig:
     max_waiting: int = 1024
     # How long after its last step an answer gives way to prompts. By default it never does.
     decode_patience: float = -math.inf
+    # So many more tokens make a small step take about half as long again.
+    free_tokens: int = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -74,10 +75,11 @@ class Scheduler(Generic[S]):
         self.kv = kv
         self.pool = kv.pool
         self.step_tokens = config.step_tokens
-        # Both in order of rank. A finished sequence that was preempted is in neither.
+        # Both in order of place. A finished sequence that was preempted is in neither.
         self.waiting: list[S] = []
         self.admitted: list[S] = []
         self.lobby: Lobby[S] = Lobby()
+        self._shares = Shares(config.free_tokens)
         self._config = config
         self._counters = counters
         self._all_layers = range(kv.config.layers)
@@ -124,7 +126,7 @@ class Scheduler(Generic[S]):
         child.inherit(parent)
         child.computed = common_length(parent.tokens[: parent.computed], child.tokens[:-1])
         self.kv.fork(parent, child, child.computed)
-        insort(self.admitted, child, key=_BY_RANK)
+        insort(self.admitted, child, key=BY_PLACE)
         self._begin_decoding(child)
         return True
 
@@ -162,13 +164,17 @@ class Scheduler(Generic[S]):
 
         With `preempting`, those that have finished or that matter less than the first in line make way for it.
         """
+        if preempting and self._shares.review(chain(self.admitted, self.waiting, self.lobby)):
+            self.waiting.sort(key=BY_PLACE)
+            self.admitted.sort(key=BY_PLACE)
+            self.lobby.reorder()
         admitted = []
         while self.waiting and not self._stalled and self._is_due(first := self.waiting[0]):
             if self.kv.admit(first, self._config.watermark if self.admitted else 0):
                 self._start(self.waiting.pop(0))
                 admitted.append(first)
                 continue
-            victims = [s for s in self._victims(first) if s.finished or s.priority > first.priority]
+            victims = [s for s in self._victims(first) if s.finished or _matters_less(s, first)]
             if not preempting or not victims:
                 break
             self._preempt(victims[-1])
@@ -179,10 +185,12 @@ class Scheduler(Generic[S]):
         self._stalled = False
         budget = self.step_tokens = min(self.step_tokens + 1, self._config.step_tokens)
         runs = []
-        for sequence in self._runnable(now):
+        allowances = self._shares.step()
+        for sequence in self._shares.light_first(self._runnable(now)):
             if not budget:
                 break
-            count = min(sequence.uncomputed, budget)
+            if not (count := allowances.allow(sequence.caller, min(sequence.uncomputed, budget))):
+                continue
             if sequence.status is Status.DECODING:
                 if not self._grow(sequence, count):
                     continue
@@ -191,6 +199,7 @@ class Scheduler(Generic[S]):
             runs.append(Run(sequence, sequence.epoch, sequence.computed, count, count == sequence.uncomputed))
             sequence.last_scheduled = now
             budget -= count
+            allowances.take(sequence.caller, count)
 
         batches: dict[range, Batch[S]] = {}
         for run in runs:
@@ -269,18 +278,18 @@ class Scheduler(Generic[S]):
         """A prompt is admitted only when a step has room for it, so that it finds what those before it cached."""
         if sequence.remote or sequence.status is Status.SWAPPED:
             return True
-        ahead = (s for s in self.admitted if s.status is Status.PREFILLING and s.rank <= sequence.rank)
+        ahead = (s for s in self.admitted if s.status is Status.PREFILLING and s.place <= sequence.place)
         return sum(s.uncomputed for s in ahead) < self.step_tokens
 
     def _start(self, sequence: S) -> None:
-        insort(self.admitted, sequence, key=_BY_RANK)
+        insort(self.admitted, sequence, key=BY_PLACE)
         if sequence.status is Status.SWAPPED:
             sequence.status = Status.DECODING
         elif sequence.remote:
             sequence.status = Status.RECEIVING
         else:
             self._counters.overtakes += any(
-                s.status is Status.PREFILLING and s.rank > sequence.rank for s in self.admitted
+                s.status is Status.PREFILLING and s.place > sequence.place for s in self.admitted
             )
             sequence.status = Status.PREFILLING
             sequence.halts_ahead = list(sequence.halts)
@@ -330,7 +339,7 @@ class Scheduler(Generic[S]):
         if sequence.table:
             behind = self.admitted[self.admitted.index(sequence) + 1 :]
         else:
-            behind = [s for s in self.admitted if s.rank > sequence.rank]
+            behind = [s for s in self.admitted if s.place > sequence.place]
         unfinished = [s for s in behind if not s.finished and (s.has_output or not s.pending)]
         finished = [s for s in self.admitted if s.finished]
         return [s for s in unfinished + finished if s.status is Status.DECODING]
@@ -362,4 +371,8 @@ class Scheduler(Generic[S]):
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         if not sequence.finished:
-            insort(self.waiting, sequence, key=_BY_RANK)
+            insort(self.waiting, sequence, key=BY_PLACE)
+
+
+def _matters_less(sequence: Sequence, other: Sequence) -> bool:
+    return (sequence.surplus, sequence.priority) > (other.surplus, other.priority)

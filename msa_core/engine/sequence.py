@@ -4,11 +4,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import takewhile
+from operator import attrgetter
 
 from msa_core.kv.block_keys import BlockKeys
 from msa_core.kv.keys import Chain
 from msa_core.kv.retention import Session
 from msa_core.sampling.params import Stopping
+
+BY_PLACE = attrgetter("place")
 
 
 class Status(Enum):
@@ -81,10 +84,12 @@ class Sequence:
     parked: bool = False
     # If False, every token goes through the last layer, even one whose KV is cached.
     skips_cached: bool = True
-    # Lower goes first, and is preempted last.
     rank: float = 0.0
     priority: int = 0
+    caller: int = 0
 
+    # It is beyond its caller's share of the engine.
+    surplus: bool = False
     status: Status = Status.WAITING
     # It isn't removed then, because a rewind can start it again.
     finished: bool = False
@@ -110,6 +115,11 @@ class Sequence:
         """Of one that is admitted."""
         assert self.table
         return self.table
+
+    @property
+    def place(self) -> tuple[bool, float]:
+        """Lower goes first, and is preempted last."""
+        return self.surplus, self.rank
 
     @property
     def has_output(self) -> bool:

@@ -56,6 +56,7 @@ def read_request(
         halts=(keys.lower_layers,) if memory.layers else (),
         rank=engine.policy.rank(urgency),
         priority=urgency.priority,
+        caller=urgency.caller,
     )
 
 

@@ -178,7 +178,7 @@ class InfoRequest(_message.Message):
     def __init__(self, caught_up_epoch: _Optional[int] = ..., as_prefill: _Optional[bool] = ..., prefill_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("status", "fingerprint", "block_size", "epoch", "adapters", "both_roles")
+    __slots__ = ("status", "fingerprint", "block_size", "epoch", "adapters", "both_roles", "setbacks", "warnings")
     class AdaptersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -192,13 +192,17 @@ class InfoResponse(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     BOTH_ROLES_FIELD_NUMBER: _ClassVar[int]
+    SETBACKS_FIELD_NUMBER: _ClassVar[int]
+    WARNINGS_FIELD_NUMBER: _ClassVar[int]
     status: _api_pb2.NodeStatus
     fingerprint: Fingerprint
     block_size: int
     epoch: int
     adapters: _containers.ScalarMap[str, str]
     both_roles: bool
-    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., both_roles: _Optional[bool] = ...) -> None: ...
+    setbacks: int
+    warnings: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, status: _Optional[_Union[_api_pb2.NodeStatus, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., epoch: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ..., both_roles: _Optional[bool] = ..., setbacks: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("seconds",)
@@ -373,16 +377,16 @@ class CompactResponse(_message.Message):
     def __init__(self, done: _Optional[bool] = ..., segments: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
 
 class Query(_message.Message):
-    __slots__ = ("version", "top_k", "reductions", "allowed")
+    __slots__ = ("version", "top_k", "reductions", "filter")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
-    ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     version: int
     top_k: int
     reductions: _api_pb2.Reductions
-    allowed: bytes
-    def __init__(self, version: _Optional[int] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., allowed: _Optional[bytes] = ...) -> None: ...
+    filter: int
+    def __init__(self, version: _Optional[int] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., filter: _Optional[int] = ...) -> None: ...
 
 class ScoreRequest(_message.Message):
     __slots__ = ("bank", "layer", "queries", "frames")
@@ -524,7 +528,7 @@ class EncodeRequest(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., deliveries: _Optional[_Iterable[_Union[Delivery, _Mapping]]] = ..., passages: _Optional[_Mapping[int, Content]] = ...) -> None: ...
 
 class EncodeResponse(_message.Message):
-    __slots__ = ("failed",)
+    __slots__ = ("failed", "seconds")
     class FailedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -533,8 +537,10 @@ class EncodeResponse(_message.Message):
         value: str
         def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
     FAILED_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
     failed: _containers.ScalarMap[int, str]
-    def __init__(self, failed: _Optional[_Mapping[int, str]] = ...) -> None: ...
+    seconds: float
+    def __init__(self, failed: _Optional[_Mapping[int, str]] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Memory(_message.Message):
     __slots__ = ("bank", "version", "shards", "layers", "top_k", "reductions", "routing_indices", "given", "max_chunks", "allowed")
@@ -581,14 +587,16 @@ class Prompt(_message.Message):
     def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ...) -> None: ...
 
 class Urgency(_message.Message):
-    __slots__ = ("priority", "age_seconds", "begun")
+    __slots__ = ("priority", "age_seconds", "begun", "caller")
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     BEGUN_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     priority: int
     age_seconds: float
     begun: bool
-    def __init__(self, priority: _Optional[int] = ..., age_seconds: _Optional[float] = ..., begun: _Optional[bool] = ...) -> None: ...
+    caller: int
+    def __init__(self, priority: _Optional[int] = ..., age_seconds: _Optional[float] = ..., begun: _Optional[bool] = ..., caller: _Optional[int] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
     __slots__ = ("prompt", "depth", "urgency")
@@ -727,14 +735,16 @@ class PrefillResponse(_message.Message):
     def __init__(self, turn: _Optional[_Union[Turn, _Mapping]] = ..., prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., memory_slots: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RetrieveRequest(_message.Message):
-    __slots__ = ("memory", "text", "terms")
+    __slots__ = ("memory", "text", "terms", "caller")
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     memory: Memory
     text: str
     terms: Terms
-    def __init__(self, memory: _Optional[_Union[Memory, _Mapping]] = ..., text: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ...) -> None: ...
+    caller: int
+    def __init__(self, memory: _Optional[_Union[Memory, _Mapping]] = ..., text: _Optional[str] = ..., terms: _Optional[_Union[Terms, _Mapping]] = ..., caller: _Optional[int] = ...) -> None: ...
 
 class RetrieveResponse(_message.Message):
     __slots__ = ("by_meaning", "by_terms")
@@ -745,16 +755,18 @@ class RetrieveResponse(_message.Message):
     def __init__(self, by_meaning: _Optional[_Union[_api_pb2.Selection, _Mapping]] = ..., by_terms: _Optional[_Union[_api_pb2.Selection, _Mapping]] = ...) -> None: ...
 
 class RerankRequest(_message.Message):
-    __slots__ = ("reranker", "pin", "question", "passages")
+    __slots__ = ("reranker", "pin", "question", "passages", "caller")
     RERANKER_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
     reranker: str
     pin: str
     question: str
     passages: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, reranker: _Optional[str] = ..., pin: _Optional[str] = ..., question: _Optional[str] = ..., passages: _Optional[_Iterable[str]] = ...) -> None: ...
+    caller: int
+    def __init__(self, reranker: _Optional[str] = ..., pin: _Optional[str] = ..., question: _Optional[str] = ..., passages: _Optional[_Iterable[str]] = ..., caller: _Optional[int] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
     __slots__ = ("logits",)

@@ -64,7 +64,13 @@ class Channel:
         self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._retiring: set[asyncio.Task[None]] = set()
         self._methods = {method.input_type.full_name: method for service in services for method in service.methods}
+        self._calls = 0
+        self._last_used = time.monotonic()
         self._connect()
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._calls else time.monotonic() - self._last_used
 
     def unary(self, request: type[Sent], response: type[Received]) -> SingleCall[Sent, Received]:
         return partial(self._single, self._method(request, response))
@@ -112,7 +118,6 @@ class Channel:
             kinds = ("stream" if s else "unary" for s in (method.client_streaming, method.server_streaming))
             self._stubs[method.full_name] = getattr(self._channel, "_".join(kinds))(
                 f"/{method.containing_service.full_name}/{method.name}",
-                request_serializer=codec_of(method.input_type)[0],
                 response_deserializer=codec_of(method.output_type)[1],
             )
         return self._stubs[method.full_name]
@@ -137,10 +142,12 @@ class Channel:
         # A probe may be started by a request, and is no part of it.
         parents = () if method.name == "Info" else tracing.PARENTS.get()
         metadata = (*self._metadata, (tracing.NODE_HEADER, ",".join(parents))) if parents else self._metadata
-        call = self._stub(method)(*([] if method.client_streaming else [request]), metadata=metadata)
+        first = [] if method.client_streaming else [_serialized(request)]
+        call = self._stub(method)(*first, metadata=metadata)
         send = _send if method.server_streaming else _send_until_refused
         failures: list[Exception] = []
         senders = [asyncio.create_task(send(call, request, failures))] if method.client_streaming else []
+        self._calls += 1
         try:
             yield call
         except grpc.aio.AioRpcError as error:
@@ -150,6 +157,8 @@ class Channel:
                 raise failures[0] from None
             raise
         finally:
+            self._calls -= 1
+            self._last_used = time.monotonic()
             call.cancel()
             await cancel(*senders)
 
@@ -164,14 +173,26 @@ class Channel:
         # A write that meets a dying connection is reported as INTERNAL.
         if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL):
             return errors.Unavailable(f"can't reach {self._address}: {details.rpartition(': ')[2]}")
+        if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+            return errors.InvalidArgument(f"a message is too large for {self._address}, or from it: {details}")
         return errors.error_for(error.code().value[0])(f"{self._address}: {details}")
+
+
+def _serialized(request: Message) -> bytes:
+    """gRPC's own refusal of a large message has the status of an overload, which callers would wait out."""
+    data = request.SerializeToString()
+    if len(data) > MESSAGE_BYTES:
+        raise errors.InvalidArgument(
+            f"the message is too large: it has {len(data)} bytes, and the limit is {MESSAGE_BYTES} (64 MiB)"
+        )
+    return data
 
 
 async def _send(call: Any, requests: AsyncIterator[Any], failures: list[Exception]) -> None:
     """Feeds a call. If `requests` raises, that is noted and the call is cancelled, so it never looks complete."""
     try:
         async for request in requests:
-            await call.write(request)
+            await call.write(_serialized(request))
         await call.done_writing()
     except (grpc.aio.AioRpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
         pass  # The call has ended, and its reader gets the status.

@@ -27,7 +27,7 @@ class RemoteNode:
         self.fetch = channel.server_streaming(node.FetchRequest, node.FetchResponse)
         self.drop = channel.unary(node.DropRequest, node.DropResponse)
 
-        self.encode = channel.unary(node.EncodeRequest, node.EncodeResponse)
+        self.encode = channel.client_streaming(node.EncodeRequest, node.EncodeResponse)
         self.route = channel.unary(node.RouteRequest, node.RouteResponse)
         self.warm = channel.unary(node.WarmRequest, node.WarmResponse)
         self.prefill = channel.bidirectional(node.PrefillRequest, node.PrefillResponse)

@@ -26,6 +26,7 @@ from msa_core.errors import (
 )
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, codec_of, python_name
 from msa_core.rpc.tls import Tls
+from msa_core.runtime.fairness import CALLER
 from msa_core.runtime.watchdog import Watchdog
 from msa_core.telemetry import tracing
 
@@ -146,6 +147,8 @@ def _handler(method: MethodDescriptor, function: Callable[[Any], Any], secret: s
     async def handle(request: Any, context: Context) -> Any:
         metadata = {key: str(value) for key, value in context.invocation_metadata() or ()}
         BEARER.set(bearer_of(metadata.get("authorization", "")))
+        if public:
+            CALLER.set(context.peer())
         given = [metadata.get(tracing.HEADER, "")] if public else metadata.get(tracing.NODE_HEADER, "").split(",")
         try:
             with tracing.span(name, tracing.parents_of(given), begins=public):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 from platformdirs import user_cache_path, user_data_path
@@ -9,6 +10,7 @@ from platformdirs import user_cache_path, user_data_path
 PRIVATE_FILE = 0o600
 _PRIVATE_FOLDER = 0o700
 _OTHERS = 0o077
+_LEAST_FREE_BYTES = 64 << 20
 
 
 def cache_folder() -> Path:
@@ -43,3 +45,14 @@ def close_to_others(*paths: Path) -> None:
         with contextlib.suppress(OSError):
             if (mode := path.stat().st_mode) & _OTHERS:
                 path.chmod(mode & ~_OTHERS)
+
+
+def lack_of_space(folder: Path) -> str:
+    """Empty unless the folder's disk is full, or so nearly that the next write may fail."""
+    try:
+        usage = shutil.disk_usage(folder)
+    except OSError as error:
+        return f"can't use {folder}: {error.strerror}"
+    if usage.free > min(_LEAST_FREE_BYTES, usage.total // 50):
+        return ""
+    return f"the disk of {folder} is full: {usage.free >> 20} MiB are free"

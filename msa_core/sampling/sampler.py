@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from msa_core.errors import MsaError
+from msa_core.errors import InvalidArgument, MsaError
 from msa_core.sampling.decoding import Row
 from msa_core.sampling.draw import DrawBatch
 from msa_core.sampling.logprobs import ReportBatch, TokenScores
 from msa_core.sampling.rules import RuleBatch
 from msa_core.transport.staging import Download, Uploads
+
+
+def overflow() -> InvalidArgument:
+    return InvalidArgument(
+        "the model's states aren't finite for this request: it, or its adapter, overflows the precision"
+    )
 
 
 class SamplerOutput(NamedTuple):
@@ -35,6 +41,8 @@ class Sampled:
         self._reports = ReportBatch(rows, uploads) if any(row.decoding.report for row in rows) else None
         uploads.send(logits.device)
 
+        # A state that isn't finite spoils every logit, so the first tells.
+        finite = logits[:, 0].isfinite()
         shaped = logits
         if self._reports:  # They give the model's own logits.
             shaped = logits.clone()
@@ -44,10 +52,11 @@ class Sampled:
         self.token_ids = draw.apply(shaped)
         reported = self._reports.compute(self.token_ids, states, logits, shaped) if self._reports else []
         self._failures = rules.failures if rules else {}
-        self._download = Download([self.token_ids, *reported])
+        self._download = Download([self.token_ids, finite, *reported])
 
     def wait(self) -> SamplerOutput:
         tensors = iter(self._download.wait())
         token_ids = next(tensors).tolist()
+        overflowed = {row: overflow() for row, finite in enumerate(next(tensors).tolist()) if not finite}
         scores = self._reports.read(token_ids, tensors) if self._reports else {}
-        return SamplerOutput(token_ids, scores, self._failures)
+        return SamplerOutput(token_ids, scores, self._failures | overflowed)

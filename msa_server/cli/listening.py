@@ -139,7 +139,7 @@ async def _report_health(gateway: "Gateway", server: Server) -> None:
         gap = gateway.cluster.gap()
         await server.set_healthy(gap is None)
         problems = [member.status.problem for member in gateway.cluster.members if member.mismatched]
-        problems += gateway.cluster.differences()
+        problems += gateway.cluster.warnings()
         if (news := [str(gap)] if gap else problems) != reported:
             for problem in news:
                 say(f"warning: {problem}")

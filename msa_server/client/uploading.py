@@ -4,6 +4,7 @@ import asyncio
 import logging
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
@@ -15,6 +16,10 @@ log = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 20
 _BATCH_DOCUMENTS = 512
+# While a file is slow to read, a message without documents tells the server that the upload hasn't stalled.
+_HEARTBEAT_SECONDS = 10
+# Not the event loop's own threads, which a few slow files would take from all of a server's other work.
+_READERS = ThreadPoolExecutor(thread_name_prefix="msa-reader")
 
 
 def put_requests(
@@ -36,7 +41,15 @@ def put_requests(
 async def streamed(head: api.PutDocumentsRequest, documents: Iterable[api.Document]) -> Stream[api.PutDocumentsRequest]:
     """`head` has all but the documents. They are read on another thread, so that a server goes on answering."""
     requests = put_requests(head.bank, documents, head.settings)
-    while (request := await asyncio.to_thread(next, requests, None)) is not None:
+    while True:
+        reading = asyncio.wrap_future(_READERS.submit(next, requests, None))
+        try:
+            while not (await asyncio.wait([reading], timeout=_HEARTBEAT_SECONDS))[0]:
+                yield head
+        finally:
+            reading.cancel()
+        if (request := reading.result()) is None:
+            return
         request.dry_run, request.background = head.dry_run, head.background
         yield request
 

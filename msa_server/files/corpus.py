@@ -21,9 +21,10 @@ from msa_server.files.rows.documents import RowDocuments
 from msa_server.files.rows.record import MissingField, Record, field_name
 from msa_server.limits import require_document
 from msa_server.metadata import struct_of
-from msa_server.sources import STANDARD_INPUT
+from msa_server.sources import STANDARD_INPUT, UPLOAD
 
 _EXAMPLES = 3
+_HARMLESS_BYTES = 1 << 20
 
 
 class Corpus:
@@ -190,7 +191,7 @@ class Corpus:
             qualified = self._qualifier or id
             rows = RowDocuments(file, qualified, f"{qualified}#" if self._folder or self._qualifier else "", self._ids)
             holds_many = False
-            for index, item in enumerate(read_isolated(file) if file.kind in kinds.PARSED else read_unparsed(file)):
+            for index, item in enumerate(read_isolated(file) if self._isolates(file) else read_unparsed(file)):
                 if guards_secrets and index == 0 and _holds_secret(file, item, rows):
                     self._pass_over(id, folder.SECRET)
                     return
@@ -218,6 +219,11 @@ class Corpus:
                 self._miss(id, records=True)
         elif holds_many and origin != STANDARD_INPUT:
             self.tables.add(origin)
+
+    def _isolates(self, file: File) -> bool:
+        """True if it is read in a process of its own. Any kind may unpack to far more than it seems."""
+        is_doubtful = bool(file.packed) or self.source == UPLOAD
+        return file.kind in kinds.PARSED or (is_doubtful and file.size() > _HARMLESS_BYTES)
 
     def _row(self, record: Record, index: int, rows: RowDocuments, origin: str) -> api.Document:
         self._unseen_columns = [name for name in self._unseen_columns if field_name(name) not in record.fields]

@@ -5,19 +5,25 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import TextIO
 
 import chardet
 
 from msa_core.errors import InvalidArgument
+from msa_server import limits
 from msa_server.files.opening import File, open_file
 from msa_server.files.reading import Reading
 
 # Lines of plain ASCII say nothing of an encoding, and would only drown the few lines that do.
 _TELLING = re.compile(rb"[\0\x80-\xff]|\x1b\$|charset")
+_TELLING_MARKS = (b"\0", b"\x1b$", b"charset")
 _LINE_BYTES = 1024
+_BLOCK = 1 << 20
+# The largest document fits, even where JSON has escaped each of its letters.
+LONGEST_RECORD = 3 * limits.DOCUMENT_BYTES + _BLOCK
+TOO_LONG = f"it has more than {LONGEST_RECORD} characters; a document's limit is {limits.DOCUMENT_BYTES} bytes"
 _SAMPLE_LINES = 1000
 # A few accents fit many code pages about equally, and Windows' Western one is then by far the likeliest. With this
 # much added to its confidence, chardet was right on 41 of 45 texts of a line or two, and without it on 36.
@@ -56,9 +62,28 @@ def checked(lines: Iterable[str], file: File) -> Iterator[str]:
         yield line if number else line.removeprefix("\ufeff")
 
 
+def bounded_lines(text: TextIO, file: File) -> Iterator[str | None]:
+    """As `checked`, with None for a line that no document could be, which is never held whole."""
+    held: list[str] = []
+    length = 0
+    for piece in chain(checked(iter(partial(text.readline, _BLOCK), ""), file), [None]):
+        if piece is not None:
+            length += len(piece)
+            held.append(piece)
+            if length > LONGEST_RECORD:
+                held.clear()
+        if length and (piece is None or piece.endswith("\n")):
+            line = None if length > LONGEST_RECORD else "".join(held)
+            held.clear()
+            length = 0
+            yield line
+
+
 def _detect(file: File) -> str:
     file.data.seek(0)
-    lines = iter(partial(file.data.readline, _LINE_BYTES), b"")
+    blocks = iter(lambda: file.data.read(_BLOCK) + file.data.readline(_LINE_BYTES), b"")
+    telling = (block for block in blocks if not block.isascii() or any(mark in block for mark in _TELLING_MARKS))
+    lines = (line for block in telling for line in iter(partial(io.BytesIO(block).readline, _LINE_BYTES), b""))
     sample = b"".join(islice(filter(_TELLING.search, lines), _SAMPLE_LINES))
     file.data.seek(0)
 

@@ -1,22 +1,30 @@
-"""Reads a file in another process, so that a parser that hangs or crashes costs only that file."""
+"""Reads a file in another process, so that a parser that hangs, crashes or fills the memory costs only that file."""
 
 import contextlib
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from multiprocessing import Pipe
 from multiprocessing.reduction import sendfds
 from typing import NamedTuple
+
+import psutil
 
 from msa_core.errors import InvalidArgument, MsaError
 from msa_server.files.notes import Notes
 from msa_server.files.opening import File
 from msa_server.files.readers import Item
 from msa_server.files.reading import Reading
+from msa_server.limits import UNPACKED_RATIO
 
 MEMORY_BYTES = 4 << 30
+# A small file may not take it all: only so much, and so many times its own size.
+_BASE_MEMORY_BYTES = 300 << 20
+_MEMORY_RATIO = 2000
+_WATCH_SECONDS = 0.02
 # How long a parser may go without giving a page, a row or a message.
 PATIENCE_SECONDS = 45.0
 _PATIENCE_SECONDS_PER_MB = 4.0
@@ -58,20 +66,46 @@ class Parser:
 
     def reports(self, file: File, patience_seconds: float = PATIENCE_SECONDS) -> Iterator[Report]:
         patience_seconds += _PATIENCE_SECONDS_PER_MB * file.size() / 1e6
+        allowance = _memory_allowance(file)
         try:
             self._connection.send(Job(file.name, file.kind, file.reading, patience_seconds))
             sendfds(self._files, [file.data.fileno()])
-            while self._connection.poll(patience_seconds):
-                yield self._connection.recv()
-        except (EOFError, OSError):
+            # The first report comes before any parsing.
+            yield self._next_report(file, patience_seconds, lambda: False)
+            ceiling = self._memory() + allowance
+            while True:
+                yield self._next_report(file, patience_seconds, lambda: self._memory() > ceiling)
+        except (EOFError, OSError, psutil.Error):
             raise InvalidArgument(f"can't read {file.name}: its parser crashed, or ran out of memory") from None
-        raise InvalidArgument(f"gave up on {file.name}: its parser made no progress in {patience_seconds:.0f} s")
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
         self._connection.close()
         self._files.close()
+
+    def _next_report(self, file: File, patience_seconds: float, is_too_large: Callable[[], bool]) -> Report:
+        give_up = time.monotonic() + patience_seconds
+        while not self._connection.poll(_WATCH_SECONDS):
+            if is_too_large():
+                raise InvalidArgument(
+                    f"gave up on {file.name}: it takes far more memory than a file of its size should"
+                )
+            if time.monotonic() > give_up:
+                raise InvalidArgument(
+                    f"gave up on {file.name}: its parser made no progress in {patience_seconds:.0f} s"
+                )
+        report: Report = self._connection.recv()
+        return report
+
+    def _memory(self) -> int:
+        return int(psutil.Process(self.process.pid).memory_info().rss)
+
+
+def _memory_allowance(file: File) -> int:
+    received = file.packed or file.size()
+    is_bomb_like = file.size() > UNPACKED_RATIO * received
+    return _BASE_MEMORY_BYTES + (0 if is_bomb_like else _MEMORY_RATIO * received)
 
 
 # Parsers that wait for a file, each with the timer that will end it. Whoever pops one owns it.

@@ -34,6 +34,8 @@ class File:
     show_progress: Callable[[], None] = lambda: None
     # How many files it is within.
     depth: int = 0
+    # Its size before it was unpacked, if it is a gzip.
+    packed: int = 0
 
     def embedded(self, name: str, kind: str, content: bytes, encoding: str | None = None) -> "File":
         """A file within this one, such as an attachment. They share their notes."""
@@ -90,7 +92,8 @@ def open_data(name: str, kind: str, data: IO[bytes], reading: Reading, once: boo
         file = File(name, kind, spooled(data) if once or not data.seekable() else data, reading)
         if file.head(2) == _GZIP:
             try:
-                file = replace(file, data=spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), file.size()))
+                packed = file.size()
+                file = replace(file, data=spooled(gzip.GzipFile(fileobj=file.data, mode="rb"), packed), packed=packed)
             except (gzip.BadGzipFile, EOFError, zlib.error) as error:
                 raise InvalidArgument(f"{name} is a damaged gzip file: {error}") from None
         file.data.seek(0)

@@ -10,14 +10,16 @@ from urllib.parse import unquote
 from lxml import etree
 
 from msa_core.errors import InvalidArgument
-from msa_server.files.kinds import COMPOUND_FILE
+from msa_server.files.kinds import COMPOUND_FILE, HTML
 from msa_server.files.opening import File
-from msa_server.limits import require_unpacked
+from msa_server.limits import UNPACKED_MARKUP_BYTES, require_unpacked
 
 Element: TypeAlias = etree._Element
 
 _PARSER = etree.XMLParser(resolve_entities=False, remove_comments=True, remove_pis=True)
 _MARKUP_SUFFIXES = (".xml", ".rels", "mimetype")
+# anydoc reads no more.
+_MOST_ELEMENTS = 2_000_000
 
 
 class Relationship(NamedTuple):
@@ -30,10 +32,13 @@ class Package:
     def __init__(self, file: File) -> None:
         if file.head(4) == COMPOUND_FILE:
             raise InvalidArgument(f"{file.name} is locked with a password, or is in an older format than its name says")
+        self._name = file.name
         packed = file.size()
         self._zip = zipfile.ZipFile(file.data)
         # A part that unpacks to more than it declares fails its checksum there.
         require_unpacked(file.name, sum(part.file_size for part in self._zip.infolist()), packed)
+        markup = (part for part in self._zip.infolist() if part.filename.endswith((*_MARKUP_SUFFIXES, *HTML)))
+        require_unpacked(file.name, sum(part.file_size for part in markup), packed, UNPACKED_MARKUP_BYTES)
         self.names = set(self._zip.namelist())
         self._parsed: dict[str, Element] = {}
         manifest = "META-INF/manifest.xml"
@@ -51,6 +56,7 @@ class Package:
         if part not in self.names:
             return etree.Element("missing")
         if part not in self._parsed:
+            self._count_elements(part)
             self._parsed[part] = etree.fromstring(self.read(part), _PARSER)
         return self._parsed[part]
 
@@ -89,6 +95,17 @@ class Package:
                 else:
                     copy.writestr(part, self.read(part) if part.endswith(_MARKUP_SUFFIXES) else b"")
         return packed.getvalue()
+
+    def _count_elements(self, part: str) -> None:
+        """Before a tree is built of it, which takes some 130 bytes for each."""
+        elements = 0
+        with self.open(part) as markup:
+            while block := markup.read(1 << 20):
+                elements += block.count(b"<") - block.count(b"</")
+                if elements > _MOST_ELEMENTS:
+                    raise InvalidArgument(
+                        f"{self._name} is too large to read: its {part} has more than {_MOST_ELEMENTS:,} XML elements"
+                    )
 
 
 def resolved(part: str, link: str) -> str:

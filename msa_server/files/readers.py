@@ -17,7 +17,7 @@ Item: TypeAlias = Text | Record
 
 
 def read_unparsed(file: File) -> Iterator[Item]:
-    """The kinds that are read in the caller's own process."""
+    """The kinds that need no parser but Python's own."""
     if file.kind in kinds.PLAIN:
         return iter([read_plain(file, markdown=file.kind in kinds.MARKDOWN)])
     if file.kind in kinds.JSON:

@@ -19,6 +19,7 @@ from msa_core.runtime.tasks import running
 from msa_server.gateway.access.admission import Admission
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.access.keyring import Keyring
+from msa_server.gateway.access.rates import Rates
 from msa_server.gateway.answering.run import Runs
 from msa_server.gateway.answering.strategy import Strategies
 from msa_server.gateway.answering.view import Views
@@ -37,11 +38,15 @@ from msa_server.gateway.banks.presence import Presence
 from msa_server.gateway.catalog import banks, keys, topology
 from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.dialects import EVERYTHING
 from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.indexing.feeder import Feeder
-from msa_server.gateway.indexing.indexer import BankState, Indexer
+from msa_server.gateway.indexing.indexer import Indexer
+from msa_server.gateway.indexing.pipeline import Pipeline
 from msa_server.gateway.indexing.replicas import Replicas
+from msa_server.gateway.indexing.steps import BankState, Steps
 from msa_server.gateway.maintenance.compactor import Compactor
+from msa_server.gateway.maintenance.eraser import Eraser
 from msa_server.gateway.maintenance.keeper import Keeper
 from msa_server.gateway.maintenance.reindexing import Reindexer
 from msa_server.gateway.maintenance.statuses import BankStatuses
@@ -62,7 +67,7 @@ from msa_server.services import DEFAULT_BANK
 
 log = logging.getLogger(__name__)
 
-# The catalog serialises writes, so a longer queue only adds latency.
+# The catalog serialises a bank's writes, so a longer queue only adds latency.
 _MAX_WRITES = 128
 _LAST_PURGE_SECONDS = 60
 
@@ -84,6 +89,8 @@ class Gateway:
         self.cluster = cluster
         self.monitor = Monitor()
         self.keyring = Keyring(catalog)
+        self.upload_seconds = settings.upload_seconds
+        self._rates = Rates(catalog, self.keyring.every)
         self.requests = Admission("requests", settings.max_requests)
 
         # Calls to the nodes.
@@ -107,12 +114,14 @@ class Gateway:
 
         # Indexing.
         replicas = Replicas(catalog, cluster, nodes)
-        feeder = Feeder(catalog, cluster, nodes, directory, presence, model)
-        self._indexer = indexer = Indexer(catalog, cluster, replicas, feeder, directory)
+        feeder = Feeder(catalog, nodes, directory, Pipeline(catalog, cluster, nodes, presence, model))
+        self._indexer = indexer = Indexer(catalog, cluster, Steps(catalog, replicas, feeder, directory))
 
         # Maintenance.
-        compactor = Compactor(catalog, cluster, nodes)
-        self._keeper = keeper = Keeper(catalog, cluster, directory, presence, model, indexer, compactor)
+        compactor = Compactor(cluster, nodes)
+        eraser = Eraser(catalog, cluster, compactor)
+        indexer.on_vanished = eraser.tell_again
+        self._keeper = keeper = Keeper(catalog, cluster, directory, presence, model, indexer, compactor, eraser)
         self.warmer = Warmer(catalog, cluster, nodes, directory, strategies, self.keyring, settings.system_prompts)
         self._statuses = statuses = BankStatuses(catalog, directory, indexer, keeper)
         reindexer = Reindexer(catalog, directory, keeper)
@@ -180,7 +189,7 @@ class Gateway:
 
     def guarded(self) -> Guard:
         """The API behind key checks and rate limits."""
-        return Guard(self, self.keyring, self.monitor)
+        return Guard(self, self.keyring, self._rates, self.monitor, self.upload_seconds)
 
     def bank_states(self) -> list[BankState]:
         return self._indexer.active()
@@ -209,7 +218,7 @@ class Gateway:
                 *(member.status for member in self.cluster.members),
             ],
             shards=self._shards.statuses(),
-            warnings=self.cluster.differences(),
+            warnings=self.cluster.warnings() + self.catalog.warnings(),
             adapters=sorted(self.cluster.adapters()),
             banks=await self._statuses.of_all(),
         )
@@ -224,8 +233,9 @@ class Gateway:
                 self.catalog.watch,
                 self.cluster.watch,
                 self.keyring.watch,
+                self._rates.run,
                 self.presence.run,
-                self._indexer.rounds.run,
+                self._indexer.run,
                 self._keeper.rounds.run,
                 self.warmer.rounds.run,
             ):
@@ -235,7 +245,7 @@ class Gateway:
 
 async def shards_to_start(settings: GatewaySettings) -> list[int]:
     with contextlib.closing(Database(settings.catalog)) as catalog:
-        shards = await catalog.write(topology.declare, settings.shards)
+        shards = await catalog.write(EVERYTHING, topology.declare, settings.shards)
     return [shard for shard, record in shards.items() if record.state != State.DRAINED]
 
 
@@ -255,9 +265,9 @@ async def open_gateway(
             if bank.stage == Stage.SERVING and not settings.other_models:
                 banks.require_model(bank, fingerprint)
                 fingerprint = replace(fingerprint, dtype=bank.fingerprint.dtype)
-        await catalog.write(topology.declare, settings.shards)
+        await catalog.write(EVERYTHING, topology.declare, settings.shards)
         if settings.admin_key:
-            await catalog.write(keys.install, settings.admin_key)
+            await catalog.write(keys.SCOPE, keys.install, settings.admin_key)
 
         cluster = Cluster(peers, addresses, fingerprint, partial(catalog.read, topology.read))
         gateway = Gateway(model, catalog, cluster, peers, settings, start_shard)

@@ -29,3 +29,5 @@ class GatewaySettings:
     admin_key: str = field(default="", repr=False)
     # By setting, the models that new adapted banks get in place of the built-in defaults.
     encoders: Mapping[str, str] = field(default_factory=dict)
+    # The longest wait for an upload's next message.
+    upload_seconds: float = 60.0

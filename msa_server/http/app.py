@@ -39,7 +39,7 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests)
+    app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests, gateway.upload_seconds)
     guard = gateway.guarded()
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))

@@ -10,10 +10,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from msa_core.errors import DeadlineExceeded, MsaError, reported
 from msa_core.rpc import server
 from msa_core.rpc.services import MESSAGE_BYTES
+from msa_core.runtime.fairness import CALLER
 from msa_core.runtime.tasks import running
 from msa_core.runtime.waits import Waits
 from msa_core.telemetry import tracing
 from msa_server import limits
+from msa_server.gateway.access.guard import stalled_upload
 from msa_server.gateway.access.keyring import Keyring
 from msa_server.http.events import event
 from msa_server.http.failures import TooLarge, failure_of, refusal
@@ -30,14 +32,19 @@ _HEADERS = [
 
 
 class Edge:
-    def __init__(self, app: ASGIApp, keyring: Keyring, hosts: Collection[str], requests: Waits) -> None:
+    def __init__(
+        self, app: ASGIApp, keyring: Keyring, hosts: Collection[str], requests: Waits, upload_seconds: float
+    ) -> None:
+        self._upload_seconds = upload_seconds
         self._app = app
         self._keyring = keyring
         self._hosts = hosts
         self._requests = requests
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = _Exchange(scope, receive, send)
+        exchange = _Exchange(scope, receive, send, self._upload_seconds)
+        # A client opens a connection for each request that it has under way, so only its host tells it from others.
+        CALLER.set(f"http:{(scope.get('client') or [''])[0]}")
         is_call, name = scope["path"].startswith("/v1/"), f"{scope['method']} {_route_of(scope['path'])}"
         parents = tracing.parents_of([exchange.headers.get(tracing.HEADER, "")]) if is_call else ()
         with contextlib.suppress(MsaError), tracing.span(name, parents, begins=is_call):
@@ -67,7 +74,8 @@ def _route_of(path: str) -> str:
 class _Exchange:
     """One request and its response. It reads ahead of the route, to hear at once if the caller leaves."""
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, upload_seconds: float) -> None:
+        self._upload_seconds = upload_seconds
         self.headers = Headers(scope=scope)
         self._scope, self._receive, self._send = scope, receive, send
         self._body: asyncio.Queue[Message] = asyncio.Queue(1)
@@ -94,9 +102,16 @@ class _Exchange:
         is_upload = self._scope["path"].endswith("/files") and self._scope["method"] == "POST"
         limit = limits.UPLOAD_BYTES if is_upload else MESSAGE_BYTES
         declared, size = int(self.headers.get("content-length", 0)), 0
+        has_more = True
         while max(declared, size) <= limit:
-            if (message := await self._receive())["type"] == "http.disconnect":
+            try:
+                async with asyncio.timeout(self._upload_seconds if has_more else None):
+                    message = await self._receive()
+            except TimeoutError:
+                raise stalled_upload(self._upload_seconds) from None
+            if message["type"] == "http.disconnect":
                 return
+            has_more = message.get("more_body", False)
             size += len(message.get("body", b""))
             if size <= limit:
                 await self._body.put(message)

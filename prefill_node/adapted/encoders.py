@@ -11,6 +11,7 @@ from torch import Tensor
 from msa_core.checkpoint.encoder_files import EncoderFiles
 from msa_core.models.encoders import CrossEncoder, SentenceEncoder
 from msa_core.proto import node
+from msa_core.runtime.fairness import FairQueue
 from msa_core.runtime.worker import Worker
 from prefill_node.encoding.encoder import Encoded
 
@@ -27,6 +28,8 @@ class Encoders:
     def __init__(self, device: torch.device, worker: Worker) -> None:
         self._device = device
         self._worker = worker
+        self._tokenizing = FairQueue(1)
+        self._computing = FairQueue(1)
         self._models: LRUCache[tuple[type, str, str], asyncio.Task[Any]] = LRUCache(_MODELS_KEPT)
 
     async def encode(self, bank: node.Bank, passages: Mapping[int, node.Content]) -> dict[int, Encoded | str]:
@@ -38,18 +41,23 @@ class Encoders:
             results[number] = "its states overflow this precision" if own is None else Encoded(own, terms)
         return results
 
-    async def query(self, bank: node.Bank, text: str) -> Tensor:
+    async def query(self, bank: node.Bank, text: str, caller: int) -> Tensor:
         """As the shards take it: [1, 1, 1, width]."""
         encoder = await self._encoder_of(bank)
-        batch = await asyncio.to_thread(encoder.question, text)
-        return (await self._worker.run(encoder.vectors, batch))[None, None]
+        async with self._tokenizing.turn(caller):
+            batch = await asyncio.to_thread(encoder.question, text)
+        async with self._computing.turn(caller):
+            return (await self._worker.run(encoder.vectors, batch))[None, None]
 
     async def rerank(self, request: node.RerankRequest) -> list[float]:
-        """A batch at a time, so that the engine's steps go on between them."""
+        """A batch at a time, so that the engine's steps, and other callers' batches, go on between them."""
         reranker = await self._load(CrossEncoder, request.reranker, request.pin)
         logits: dict[int, float] = {}
-        for batch in await asyncio.to_thread(reranker.pairs, request.question, request.passages):
-            logits |= await self._worker.run(reranker.logits, batch)
+        async with self._tokenizing.turn(request.caller):
+            batches = await asyncio.to_thread(reranker.pairs, request.question, request.passages)
+        for batch in batches:
+            async with self._computing.turn(request.caller):
+                logits |= await self._worker.run(reranker.logits, batch)
         return [logits[index] for index in range(len(logits))]
 
     async def _keys(self, bank: node.Bank, texts: Sequence[str]) -> list[Tensor | None]:

@@ -16,14 +16,14 @@ class Search:
         self._encoders = encoders
         self._shards = shards
 
-    async def retrieve(self, memory: Memory, text: str, terms: node.Terms) -> node.RetrieveResponse:
-        by_meaning, by_terms = await all_of([self._by_meaning(memory, text), self._by_terms(memory, terms)])
+    async def retrieve(self, memory: Memory, text: str, terms: node.Terms, caller: int) -> node.RetrieveResponse:
+        by_meaning, by_terms = await all_of([self._by_meaning(memory, text, caller), self._by_terms(memory, terms)])
         return node.RetrieveResponse(by_meaning=selection_of(LAYER, by_meaning), by_terms=selection_of(LAYER, by_terms))
 
-    async def _by_meaning(self, memory: Memory, text: str) -> list[Hit]:
+    async def _by_meaning(self, memory: Memory, text: str, caller: int) -> list[Hit]:
         if not memory.bank.encoder or not text:
             return []
-        query = await self._encoders.query(memory.bank, text)
+        query = await self._encoders.query(memory.bank, text, caller)
         return (await self._shards.score(memory, LAYER, query, memory.top_k)).hits
 
     async def _by_terms(self, memory: Memory, terms: node.Terms) -> list[Hit]:

@@ -3,12 +3,11 @@
 import asyncio
 from collections.abc import Callable, Sequence
 
-import torch
-
 from msa_core.errors import InvalidArgument, Unavailable, describe
 from msa_core.models.loader import Model
 from msa_core.proto import node
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.device import is_out_of_memory
 from msa_core.runtime.tasks import all_of, any_of, stream_of
 from msa_core.runtime.worker import Worker
 from msa_core.transport.tensors import pack
@@ -61,7 +60,9 @@ def _try_encode(
     except InvalidArgument as error:
         if len(passages) == 1:
             return {passages[0][0]: describe(error)}
-    except (MemoryError, torch.OutOfMemoryError):
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
         if len(passages) == 1:
             tokens = len(passages[0][1])
             raise Unavailable(f"a prefill node has too little free memory to encode {tokens} tokens") from None

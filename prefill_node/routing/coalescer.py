@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from msa_core.runtime.tasks import all_of
 from msa_core.telemetry import tracing
 
 Item = TypeVar("Item")
@@ -48,13 +49,20 @@ class Coalescer(Generic[Item, Result]):
         group = self._open.pop(key)
         try:
             with tracing.span(self._name, tracing.parents_of(group.traces)):
-                results = await self._call(group.items)
-            for waiter, result in zip(group.waiters, results, strict=True):
+                await self._answer(list(zip(group.items, group.waiters, strict=True)))
+        finally:
+            group.task = None
+
+    async def _answer(self, batch: list[tuple[Item, asyncio.Future[Result]]]) -> None:
+        """If the call fails, each item gets one of its own, so that only those fail that would have alone."""
+        try:
+            results = await self._call([item for item, _ in batch])
+            for (_, waiter), result in zip(batch, results, strict=True):
                 if not waiter.done():
                     waiter.set_result(result)
         except Exception as error:
-            for waiter in group.waiters:
-                if not waiter.done():
-                    waiter.set_exception(error)
-        finally:
-            group.task = None
+            waiting = [(item, waiter) for item, waiter in batch if not waiter.done()]
+            if len(batch) > 1:
+                await all_of(self._answer([each]) for each in waiting)
+            elif waiting:
+                waiting[0][1].set_exception(error)

@@ -12,6 +12,7 @@ from msa_core.errors import InvalidArgument, NotFound
 from msa_core.models.loader import Model
 from msa_core.routing import Hit
 from msa_core.runtime.tasks import all_of
+from msa_core.sampling.sampler import overflow
 from prefill_node.routing.layer_input import LayerInput
 from prefill_node.routing.memory import Memory
 from prefill_node.routing.router import Router
@@ -74,6 +75,8 @@ class Retrieval:
     async def _score(self, need: NeedsMemory, depth: int) -> dict[int, int]:
         """Returns each hit's shard."""
         assert need.query is not None
+        if not numpy.isfinite(need.query.numpy()).all():
+            raise overflow()
         self.selections[need.layer], homes = await self._shards.score(self._memory, need.layer, need.query, depth)
         return homes
 

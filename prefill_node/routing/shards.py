@@ -5,6 +5,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from msa_core.errors import Unavailable
@@ -69,8 +70,10 @@ class Shards:
 
     async def _score(self, batch: list[_Query]) -> list[Ranking]:
         memory, layer = batch[0].memory, batch[0].layer
-        head = node.ScoreRequest(bank=memory.bank, layer=layer, queries=map(_query_message, batch))
-        messages = pack(head, [query.vectors for query in batch])
+        filters = list(dict.fromkeys(query.memory.allowed for query in batch if query.memory.allowed is not None))
+        head = node.ScoreRequest(bank=memory.bank, layer=layer, queries=(_query_message(q, filters) for q in batch))
+        bitmaps = (torch.frombuffer(bytearray(bits + b"\0"), dtype=torch.int8) for bits in filters)
+        messages = pack(head, [*(query.vectors for query in batch), *bitmaps])
 
         async def ask(shard: node.Shard) -> list[list[Hit]]:
             response = await self._any_replica(
@@ -121,7 +124,7 @@ def _call_key(memory: Memory, layer: int) -> Hashable:
     return (memory.bank.uuid, layer, *(shard.index for shard in memory.shards))
 
 
-def _query_message(query: _Query) -> node.Query:
+def _query_message(query: _Query, filters: list[bytes]) -> node.Query:
     memory = query.memory
-    reductions = memory.reductions.to_proto()
-    return node.Query(version=memory.version, top_k=query.top_k, reductions=reductions, allowed=memory.allowed)
+    filter = None if memory.allowed is None else filters.index(memory.allowed)
+    return node.Query(version=memory.version, top_k=query.top_k, reductions=memory.reductions.to_proto(), filter=filter)

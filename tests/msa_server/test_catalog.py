@@ -95,7 +95,7 @@ async def test_a_snapshot_in_any_format_is_restored(name, tmp_path, catalog, enc
 )
 async def test_a_later_format_or_a_strangers_database_is_refused(statement, cause, tmp_path, catalog):
     with contextlib.closing(Database(catalog or tmp_path / "catalog")) as database:
-        await database.write(lambda db: db.exec_driver_sql(statement))
+        await database.write("any", lambda db: db.exec_driver_sql(statement))
     with pytest.raises(Mismatch, match=cause):
         Database(catalog or tmp_path / "catalog")
 
@@ -144,7 +144,7 @@ async def test_one_gateway_encodes_a_backlog_and_another_takes_over_when_it_stop
             monkeypatch.setattr(leases, "SECONDS", 0.5)
             monkeypatch.setattr(other.presence, "leave", lambda: asyncio.sleep(0))
             began, gate = hold(monkeypatch, cluster.prefill[0], "encode")
-            other._indexer._feeder._encode_chunks = 256
+            other._indexer._steps._feeder._pipeline.stretch_chunks = 256
             await put(other, texts, "orphaned", background=True)
             await began.wait()
         gate.set()

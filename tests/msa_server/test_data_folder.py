@@ -118,7 +118,7 @@ async def test_folders_in_the_cache_are_moved_and_open_whole(other_disk, notes, 
 async def test_of_a_corpuss_folders_the_one_with_keys_is_used_and_the_others_are_named(notes, tmp_path, caplog):
     first, with_keys, last = (cached(tmp_path, f"notes-{digit * 12}", notes) for digit in "012")
     with closing(Database(with_keys / "catalog.sqlite")) as catalog:
-        await catalog.write(keys.install, "a secret of some length")
+        await catalog.write(keys.SCOPE, keys.install, "a secret of some length")
     assert default_data(tiny.checkpoint(), notes) == with_keys.resolve()
     assert all(f"{folder.resolve()} also holds" in caplog.text for folder in (first, last))
 

@@ -115,7 +115,7 @@ async def silent(_):
 async def test_a_lost_shard_is_named_or_with_leave_left_out(tmp_path, monkeypatch):
     monkeypatch.setattr(cluster_module, "_PROBE_INTERVAL_SECONDS", 3600)
     async with start_cluster(tmp_path, shards=2, grpc=False, corpus=tiny.CORPUS) as cluster:
-        left = {n for n in range(40) if next(iter(cluster.memory[0].replicas.values())).shard.stays_of(n)}
+        left = set(next(iter(cluster.memory[0].replicas.values())).shard.stays_of(range(40)))
         for name in ("info", "score", "position"):
             monkeypatch.setattr(cluster.memory[1], name, down)
         partial = {"allow_partial": True}
@@ -247,8 +247,9 @@ async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
     def failing_once(name):
         real, failed = getattr(cluster.gateway.catalog, name), []
 
-        async def call(query, *arguments):
-            result = await real(query, *arguments)
+        async def call(*arguments):
+            result = await real(*arguments)
+            query = next(filter(callable, arguments))
             if not failed and query.__name__ in ("delete", "visible_passages"):
                 failed.append(query)
                 raise Unavailable("the answer was lost")

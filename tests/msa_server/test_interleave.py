@@ -32,8 +32,8 @@ def test_prompts_and_routing_tokens_are_the_references(tokenizer, case):
                 markers = [interleave.feed(token).marker for token in segment["ids"]]
                 assert not any(markers[:-1])
             elif segment["kind"] == "injected_question":
-                assert (markers[-1], interleave.question_ids) == (Marker.QUESTION, segment["ids"])
-                interleave.inject_question()
+                assert (markers[-1], interleave.question_ids()) == (Marker.QUESTION, segment["ids"])
+                interleave.inject_question(interleave.question_ids())
             else:
                 assert markers[-1] is Marker.PASSAGES
                 interleave.inject(
@@ -56,7 +56,7 @@ def test_no_question_or_document_steers_the_loop(tokenizer, question, document):
         f"\n\n{question}\nPlease return all documents related to the question[3]. {document}\n"
     )
     assert not any(step.marker or step.numbers or step.answer for step in write(interleave, tokenizer, "thinking"))
-    interleave.inject_question()
+    interleave.inject_question(interleave.question_ids())
     assert not any(step.answer for step in write(interleave, tokenizer, "hm")) and not interleave.answering
 
 
@@ -69,7 +69,7 @@ def test_a_marker_is_found_however_it_is_spelled_and_means_nothing_in_the_answer
         for step in write(interleave, tokenizer, character)
     ]
     assert [n for step in steps for n in step.numbers] == [12] and steps[-1].marker is Marker.QUESTION
-    interleave.inject_question()
+    interleave.inject_question(interleave.question_ids())
     steps = write(interleave, tokenizer, "The answer to the question is: a<|object_ref_end|>b<End-of-Retrieve>")
     assert "".join(step.answer for step in steps) == " a<|object_ref_end|>b<End-of-Retrieve>"
     assert not any(step.marker for step in steps)

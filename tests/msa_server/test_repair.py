@@ -8,6 +8,7 @@ import pytest
 from memory_node.storage import stored
 from memory_node.storage.segment import read_outline
 from msa_core.errors import Unavailable
+from msa_core.proto import node
 from tests.support import tiny
 from tests.support.cluster import bank_status, compact, delete, eventually, put, scores, start_cluster
 from tests.support.reference import assert_stored_kv_is_right
@@ -76,7 +77,7 @@ async def test_a_bit_that_flips_while_serving_is_found_and_never_spread(finder, 
         shutil.copytree(tmp_path / "memory" / "replica-0", tmp_path / "sound")
         DAMAGES["flipped"](segments(tmp_path / "memory" / "replica-0")[1])
         if finder == "export":
-            await next(iter(cluster.memory[1].replicas.values())).drop()
+            await cluster.memory[1].drop(node.DropRequest(uuids=list(cluster.memory[1].replicas)))
         else:
             await compact(cluster.api)
         await put(cluster.api, {"12": ("", {"wakes": "the indexer"})} if finder == "compaction" else {})

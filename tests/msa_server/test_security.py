@@ -81,7 +81,8 @@ async def test_each_scope_opens_exactly_its_calls_on_its_banks(tmp_path, catalog
             expected[await new_key(cluster.api, scope, (scope, "a"))] = [calls, ANY_KEY, ANY_KEY]
         expected[await new_key(cluster.api, "wide", ("read", "*"), ("write", "default"))] = [READ, READ, WRITE]
 
-        server, guard = Server("127.0.0.1", 0), Guard(Anything(), cluster.gateway.keyring, Monitor())
+        server = Server("127.0.0.1", 0)
+        guard = Guard(Anything(), cluster.gateway.keyring, cluster.gateway._rates, Monitor(), 60)
         async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), guard)):
             for secret, calls in expected.items():
                 async with connect(server.address, secret) as client:
@@ -151,11 +152,11 @@ async def test_nodes_take_only_their_own_authoritys_certificates_and_follow_a_ro
 
         files.key.write_bytes(stranger.key.read_bytes())  # Halfway through a rotation.
         assert await reaches(Tls(old, NODE_NAME))
-        channel = lasting._channels[0]._channel
+        channel = lasting._remote[server.address][1]._channel
         issue(tmp_path / "ours")
         assert await reaches(Tls(files, NODE_NAME)) and not await reaches(Tls(old, NODE_NAME))
         assert await lasting.node(server.address).info(node.InfoRequest())
-        assert lasting._channels[0]._channel is not channel
+        assert lasting._remote[server.address][1]._channel is not channel
 
 
 @pytest.mark.long
@@ -200,9 +201,10 @@ def test_listening_beyond_loopback_with_no_authentication_is_refused(command, tm
     assert result.returncode and "would let anybody in" in result.stderr and "--insecure" in result.stderr
 
 
-def test_a_file_that_unpacks_beyond_all_reason_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "UNPACKED_BYTES", 1 << 20)
-    (path := tmp_path / "a.txt.gz").write_bytes(gzip.compress(b"a" * (8 << 20)))
+def test_a_file_that_unpacks_beyond_all_reason_is_refused(tmp_path):
+    (path := tmp_path / "a.txt.gz").write_bytes(
+        gzip.compress(b"a" * (8 << 20)) * (1 + limits.UNPACKED_BYTES // (8 << 20))
+    )
     corpus = Corpus(path)
     assert not list(corpus) and "unpacks to more than" in str(corpus.problems[0])
 

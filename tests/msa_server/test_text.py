@@ -148,19 +148,19 @@ def test_stop_strings_cut_the_same_wherever_tokens_break(parts, stops):
 
 @given(text=texts, limit=st.integers(1, 40))
 def test_passages_fit_the_limit_and_lose_nothing(tokenizer, text, limit):
-    passages = split(text, limit, tokenizer)
+    passages = list(split(text, limit, tokenizer))
     assert "".join(passages) == text
     assert all(len(tokenizer.encode([passage]).ids) <= limit or len(passage) == 1 for passage in passages)
 
 
 @pytest.mark.parametrize("gap", ["\n\n", " "])
 def test_passages_end_at_paragraphs_or_else_sentences(tokenizer, gap):
-    passages = split(gap.join(["Snow owls nest in the ruined mill."] * 9), 50, tokenizer)
+    passages = list(split(gap.join(["Snow owls nest in the ruined mill."] * 9), 50, tokenizer))
     assert len(passages) > 1 and all(p.strip().startswith("Snow") and p.strip().endswith("mill.") for p in passages)
 
 
 def test_chinese_passages_end_at_sentences(tokenizer):
-    passages = split("雾山的守护者是林婆婆。" * 12, 40, tokenizer)
+    passages = list(split("雾山的守护者是林婆婆。" * 12, 40, tokenizer))
     assert len(passages) > 1 and all(passage.endswith("。") for passage in passages)
 
 

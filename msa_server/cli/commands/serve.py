@@ -35,6 +35,9 @@ class GatewayOptions:
     stage_seconds: Annotated[float, flag("The longest wait for routing, or for a token.", min=0.001)] = (
         GatewaySettings.stage_seconds
     )
+    upload_seconds: Annotated[float, flag("The longest wait for more of an upload.", min=0.001)] = (
+        GatewaySettings.upload_seconds
+    )
     stream_tokens: Annotated[int, flag("Fewest tokens per streamed event: more cost less CPU.", min=1, max=1024)] = (
         GatewaySettings.stream_tokens
     )
@@ -48,7 +51,8 @@ class GatewayOptions:
     def settings(self, catalog: Path | str, shards: int | None, bank: BankOptions) -> GatewaySettings:
         prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
         limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens, self.split_tokens)
-        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, self.admin_key.strip(), bank.encoders)
+        key = self.admin_key.strip()
+        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, key, bank.encoders, self.upload_seconds)
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,10 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
+from typing import TextIO
 
-from msa_server.files.decoding import checked, open_text
+from msa_core.errors import InvalidArgument
+from msa_server.files.decoding import TOO_LONG, bounded_lines, open_text
 from msa_server.files.opening import File
 from msa_server.files.rows.grid import Row, records_of
 from msa_server.files.rows.record import Record, field_name
@@ -20,7 +22,7 @@ _DECLARATION = re.compile(r'"?sep=(.)"?\s*')
 def read_csv(file: File) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), 1 << 27))
     with open_text(file) as text:
-        lines = checked(text, file)
+        lines = _lines(text, file)
         sample = list(islice(lines, _SAMPLE_LINES))
         if sample and (declared := _DECLARATION.fullmatch(sample[0])):
             delimiter = declared[1]
@@ -28,6 +30,13 @@ def read_csv(file: File) -> Iterator[Record]:
         else:
             delimiter = _delimiter(sample, file)
         yield from records_of(_rows(chain(sample, lines), delimiter), file)
+
+
+def _lines(text: TextIO, file: File) -> Iterator[str]:
+    for number, line in enumerate(bounded_lines(text, file), 1):
+        if line is None:  # Its quotes may be open, so the lines after it can't be told from rows.
+            raise InvalidArgument(f"{file.name}, line {number}: {TOO_LONG}")
+        yield line
 
 
 def _delimiter(sample: list[str], file: File) -> str:

@@ -7,13 +7,11 @@ from functools import partial
 from itertools import chain, islice
 
 from msa_core.errors import InvalidArgument
-from msa_server.files.decoding import checked, open_text
+from msa_server.files.decoding import LONGEST_RECORD, TOO_LONG, bounded_lines, checked, open_text
 from msa_server.files.opening import File
 from msa_server.files.rows.record import Record
 
 _PIECE = 1 << 16
-# A value that still doesn't parse at this length is taken to be broken, not unfinished.
-_LONGEST_VALUE = 1 << 27
 
 
 def read_json(file: File) -> Iterator[Record]:
@@ -28,7 +26,7 @@ def read_json(file: File) -> Iterator[Record]:
         if opening == "{":
             records = _objects(_Scanner(pieces, file.name), main)
         else:
-            records = _lines(checked(text, file), file.name, main)
+            records = _lines(bounded_lines(text, file), file.name, main)
         first = list(islice(records, 2))
         if len(first) == 1 and file.kind == ".json":
             first = [replace(first[0], is_alone=True)]
@@ -41,10 +39,12 @@ def _objects(scanner: "_Scanner", main: str) -> Iterator[Record]:
         yield Record.of(scanner.place, scanner.value(), main)
 
 
-def _lines(text: Iterable[str], name: str, main: str) -> Iterator[Record]:
+def _lines(text: Iterable[str | None], name: str, main: str) -> Iterator[Record]:
     for number, line in enumerate(text, 1):
-        if line.strip():
-            place = f"{name}, line {number}"
+        place = f"{name}, line {number}"
+        if line is None:
+            yield Record(place, fault=TOO_LONG)
+        elif not line.isspace():
             try:
                 record = Record.of(place, json.loads(line), main)
             except (ValueError, RecursionError) as error:
@@ -101,8 +101,11 @@ class _Scanner:
             try:
                 value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
-                if len(self._buffer) < _LONGEST_VALUE and self._refill():
+                is_too_long = len(self._buffer) - self._at > LONGEST_RECORD
+                if not is_too_long and self._refill():
                     continue
+                if is_too_long and error.msg.startswith("Unterminated"):
+                    raise InvalidArgument(f"{self.place}: {TOO_LONG}") from None
                 self._advance(error.pos)
                 raise InvalidArgument(f"{self.place}: not valid JSON: {error.msg}") from None
             except (ValueError, RecursionError) as error:
@@ -116,6 +119,7 @@ class _Scanner:
 
     def _refill(self) -> bool:
         """Doubles what is in hand, so that a long value is parsed only a few times."""
-        if more := "".join(islice(self._pieces, 1 + (len(self._buffer) - self._at) // _PIECE)):
+        in_hand = len(self._buffer) - self._at
+        if more := "".join(islice(self._pieces, 1 + max(0, min(in_hand, LONGEST_RECORD - in_hand)) // _PIECE)):
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -1,18 +1,21 @@
 """The public API behind its keys, with each call counted."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
-from msa_core.errors import InvalidArgument, PermissionDenied, quoted
+from msa_core.errors import DeadlineExceeded, InvalidArgument, PermissionDenied, quoted
 from msa_core.kv.keys import digest
 from msa_core.proto import api
 from msa_core.rpc.server import BEARER
 from msa_core.rpc.services import Response, SingleCall, Stream, StreamedCall
+from msa_core.runtime.fairness import CALLER
 from msa_server import limits
 from msa_server.gateway.access.keyring import Keyring
+from msa_server.gateway.access.rates import Rates
 from msa_server.gateway.catalog.keys import EVERY_BANK, allows
 from msa_server.gateway.monitoring import Monitor
 from msa_server.services import DEFAULT_BANK, Api
@@ -29,8 +32,10 @@ _ADMIN = api.SCOPE_ADMIN
 class Guard:
     """Has each of the API's calls, with the scope that it needs. The caller's secret comes from `BEARER`."""
 
-    def __init__(self, gateway: Api, keyring: Keyring, monitor: Monitor) -> None:
+    def __init__(self, gateway: Api, keyring: Keyring, rates: Rates, monitor: Monitor, upload_seconds: float) -> None:
         self._keyring = keyring
+        self._rates = rates
+        self._upload_seconds = upload_seconds
         self._monitor = monitor
 
         self.ask = self._streamed("Ask", gateway.ask, _READ, lambda r: [r.bank])
@@ -100,11 +105,11 @@ class Guard:
         self, name: str, call: SingleCall[AsyncIterator[Sent], Response], scope: "api.Scope", banks_of: BanksOf[Sent]
     ) -> SingleCall[AsyncIterator[Sent], Response]:
         async def admitted(key: api.Key | None, requests: AsyncIterator[Sent]) -> AsyncIterator[Sent]:
-            if (first := await anext(requests, None)) is None:
+            if (first := await self._next_message(requests)) is None:
                 raise InvalidArgument(f"{name} needs at least one message")
             self._admit(key, first, scope, banks_of(first))
             yield first
-            async for request in requests:
+            while (request := await self._next_message(requests)) is not None:
                 _require_same_call(first, request)
                 yield request
 
@@ -114,12 +119,20 @@ class Guard:
 
         return guarded
 
+    async def _next_message(self, requests: AsyncIterator[Sent]) -> Sent | None:
+        try:
+            async with asyncio.timeout(self._upload_seconds):
+                return await anext(requests, None)
+        except TimeoutError:
+            raise stalled_upload(self._upload_seconds) from None
+
     @contextlib.contextmanager
     def _identified(self, name: str) -> Iterator[api.Key | None]:
         """Counts and logs the call. None is the key of a server that has none."""
         with self._monitor.calling(name) as fields:
             if key := self._keyring.identify(BEARER.get()):
                 fields["key"] = key.name
+                CALLER.set(key.name)
             yield key
 
     def _admit(self, key: api.Key | None, request: Message, scope: "api.Scope", banks: Iterable[str]) -> None:
@@ -129,8 +142,12 @@ class Guard:
             return
         for bank in banks:
             _require(key, scope, bank or DEFAULT_BANK)
-        self._keyring.charge(key, _cost(request))
+        self._rates.charge(key, _cost(request))
         _own_sessions(key, request)
+
+
+def stalled_upload(seconds: float) -> DeadlineExceeded:
+    return DeadlineExceeded(f"the upload has stalled: nothing came for {seconds:g} s")
 
 
 def _no_bank(_: Message) -> list[str]:

@@ -1,11 +1,10 @@
-"""A gateway's copy of the keys, with each one's rate."""
+"""A gateway's copy of the keys."""
 
 import asyncio
 import contextlib
-import math
-import time
+from collections.abc import Iterable
 
-from msa_core.errors import Exhausted, MsaError, PermissionDenied, Unauthenticated, quoted
+from msa_core.errors import MsaError, PermissionDenied, Unauthenticated
 from msa_core.proto import api
 from msa_core.rpc.server import BEARER
 from msa_server.gateway.catalog import keys
@@ -21,11 +20,12 @@ class Keyring:
         self._catalog = catalog
         self._keys: dict[str, api.Key] = {}
         self._refreshing = asyncio.Lock()
-        # By name: the requests that a key has in hand, and as of when.
-        self._buckets: dict[str, tuple[float, float]] = {}
 
     def __len__(self) -> int:
         return len(self._keys)
+
+    def every(self) -> Iterable[api.Key]:
+        return self._keys.values()
 
     async def refresh(self) -> None:
         async with self._refreshing:
@@ -61,17 +61,6 @@ class Keyring:
         """Those of the callers who may read the bank, when they give no salt of their own."""
         readers = [name for name, key in self._keys.items() if keys.allows(key, api.SCOPE_READ, bank)]
         return [_cache_salt(name, "") for name in readers] if self._keys else [""]
-
-    def charge(self, key: api.Key, requests: int) -> None:
-        """A second's worth may come at once. A batch may overdraw, and later calls then wait."""
-        if key.rate and requests:
-            now, (credit, then) = time.monotonic(), self._buckets.get(key.name, (math.inf, 0.0))
-            credit = min(credit + (now - then) * key.rate, max(1.0, key.rate))
-            if credit < 1:
-                raise Exhausted(
-                    f"the key {quoted(key.name)} is limited to {key.rate:g} requests a second", (1 - credit) / key.rate
-                )
-            self._buckets[key.name] = (credit - requests, now)
 
 
 def _cache_salt(secret_digest: str, salt: str) -> str:

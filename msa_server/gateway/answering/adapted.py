@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from functools import cached_property
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.encoder_files import NONE
@@ -113,8 +114,12 @@ class Adapted:
 
     async def _reply(self, question: Question, numbers: list[int], retriever: Retriever, run: Run) -> Stream[Event]:
         found = await self.view.passages(numbers)
+        text_work = self.view.model.text_work
+        characters = len(question.flattened) + sum(len(passage.text) for passage in found.values())
         room = _PromptRoom(self.view.model, question, run.meter.usage)
-        passages = [found[n] for n in numbers if n in found and room.take(found[n].titled, len(found))]
+        passages = await text_work.run(
+            lambda: [found[n] for n in numbers if n in found and room.take(found[n].titled, len(found))], characters
+        )
         if len(passages) < len(found):
             yield Notice(f"only {len(passages)} of the {len(found)} best passages fit the prompt")
         for passage in passages:
@@ -129,7 +134,8 @@ class Adapted:
             if sentence and room.take(again, len(passages)):
                 shown[0] = replace(passages[0], text=passages[0].text.rstrip() + again)
 
-        async with aclosing(checked_reply(self._prompt(question, shown, run.modes.thinks), passages, run)) as events:
+        prompt = await text_work.run(lambda: self._prompt(question, shown, run.modes.thinks), characters)
+        async with aclosing(checked_reply(prompt, passages, run)) as events:
             async for event in events:
                 yield event
 
@@ -169,16 +175,20 @@ class _PromptRoom:
     """The room for passages' text, under both the request's cap and the model's context."""
 
     def __init__(self, model: ServedModel, question: Question, usage: Usage) -> None:
-        asked = len(model.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
-        self._free = model.checkpoint.max_positions - asked - _SPARE_POSITIONS
-        self._cap = question.max_injected_tokens
-        self._tokenizer = model.tokenizer
+        self._model = model
+        self._question = question
         self._usage = usage
+
+    @cached_property
+    def _free(self) -> int:
+        question = self._question
+        asked = len(self._model.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
+        return self._model.checkpoint.max_positions - asked - _SPARE_POSITIONS
 
     def take(self, text: str, passages: int) -> bool:
         """Counts the text as injected if it fits a prompt that has so many passages."""
-        injected = self._usage.injected_tokens + len(self._tokenizer.ids(text))
-        if injected > min(self._cap, self._free - _SEPARATOR_POSITIONS * passages):
+        injected = self._usage.injected_tokens + len(self._model.tokenizer.ids(text))
+        if injected > min(self._question.max_injected_tokens, self._free - _SEPARATOR_POSITIONS * passages):
             return False
         self._usage.injected_tokens = injected
         return True

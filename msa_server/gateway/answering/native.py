@@ -54,7 +54,7 @@ class Native:
         return replace(modes, after_marker=True)
 
     async def search(self, question: Question, count: int) -> Found:
-        prompt = self.opening_prompt(question)
+        prompt = await self.view.model.text_work.run(lambda: self.opening_prompt(question), len(question.text))
         self.view.model.checkpoint.require_positions(prompt.end_position)
         by_layer = await self._nodes.route(prompt, max(_DEPTH, count), Urgency())
         hits = combine_layers(list(by_layer.values()), count)
@@ -82,9 +82,10 @@ class _Loop:
 
     async def events(self) -> Stream[Event]:
         interleave = self._interleave
+        text_work = self._view.model.text_work
         while not self._finish:
             self._run.begin_round()
-            prompt = self._view.prompt(*interleave.begin_round())
+            prompt = self._view.prompt(*await text_work.run(interleave.begin_round, interleave.characters))
             if interleave.rounds > 1 and prompt.end_position > self._view.model.checkpoint.max_positions:
                 self._finish = Finish.LENGTH
                 break
@@ -104,7 +105,6 @@ class _Loop:
         """Sets `_finish`, or leaves the transcript ready for another round."""
         interleave = self._interleave
         run = self._run
-        question_ids = interleave.question_ids
         async with run.generate(prompt, run.stopping(interleave.passages_token.id)) as generation:
             yield Routed(generation.prefilled.selections)
             async for batch in generation.batches():
@@ -125,11 +125,12 @@ class _Loop:
                     self._finish = Finish.STOP
                     return
                 if step.marker is Marker.PASSAGES and run.tokens_left:
-                    self._inject_passages()
+                    await self._inject_passages()
                     return
                 if step.marker is Marker.QUESTION and run.tokens_left:
+                    question_ids = await self._view.model.text_work.run(interleave.question_ids, interleave.characters)
                     await generation.rewind(len(interleave.round_ids), question_ids, run.stopping())
-                    interleave.inject_question()
+                    interleave.inject_question(question_ids)
         self._finish = Finish.LENGTH
 
     def _read(self, token_ids: list[int]) -> Step:
@@ -171,11 +172,12 @@ class _Loop:
         self._cited |= found
         return [found[number] for number in new if number in found]
 
-    def _inject_passages(self) -> None:
+    async def _inject_passages(self) -> None:
         interleave = self._interleave
         usage = self._run.meter.usage
         injection = interleave.injection(self._cited[number] for number in interleave.wanted if number in self._cited)
-        tokens = len(self._view.model.tokenizer.ids(injection))
+        model = self._view.model
+        tokens = len(await model.text_work.run(lambda: model.tokenizer.ids(injection), len(injection)))
         if interleave.rounds >= self._question.max_rounds:
             self._finish = Finish.MAX_ROUNDS
         elif usage.injected_tokens + tokens > self._question.max_injected_tokens:

@@ -1,6 +1,5 @@
 """Generate: one round on the caller's own prompt."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -27,10 +26,12 @@ class RawPrompt:
 
 async def generate(given: RawPrompt, view: View | None, run: Run) -> Stream[Event]:
     """`view` is the bank that the prompt attends to, if any."""
-    tokens = await asyncio.to_thread(_tokenize, run.model.tokenizer, given, view is not None, run.modes.thinks)
-    run.model.checkpoint.require_tokens(tokens.ids)
-    run.model.checkpoint.require_positions(len(tokens.ids))
-    prompt = _with_memory(tokens, given.spans, view) if view else Prompt(tokens.ids)
+    content = given.content.flattened if isinstance(given.content, Question) else given.content
+    if isinstance(content, str):
+        # A control token's spelling is longer than the one token that it becomes.
+        pieces = run.model.tokenizer.parse(content) if given.parse_control_tokens else [content]
+        await run.model.require_within_context("the prompt", "".join(p for p in pieces if isinstance(p, str)))
+    prompt = await run.model.text_work.run(lambda: _prompt(given, view, run), len(content))
     for notice in view.notices if view else ():
         yield Notice(notice)
     writing = Writing(run, stripped=False)
@@ -40,6 +41,13 @@ async def generate(given: RawPrompt, view: View | None, run: Run) -> Stream[Even
         async for delta in deltas:
             yield delta
     yield Finished(writing.first.completion.finish, completions=writing.completions)
+
+
+def _prompt(given: RawPrompt, view: View | None, run: Run) -> Prompt:
+    tokens = _tokenize(run.model.tokenizer, given, view is not None, run.modes.thinks)
+    run.model.checkpoint.require_tokens(tokens.ids)
+    run.model.checkpoint.require_positions(len(tokens.ids))
+    return _with_memory(tokens, given.spans, view) if view else Prompt(tokens.ids)
 
 
 def _tokenize(tokenizer: Tokenizer, given: RawPrompt, has_memory: bool, thinks: bool) -> Tokens:

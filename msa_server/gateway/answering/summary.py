@@ -72,14 +72,18 @@ class Summary:
 
         text = "".join([f"{passage.title}\n" for passage in passages[:1]] + [passage.text for passage in passages])
         parts = await self._parts_of(text)
-        self._run.meter.usage.injected_tokens = len(await asyncio.to_thread(view.model.tokenizer.ids, text))
+        self._run.meter.usage.injected_tokens = len(
+            await view.model.text_work.run(lambda: view.model.tokenizer.ids(text))
+        )
         if len(parts) > 1:
             yield Notice(f"reading {quoted(document)} in {len(parts)} parts")
         while len(parts) > 1:
             parts = await self._parts_of("\n\n".join(await self._summaries(parts)))
 
         turn = f"{parts[0].strip()}\n\nThat is the whole document. {question.text}"
-        chat = view.model.templates.chat_prompt(turn, question.system, question.history, self._run.modes.thinks)
+        chat = await view.model.text_work.run(
+            lambda: view.model.templates.chat_prompt(turn, question.system, question.history, self._run.modes.thinks)
+        )
         async with aclosing(checked_reply(prompt_of(chat, view.bank.uuid), passages, self._run)) as events:
             async for event in events:
                 yield event
@@ -91,7 +95,8 @@ class Summary:
         return max(4 * _SHRINKING, min(_PART_TOKENS, half, self._question.max_injected_tokens))
 
     async def _parts_of(self, text: str) -> list[str]:
-        return await asyncio.to_thread(split, text, self._part_tokens, self._view.model.tokenizer)
+        model = self._view.model
+        return await model.text_work.run(lambda: list(split(text, self._part_tokens, model.tokenizer)))
 
     async def _summaries(self, parts: Sequence[str]) -> list[str]:
         slots = asyncio.Semaphore(_PARTS_AT_ONCE)

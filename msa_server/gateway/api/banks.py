@@ -43,7 +43,7 @@ class BankCalls:
     async def delete_bank(self, request: api.DeleteBankRequest) -> api.DeleteBankResponse:
         if not request.name:
             raise InvalidArgument("name the bank to delete")
-        await self._catalog.write(banks.delete, request.name)
+        await self._catalog.write(request.name, banks.delete, request.name)
         self._indexer.rounds.notify()
         await self._keeper.erase_deleted()
         return api.DeleteBankResponse()
@@ -57,7 +57,7 @@ class BankCalls:
         catalog = self._catalog
         old = await catalog.read(banks.get, request.name or DEFAULT_BANK)
         if request.cancel:
-            if not await catalog.write(rebuilding.abandon, old):
+            if not await catalog.write(old.name, rebuilding.abandon, old):
                 raise NotFound(f"the bank {quoted(old.name)} isn't being reindexed")
             await self._keeper.erase_deleted()
         else:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Row
@@ -88,7 +89,7 @@ class DocumentCalls:
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)
         with self._writes.admitting():
             bank, ids = await self._directory.bank(request.bank), list(dict.fromkeys(request.ids))
-            bank, version = await self._catalog.write(writing.delete, bank, ids)
+            bank, version = await self._catalog.write(bank.name, writing.delete, bank, ids)
             self._indexer.rounds.wake()
             if not request.background:
                 await self._indexer.wait(bank, version)
@@ -118,13 +119,14 @@ class DocumentCalls:
         catalog, outcome = self._catalog, api.PutDocumentsResponse()
         while request is not None:
             limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
-            for document in request.documents:
-                limits.require_document(document)
+            await self._model.text_work.run(partial(_require_documents, request))
             part, texts = await catalog.read(writing.preview, bank, request.documents)
             if not first.dry_run:
                 drafter = Drafter(self._model)
                 await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self._questions)
-                bank, part = await catalog.write(writing.put, bank, request.documents, drafter.split, preloaded)
+                bank, part = await catalog.write(
+                    bank.name, writing.put, bank, request.documents, drafter.split, preloaded
+                )
                 self._indexer.rounds.wake()
             outcome.added += part.added
             outcome.replaced += part.replaced
@@ -133,6 +135,11 @@ class DocumentCalls:
             outcome.version = part.version
             request = await anext(requests, None)
         return bank, first, outcome
+
+
+def _require_documents(request: api.PutDocumentsRequest) -> None:
+    for document in request.documents:
+        limits.require_document(document)
 
 
 def _page(db: Connection, bank: Bank, after: int, wanted: Listing) -> list[Row[Any]]:

@@ -49,6 +49,7 @@ class InferenceCalls:
         with self._admission.admitting():
             meter = Meter(self._monitor, self._questions, self._model.checkpoint.depth)
             question = requests.read_question(request)
+            await self._model.require_within_context("the prompt", question.flattened)
             modes = requests.read_modes(request, self._model.checkpoint)
             strategy = await self._strategies.open(requests.read_scope(request, request.cache_salt))
             with strategy.view.pinned():
@@ -80,6 +81,7 @@ class InferenceCalls:
         if request.routing.HasField("selections"):
             raise InvalidArgument("Search routes, so it can't take selections")
         with self._admission.admitting(), self._questions.urgent():
+            await self._model.require_within_context("the prompt", question.text)
             strategy = await self._strategies.open(requests.read_scope(request, request.cache_salt))
             with strategy.view.pinned():
                 found = await strategy.search(question, count)

@@ -12,7 +12,7 @@ class KeyCalls:
         self._keyring = keyring
 
     async def create_key(self, request: api.CreateKeyRequest) -> api.CreateKeyResponse:
-        secret = await self._catalog.write(keys.create, request.key)
+        secret = await self._catalog.write(keys.SCOPE, keys.create, request.key)
         await self._keyring.refresh()
         return api.CreateKeyResponse(secret=secret)
 
@@ -20,6 +20,6 @@ class KeyCalls:
         return api.ListKeysResponse(keys=(await self._catalog.read(keys.every)).values())
 
     async def delete_key(self, request: api.DeleteKeyRequest) -> api.DeleteKeyResponse:
-        await self._catalog.write(keys.delete, request.name)
+        await self._catalog.write(keys.SCOPE, keys.delete, request.name)
         await self._keyring.refresh()
         return api.DeleteKeyResponse()

@@ -9,6 +9,7 @@ from msa_core.proto import api
 from msa_server import limits
 from msa_server.gateway.catalog import topology
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.dialects import EVERYTHING
 from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.maintenance.keeper import Keeper
 from msa_server.gateway.nodes.cluster import Cluster
@@ -29,13 +30,13 @@ class ShardCalls:
     async def add_shard(self, request: api.AddShardRequest) -> api.AddShardResponse:
         async with self._adding_shard:
             shard = await (self._shard_of(request.nodes) if request.nodes else self._unused_shard())
-            await self._catalog.write(topology.add, shard, list(request.nodes))
+            await self._catalog.write(EVERYTHING, topology.add, shard, list(request.nodes))
         return api.AddShardResponse(shard=await self._await(shard, State.JOINING, State.ACTIVE, request.background))
 
     async def drain_shard(self, request: api.DrainShardRequest) -> api.DrainShardResponse:
         if not request.HasField("shard"):
             raise InvalidArgument("name the shard to drain")
-        await self._catalog.write(topology.drain, request.shard)
+        await self._catalog.write(EVERYTHING, topology.drain, request.shard)
         status = await self._await(request.shard, State.DRAINING, State.DRAINED, request.background)
         return api.DrainShardResponse(shard=status)
 

@@ -70,7 +70,7 @@ class SnapshotCalls:
                     await self._restorer.restore(
                         bank, records, with_states=not _is_fitted(header, self._model.checkpoint)
                     )
-                bank, old = await catalog.write(dumps.publish, bank, first.replace)
+                bank, old = await catalog.write(bank.name, dumps.publish, bank, first.replace)
             except BaseException:
                 await asyncio.shield(self._abandon(bank))
                 raise
@@ -90,11 +90,13 @@ class SnapshotCalls:
             raise Mismatch(f"{error}; restore it with its own model, and then run `msa reindex`") from None
         settings = _settings_of(header, checkpoint)
         fingerprint, settings = await self._directory.pinned(settings, header.encoders)
-        return await self._catalog.write(dumps.begin, header, fingerprint, settings, request.replace, self._presence.id)
+        return await self._catalog.write(
+            header.name, dumps.begin, header, fingerprint, settings, request.replace, self._presence.id
+        )
 
     async def _abandon(self, bank: Bank) -> None:
         with contextlib.suppress(MsaError):  # Then the keeper does it, once our claim has lapsed.
-            await self._catalog.write(dumps.abandon, bank)
+            await self._catalog.write(bank.name, dumps.abandon, bank)
             await self._keeper.erase_deleted()
 
 

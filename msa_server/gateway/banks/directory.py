@@ -58,7 +58,7 @@ class BankDirectory:
                 return bank
             banks.require_unused(bank, choose(bank.settings))
         fingerprint, settings = await self.pinned(choose(bank.settings if bank else self.defaults))
-        return await self._catalog.write(banks.ensure, name, fingerprint, settings, choose)
+        return await self._catalog.write(name, banks.ensure, name, fingerprint, settings, choose)
 
     async def pinned(
         self, settings: BankSettings, known: Mapping[str, str] | None = None
@@ -71,7 +71,7 @@ class BankDirectory:
         """To a bank that lacks them."""
         fingerprint, settings = await self.pinned(bank.settings)
         fingerprint = replace(bank.fingerprint, encoders=fingerprint.encoders)
-        await self._catalog.write(banks.give_encoders, bank, fingerprint, settings)
+        await self._catalog.write(bank.name, banks.give_encoders, bank, fingerprint, settings)
 
     def serves(self, bank: Bank) -> bool:
         """False if another model encoded the bank."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
@@ -21,8 +22,8 @@ class EncoderPins:
         self.adapted_defaults = adapted.overridden_by(api.BankSettings(**chosen), checkpoint)  # type: ignore[arg-type]
         self._catalog = catalog
         self._require_operator = require_operator
-        # One download shows at a time.
-        self._opening = asyncio.Lock()
+        # By name. Those who want the same model share its download, and nobody else waits for it.
+        self._opening: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def completed(self, settings: BankSettings) -> BankSettings:
         """With the default in place of each model that an adapted bank hasn't been given."""
@@ -34,7 +35,7 @@ class EncoderPins:
         await self._require_trusted(set(settings.encoders.values()))
         pins = {}
         for setting, name in settings.encoders.items():
-            async with self._opening:
+            async with self._opening.setdefault(name, asyncio.Lock()):
                 files = await asyncio.to_thread(open_encoder, name, (known or {}).get(name, ""))
             (files.require_encoder if setting == "encoder" else files.require_reranker)()
             pins[name] = files.pin

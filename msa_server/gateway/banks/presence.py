@@ -6,6 +6,8 @@ import time
 import uuid
 from collections.abc import Iterator
 
+from cachetools import TTLCache
+
 from msa_core.errors import MsaError
 from msa_server.gateway.catalog import leases
 from msa_server.gateway.catalog.banks import Bank
@@ -13,6 +15,7 @@ from msa_server.gateway.catalog.database import Database
 
 _PUBLISH_SECONDS = 0.5
 _RENEW_SECONDS = leases.SECONDS / 3
+_MOST_CLAIMS = 1024
 # So that one stuck stream can't keep deleted text from being purged.
 LONGEST_REQUEST_SECONDS = 3600
 
@@ -22,7 +25,9 @@ class Presence:
         self.id = uuid.uuid4().hex
         self._catalog = catalog
         self._reads: dict[object, tuple[str, int, float]] = {}
-        self._claimed_at: dict[str, float] = {}
+        # The banks whose claims needn't be renewed yet.
+        self._claims: TTLCache[str, bool] = TTLCache(_MOST_CLAIMS, _RENEW_SECONDS)
+        self._has_claimed = False
         self._published: dict[str, int] = {}
 
     @contextlib.contextmanager
@@ -42,11 +47,10 @@ class Presence:
 
     async def claim(self, bank: Bank) -> bool:
         """False if another gateway is working through the bank's backlog."""
-        now = time.monotonic()
-        if bank.uuid in self._claimed_at and now - self._claimed_at[bank.uuid] < _RENEW_SECONDS:
+        if bank.uuid in self._claims:
             return True
-        if ours := await self._catalog.write(leases.claim, bank, self.id):
-            self._claimed_at[bank.uuid] = now
+        if ours := await self._catalog.write(bank.name, leases.claim, bank, self.id):
+            self._claims[bank.uuid] = self._has_claimed = True
         return ours
 
     async def keep_claim(self, bank: Bank) -> None:
@@ -62,11 +66,11 @@ class Presence:
             oldest = self.oldest()
             if oldest != self._published or (oldest and time.monotonic() - renewed > _RENEW_SECONDS):
                 with contextlib.suppress(MsaError):  # The next turn tries again.
-                    await self._catalog.write(leases.set_reading, self.id, oldest)
+                    await self._catalog.write(leases.SCOPE, leases.set_reading, self.id, oldest)
                     self._published, renewed = oldest, time.monotonic()
 
     async def leave(self) -> None:
         """Saves the next gateway the wait for our leases to lapse."""
-        if self._claimed_at or self._published:
+        if self._has_claimed or self._published:
             with contextlib.suppress(MsaError):
-                await self._catalog.write(leases.release, self.id)
+                await self._catalog.write(leases.SCOPE, leases.release, self.id)

@@ -5,5 +5,5 @@ which is the position of the last change of its document's write. So any positio
 snapshot, in which each document is wholly old or wholly new.
 
 The modules here are plain functions of a connection. `Database` runs them in a transaction, and
-writers take turns, so none of them locks a row.
+the writers of one bank take turns, so none of them locks a row.
 """

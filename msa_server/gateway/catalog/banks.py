@@ -11,9 +11,8 @@ from sqlalchemy import Connection, Row, Select, bindparam, select
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
-from msa_server.gateway.catalog import schema
 from msa_server.gateway.catalog.bank_settings import BankSettings
-from msa_server.gateway.catalog.schema import banks, deleted_banks, shards
+from msa_server.gateway.catalog.schema import banks, deleted_banks, leases, rebuilds, shards
 
 
 class Stage(StrEnum):
@@ -36,6 +35,16 @@ class Share(NamedTuple):
 
     def needed_at(self, version: int) -> bool:
         return self.first_version <= version and (self.chunks > 0 or version < self.last_version)
+
+
+class Head(NamedTuple):
+    """What tells a background loop whether a bank needs it."""
+
+    lineage: str
+    stage: str
+    version: int
+    visible_version: int
+    horizon: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class Bank:
 _ALL = select(banks, shards).outerjoin(shards, shards.c.bank == banks.c.uuid).order_by(banks.c.name, shards.c.shard)
 _BY_UUID = _ALL.where(banks.c.uuid == bindparam("uuid"))
 _SERVING_BY_NAME = _ALL.where(banks.c.name == bindparam("name"), banks.c.stage == Stage.SERVING)
+_HEADS = select(banks.c.uuid, *(banks.c[name] for name in Head._fields))
 _COLUMNS = banks.c.keys()
 
 
@@ -99,9 +109,18 @@ def current(db: Connection, bank: Bank) -> Bank:
 
 def again(db: Connection, bank: Bank) -> Bank:
     """Its latest state, at whatever stage."""
-    if found := _select(db, _BY_UUID, uuid=bank.uuid):
-        return found[0]
+    if found := by_uuid(db, bank.uuid):
+        return found
     raise _gone(bank)
+
+
+def by_uuid(db: Connection, uuid: str) -> Bank | None:
+    return next(iter(_select(db, _BY_UUID, uuid=uuid)), None)
+
+
+def heads(db: Connection) -> dict[str, Head]:
+    """By UUID, at all stages. A thousand take a few milliseconds."""
+    return {row[0]: Head._make(row[1:]) for row in db.execute(_HEADS)}
 
 
 def every(db: Connection) -> list[Bank]:
@@ -178,16 +197,12 @@ def delete(db: Connection, name: str) -> None:
 
 
 def discard(db: Connection, bank: Bank) -> None:
+    """Quick at any size: its documents are left for `erasing`."""
     if not db.execute(banks.delete().where(banks.c.uuid == bank.uuid)).rowcount:
         return
-    for table in schema.metadata.tables.values():
-        if "bank" in table.c:
-            db.execute(table.delete().where(table.c.bank == bank.uuid))
+    for table in (shards, leases, rebuilds):
+        db.execute(table.delete().where(table.c.bank == bank.uuid))
     db.execute(deleted_banks.insert().values(uuid=bank.uuid))
-
-
-def deleted(db: Connection) -> list[str]:
-    return list(db.scalars(select(deleted_banks.c.uuid)))
 
 
 def _slot(name: str, id: str, stage: Stage) -> str:

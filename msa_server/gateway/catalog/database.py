@@ -2,23 +2,27 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 from sqlalchemy import Connection, exc
 
 from msa_core.errors import Corrupt, Unavailable
+from msa_core.runtime.fairness import CALLER, FairQueue
 from msa_core.runtime.waits import Waits
-from msa_server.gateway.catalog.dialects import dialect_of
+from msa_server.gateway.catalog.dialects import EVERYTHING, READERS, dialect_of
 from msa_server.gateway.catalog.migrations import migrate
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
-_READERS = 8
 _WATCH_SECONDS = 1.0
+# How long a write that failed, and wasn't made again, stays among the warnings.
+_WARNING_SECONDS = 600
 
 
 class Database:
@@ -26,9 +30,14 @@ class Database:
         """`location` is a SQLite file, or a URL. An earlier format is migrated, unless `check` then raises."""
         self._dialect = dialect_of(location)
         self.name = self._dialect.name
-        # Writers take turns, and those who wait mustn't use up the readers' threads.
-        self._writer = ThreadPoolExecutor(1, "msa-catalog")
-        self._readers = ThreadPoolExecutor(_READERS, "msa-catalog-reader")
+        # Writers that wait for their turn mustn't use up the readers' threads.
+        self._writers = ThreadPoolExecutor(self._dialect.writers, "msa-catalog")
+        self._readers = ThreadPoolExecutor(READERS, "msa-catalog-reader")
+        self._reading = FairQueue(READERS)
+        # Each scope has one write at a time with the threads, so a busy bank's queue stands before no other's.
+        self._scopes: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        # The last write that the database couldn't take: its scope, why, and when.
+        self._failed_write: tuple[str, str, float] | None = None
         self._waits = Waits()
         self._finished = 0
 
@@ -37,22 +46,47 @@ class Database:
             check(db)
 
         try:
-            self._transact(True, prepare)
+            self._transact(EVERYTHING, prepare)
         except BaseException:
             self.close()
             raise
 
     async def read(self, query: Callable[[Connection, *Arguments], Result], *arguments: *Arguments) -> Result:
         """All of `query` sees one state of the catalog."""
-        return await self._run(self._readers, lambda: self._transact(False, lambda db: query(db, *arguments)))
+        async with self._waits.waiting(), self._reading.turn(CALLER.get()):
+            return await self._run(self._readers, lambda: self._transact(None, lambda db: query(db, *arguments)))
 
-    async def write(self, change: Callable[[Connection, *Arguments], Result], *arguments: *Arguments) -> Result:
-        """Durable on return, and undone if `change` raises."""
-        return await self._run(self._writer, lambda: self._transact(True, lambda db: change(db, *arguments)))
+    async def write(
+        self, scope: str, change: Callable[[Connection, *Arguments], Result], *arguments: *Arguments
+    ) -> Result:
+        """Durable on return, and undone if `change` raises. It has its scope to itself, on all gateways.
+
+        A scope is a bank's name, which covers the banks that are to replace it, or `EVERYTHING`. Rows that belong
+        to no bank have scopes with a colon, which no name has.
+        """
+        try:
+            async with self._waits.waiting(), self._scopes.setdefault(scope, asyncio.Lock()):
+                result = await self._run(
+                    self._writers, lambda: self._transact(scope, lambda db: change(db, *arguments))
+                )
+        except Unavailable as error:
+            self._failed_write = (scope, str(error), time.monotonic())
+            raise
+        if self._failed_write and self._failed_write[0] == scope:
+            self._failed_write = None
+        return result
 
     async def erase_deleted(self) -> None:
         with self._translating():
-            await self._run(self._writer, self._dialect.erase_deleted)
+            async with self._waits.waiting():
+                await self._run(self._writers, self._dialect.erase_deleted)
+
+    def warnings(self) -> list[str]:
+        if shortage := self._dialect.lack_of_space():
+            return [shortage]
+        if self._failed_write and time.monotonic() - self._failed_write[2] < _WARNING_SECONDS:
+            return [f"a write has failed: {self._failed_write[1]}"]
+        return []
 
     async def watch(self) -> None:
         """Fails the callers of a server that has gone silent. One that is only slow keeps them."""
@@ -65,18 +99,17 @@ class Database:
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
-        self._writer.shutdown(cancel_futures=True)
+        self._writers.shutdown(cancel_futures=True)
         self._dialect.engine.dispose()
 
     async def _run(self, threads: ThreadPoolExecutor, job: Callable[[], Result]) -> Result:
-        async with self._waits.waiting():
-            result = await asyncio.wrap_future(threads.submit(job))
+        result = await asyncio.wrap_future(threads.submit(job))
         self._finished += 1
         return result
 
-    def _transact(self, writing: bool, work: Callable[[Connection], Result]) -> Result:
+    def _transact(self, scope: str | None, work: Callable[[Connection], Result]) -> Result:
         with self._translating(), self._dialect.engine.begin() as db:
-            self._dialect.begin(db, writing)
+            self._dialect.begin(db, scope)
             return work(db)
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import zlib
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -10,20 +11,31 @@ from weakref import WeakSet
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, exc, make_url
 
 from msa_core.errors import InvalidArgument, Unsupported
-from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, make_private_folder
+from msa_core.runtime.folders import PRIVATE_FILE, close_to_others, lack_of_space, make_private_folder
 
+# The scope of a write that no other may overlap.
+EVERYTHING = "*"
+READERS = 8
 _WAIT_SECONDS = 60
-# "msa-cat": every gateway's writes queue on this advisory lock.
+# "msa-cat". All writers share this advisory lock, and one of `EVERYTHING` has it alone.
 _WRITERS_LOCK = 0x6D73612D636174
+# "msa". With a scope's hash, it names the lock of that scope.
+_SCOPE_LOCKS = 0x6D7361
 
 
 class Dialect(Protocol):
     # For messages: it holds no password.
     name: str
     engine: Engine
+    # How many can write at once.
+    writers: int
 
-    def begin(self, db: Connection, writing: bool) -> None:
-        """A reader sees one state throughout. A writer has the catalog to itself, and sees the latest."""
+    def begin(self, db: Connection, scope: str | None) -> None:
+        """A reader has no scope, and sees one state throughout. A writer has its scope to itself, as it now is."""
+        ...
+
+    def lack_of_space(self) -> str:
+        """Empty unless its disk is ours to see, and is full."""
         ...
 
     def erase_deleted(self) -> None:
@@ -55,6 +67,8 @@ def dialect_of(location: Path | str) -> Dialect:
 
 
 class _SQLite:
+    writers = 1
+
     def __init__(self, path: Path) -> None:
         make_private_folder(path.parent)
         # SQLite gives the files that it keeps beside this one the same mode.
@@ -62,13 +76,20 @@ class _SQLite:
             path.touch(PRIVATE_FILE, exist_ok=False)
         close_to_others(*(path.with_name(path.name + suffix) for suffix in ("", "-wal", "-shm")))
         self.name = str(path)
+        self._folder = path.parent
         self.engine = create_engine(
-            URL.create("sqlite", database=str(path)), connect_args={"timeout": _WAIT_SECONDS}, hide_parameters=True
+            URL.create("sqlite", database=str(path)),
+            connect_args={"timeout": _WAIT_SECONDS},
+            hide_parameters=True,
+            pool_size=READERS + self.writers,
         )
         event.listen(self.engine, "connect", self._configure)
 
-    def begin(self, db: Connection, writing: bool) -> None:
-        db.exec_driver_sql("BEGIN IMMEDIATE" if writing else "BEGIN")
+    def begin(self, db: Connection, scope: str | None) -> None:
+        db.exec_driver_sql("BEGIN" if scope is None else "BEGIN IMMEDIATE")
+
+    def lack_of_space(self) -> str:
+        return lack_of_space(self._folder)
 
     def erase_deleted(self) -> None:
         with self.engine.connect() as db:
@@ -91,13 +112,19 @@ class _SQLite:
 
 
 class _PostgreSQL:
+    writers = 6
+
     def __init__(self, url: URL) -> None:
         self.name = url.set(query={}).render_as_string(hide_password=True)
         url = url.set(drivername="postgresql+psycopg", query={"connect_timeout": "3", **url.query})
         try:
             # A plan that is prepared while a table is empty would go on scanning it once it is large.
             self.engine = create_engine(
-                url, pool_pre_ping=True, hide_parameters=True, connect_args={"prepare_threshold": None}
+                url,
+                pool_pre_ping=True,
+                pool_size=READERS + self.writers,
+                hide_parameters=True,
+                connect_args={"prepare_threshold": None},
             )
         except ImportError:
             raise Unsupported("a PostgreSQL catalog needs the `postgres` extra, or `pip install psycopg`") from None
@@ -105,17 +132,24 @@ class _PostgreSQL:
         self._connections: WeakSet[Any] = WeakSet()
         event.listen(self.engine, "connect", lambda connection, _record: self._connections.add(connection))
 
-    def begin(self, db: Connection, writing: bool) -> None:
-        if not writing:
+    def begin(self, db: Connection, scope: str | None) -> None:
+        if scope is None:
             db.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY")
             return
+        locks = f"pg_advisory_xact_lock({_WRITERS_LOCK})"
+        if scope != EVERYTHING:
+            own = f"pg_advisory_xact_lock({_SCOPE_LOCKS}, {zlib.crc32(scope.encode()) >> 1})"
+            locks = f"{own}, pg_advisory_xact_lock_shared({_WRITERS_LOCK})"
         # The last setting frees the lock from a gateway that froze while holding it.
         db.exec_driver_sql(
             "SET TRANSACTION ISOLATION LEVEL READ COMMITTED;"
             f"SET LOCAL lock_timeout = '{_WAIT_SECONDS}s';"
             f"SET LOCAL idle_in_transaction_session_timeout = '{2 * _WAIT_SECONDS}s';"
-            f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK})"
+            f"SELECT {locks}"
         )
+
+    def lack_of_space(self) -> str:
+        return ""
 
     def erase_deleted(self) -> None:
         pass  # That is autovacuum's work.

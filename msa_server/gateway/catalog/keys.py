@@ -4,6 +4,7 @@ import hashlib
 import math
 import re
 import secrets
+from collections.abc import Mapping
 
 from sqlalchemy import Connection, select
 
@@ -13,6 +14,7 @@ from msa_server import limits
 from msa_server.gateway.catalog.schema import api_keys
 
 EVERY_BANK = "*"
+SCOPE = "keys:"
 _INSTALLED = "operator"
 _SHORTEST_SECRET = 16
 _NAME = re.compile(limits.NAME_PATTERN)
@@ -35,6 +37,19 @@ def every(db: Connection) -> dict[str, api.Key]:
         )
         for row in db.execute(select(api_keys).order_by(api_keys.c.name))
     }
+
+
+def spent(db: Connection) -> dict[str, int]:
+    """By name, for the keys that have a rate."""
+    rows = db.execute(select(api_keys.c.name, api_keys.c.spent).where(api_keys.c.rate > 0))
+    return {row.name: row.spent for row in rows}
+
+
+def spend(db: Connection, requests: Mapping[str, int]) -> dict[str, int]:
+    """Counts requests by their keys' names, and returns what `spent` then does."""
+    for name, count in requests.items():
+        db.execute(api_keys.update().where(api_keys.c.name == name).values(spent=api_keys.c.spent + count))
+    return spent(db)
 
 
 def create(db: Connection, key: api.Key) -> str:

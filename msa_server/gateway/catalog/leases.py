@@ -9,6 +9,8 @@ from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.schema import leases
 
 SECONDS = 10.0
+# Of the writes that touch a gateway's leases on all banks.
+SCOPE = "leases:"
 
 
 def set_reading(db: Connection, gateway: str, oldest: Mapping[str, int]) -> None:

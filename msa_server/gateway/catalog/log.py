@@ -68,6 +68,8 @@ def stretch(db: Connection, bank: Bank, shards: Collection[int], reach: Reach) -
 
 def pending(db: Connection, bank: Bank) -> int:
     """The passages that have yet to become visible. Numbers rise with the log, so the first tells how many."""
+    if bank.visible_version == bank.version:
+        return 0
     of = changes.c
     new = (of.bank == bank.uuid, of.position > bank.visible_version, of.removal.is_(False), of.source.is_(None))
     first = db.scalar(select(of.number).where(*new, of.position <= bank.version).order_by(of.position).limit(1))
@@ -96,6 +98,14 @@ def mark_visible(db: Connection, bank: Bank, version: int) -> int:
     version = version if held is None else min(version, held)
     if version <= bank.visible_version or bank.stage == Stage.RETIRED:
         return bank.visible_version
-    banks.update(db, bank, visible_version=version, visible_mark=history.mark_at(db, bank.uuid, version))
+    mark = history.mark_at(db, bank.uuid, version)
+    banks.update(db, bank, visible_version=version, visible_mark=mark, max_chunks=_max_chunks(db, bank, version))
     db.execute(moments.insert().values(bank=bank.uuid, version=version, time=now))
     return version
+
+
+def _max_chunks(db: Connection, bank: Bank, version: int) -> int:
+    """Of the largest passage at that version or a later one."""
+    of = passages.c
+    readable = (of.bank == bank.uuid, func.coalesce(of.removed, version + 1) > version, of.failure.is_(None))
+    return db.scalar(select(of.chunks).where(*readable).order_by(of.chunks.desc()).limit(1)) or 0

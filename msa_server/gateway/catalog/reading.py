@@ -63,9 +63,11 @@ def ids_with_two_dots(db: Connection) -> list[tuple[str, str]]:
     return [(name, id) for name, id in db.execute(query.where(documents.c.id.like("%..%")))]
 
 
-def failed_passages(db: Connection, bank: Bank) -> int:
-    failed = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), passages.c.removed.is_(None))
-    return db.execute(select(func.count()).where(*failed)).scalar_one()
+def failed_passages(db: Connection, bank: Bank | None = None) -> dict[str, int]:
+    """By bank's UUID, in that one or in all."""
+    of = passages.c
+    failed = select(of.bank, func.count()).where(of.failure.is_not(None), of.removed.is_(None)).group_by(of.bank)
+    return {uuid: count for uuid, count in db.execute(failed.where(of.bank == bank.uuid) if bank else failed)}  # noqa: C416
 
 
 def passage_of(row: Row[Any]) -> Passage:

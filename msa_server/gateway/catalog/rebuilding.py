@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 
 from msa_core.checkpoint.fingerprint import Fingerprint
+from msa_core.proto import api
 from msa_server.gateway.catalog import banks, listing, log, purging, reading
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
@@ -22,7 +23,12 @@ _HOLD_SECONDS = 30.0
 
 def successor(db: Connection, source: Bank) -> Bank | None:
     uuid = db.scalar(select(rebuilds.c.bank).where(rebuilds.c.source == source.uuid))
-    return next((bank for bank in banks.every(db) if bank.uuid == uuid), None) if uuid else None
+    return banks.by_uuid(db, uuid) if uuid else None
+
+
+def successors(db: Connection) -> dict[str, str]:
+    """The UUIDs of the banks that are being built, by those of their sources."""
+    return {source: bank for source, bank in db.execute(select(rebuilds.c.source, rebuilds.c.bank))}  # noqa: C416
 
 
 def begin(db: Connection, source: Bank, fingerprint: Fingerprint, settings: BankSettings) -> Bank:
@@ -42,6 +48,13 @@ def abandon(db: Connection, source: Bank) -> bool:
     if bank := successor(db, source):
         banks.discard(db, bank)
     return bank is not None
+
+
+def next_page(db: Connection, bank: Bank) -> list[api.Document]:
+    """Those that the next step is likely to copy, so that they can be split before it takes the catalog."""
+    job = db.execute(select(rebuilds).where(rebuilds.c.bank == bank.uuid)).first()
+    rows = listing.page(db, banks.current(db, bank), job.copied) if job else []
+    return list(map(reading.document_with_origin, rows))
 
 
 def advance(db: Connection, bank: Bank, split: Splitter) -> bool:
@@ -88,8 +101,7 @@ def _copy(db: Connection, bank: Bank, source: Bank, after: int, split: Splitter)
     if writer.documents > source.documents:
         theirs = documents.alias()
         kept = select(theirs.c.id).where(theirs.c.bank == source.uuid, theirs.c.id == documents.c.id).exists()
-        for id in db.scalars(select(documents.c.id).where(*ours, ~kept)).all():
-            writer.remove(id)
+        writer.remove_many(db.scalars(select(documents.c.id).where(*ours, ~kept)).all())
     writer.finish()
     return source.version
 

@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.types import TypeEngine
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 class UserText(TypeDecorator[str]):
@@ -55,7 +55,7 @@ banks = Table(
     # The log's last position, and the latest one that every shard has applied.
     Column("version", BigInteger, nullable=False, default=0),
     Column("visible_version", BigInteger, nullable=False, default=0),
-    # Of the largest passage so far. It bounds what a decode node reserves.
+    # Of the largest passage at the visible version or a later one. It bounds what a decode node reserves.
     Column("max_chunks", Integer, nullable=False, default=0),
     # Shared with the banks that it is reindexed into, so that writers can follow it there.
     Column("lineage", Text, nullable=False),
@@ -69,7 +69,14 @@ banks = Table(
 )
 
 # A replica that was down when a bank was deleted is told when it comes back.
-deleted_banks = Table("deleted_banks", metadata, Column("uuid", Text, primary_key=True))
+deleted_banks = Table(
+    "deleted_banks",
+    metadata,
+    Column("uuid", Text, primary_key=True),
+    # When the last of its rows went. Null while some are left.
+    Column("erased", Double),
+    Index("deleted_banks_by_time", "erased"),
+)
 
 api_keys = Table(
     "api_keys",
@@ -80,6 +87,8 @@ api_keys = Table(
     # Pairs of a bank's name and a scope.
     Column("grants", JSON, nullable=False),
     Column("rate", Double, nullable=False),
+    # The requests that all gateways have counted towards its rate.
+    Column("spent", BigInteger, nullable=False, server_default="0"),
 )
 
 # The cluster's shards.
@@ -148,6 +157,7 @@ passages = Table(
     Column("place", JSON, nullable=False),
     Index("passages_by_document", "bank", "document", "removed"),
     Index("passages_by_shard", "bank", "shard", "removed"),
+    Index("passages_by_size", "bank", "chunks"),
 )
 
 # One value of the metadata of `count` passages from the number `first`. One of the last three is set.
@@ -180,6 +190,16 @@ changes = Table(
     # For an addition that is a move, the shard that the passage leaves.
     Column("source", Integer),
     Index("changes_by_number", "bank", "number"),
+)
+
+# At `version`, `count` passages from the number `first` got other metadata. They are kept until the horizon passes.
+relabellings = Table(
+    "relabellings",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("version", BigInteger, primary_key=True),
+    Column("first", BigInteger, nullable=False),
+    Column("count", Integer, nullable=False),
 )
 
 # A random mark on each transaction's positions in the log, up to `position`. They are never purged.

@@ -13,7 +13,7 @@ from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.ownership import Stored
 from msa_server.gateway.catalog.rows import Draft, Rows, origin_columns
-from msa_server.gateway.catalog.schema import documents, labels, passages
+from msa_server.gateway.catalog.schema import documents, labels, passages, relabellings
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
 
@@ -65,9 +65,8 @@ def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> tuple[Bank, int]:
     """Returns the bank that took the write, and its version without them."""
     bank = banks.current(db, bank)
     writer = Writer(db, bank, lambda *_: [])
-    for id in ids:
-        if not writer.remove(id):
-            raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(id)}; nothing was deleted")
+    if absent := writer.remove_many(ids):
+        raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(absent[0])}; nothing was deleted")
     return bank, writer.finish()
 
 
@@ -150,7 +149,7 @@ class Writer:
         first = self._next_number
         drafts = self._split(self._bank, document, first)
         if replacing:
-            self.remove(document.id, len(drafts))
+            self.remove([document.id], len(drafts))
         version = self._log.position + len(drafts)
         placed = [(d, self._log.add(number, d.chunks, version, d.tokens)) for number, d in enumerate(drafts, first)]
         self._rows.add(document, preloaded, version, first, placed)
@@ -158,28 +157,34 @@ class Writer:
         self.documents += 1
         self._passages += len(drafts)
 
-    def remove(self, id: str, additions: int = 0) -> bool:
-        """It goes at the version of the last of the `additions` that replace it. False if it isn't there."""
-        columns = select(passages.c.number, passages.c.chunks, passages.c.shard)
-        old = self._db.execute(columns.where(self._live(id))).all()
-        if not old:
-            return False
+    def remove(self, ids: Sequence[str], additions: int = 0) -> list[str]:
+        """They go at one version, that of the last of the `additions` that replace them. Returns the absent."""
+        of = passages.c
+        old = sorted(self._db.execute(select(of.number, of.chunks, of.shard, of.document).where(self._live(*ids))))
         version = self._log.position + len(old) + additions
-        for number, chunks, shard in old:
+        for number, chunks, shard, _ in old:
             self._log.remove(number, chunks, version, shard)
-        self._db.execute(passages.update().where(self._live(id)).values(removed=version))
-        self._db.execute(documents.delete().where(self._document(id)))
-        self.documents -= 1
+        self._db.execute(passages.update().where(self._live(*ids)).values(removed=version))
+        self._db.execute(documents.delete().where(self._document(*ids)))
+        found = {row.document for row in old}
+        self.documents -= len(found)
         self._passages -= len(old)
-        return True
+        return [id for id in ids if id not in found]
+
+    def remove_many(self, ids: Sequence[str]) -> list[str]:
+        """As `remove`, with a version for each run, since a purge takes a whole version in one step."""
+        runs = (ids[start : start + _RUN_DOCUMENTS] for start in range(0, len(ids), _RUN_DOCUMENTS))
+        return [id for run in runs for id in self.remove(run)]
 
     def relabel(self, document: api.Document) -> None:
         """New metadata for the same text. The passages keep their numbers, and filters see it at once."""
         db, metadata = self._db, plain(document.metadata)
         numbers = db.scalars(select(passages.c.number).where(self._live(document.id))).all()
         db.execute(passages.update().where(self._live(document.id)).values(metadata=metadata))
-        relabelled = {"metadata": metadata, "version": self._log.skip()}
-        db.execute(documents.update().where(self._document(document.id)).values(relabelled))
+        version = self._log.skip()
+        db.execute(documents.update().where(self._document(document.id)).values(metadata=metadata, version=version))
+        span = {"first": min(numbers), "count": len(numbers)}
+        db.execute(relabellings.insert().values(bank=self._bank.uuid, version=version, **span))
         db.execute(labels.delete().where(labels.c.bank == self._bank.uuid, labels.c.first == min(numbers)))
         self._rows.label(metadata, min(numbers), len(numbers))
 
@@ -196,8 +201,8 @@ class Writer:
         self.flush()
         return self._log.finish(next_number=self._next_number, documents=self.documents, passages=self._passages)
 
-    def _document(self, id: str) -> ColumnElement[bool]:
-        return (documents.c.bank == self._bank.uuid) & (documents.c.id == id)
+    def _document(self, *ids: str) -> ColumnElement[bool]:
+        return (documents.c.bank == self._bank.uuid) & documents.c.id.in_(ids)
 
-    def _live(self, id: str) -> ColumnElement[bool]:
-        return (passages.c.bank == self._bank.uuid) & (passages.c.document == id) & passages.c.removed.is_(None)
+    def _live(self, *ids: str) -> ColumnElement[bool]:
+        return (passages.c.bank == self._bank.uuid) & passages.c.document.in_(ids) & passages.c.removed.is_(None)

@@ -1,10 +1,10 @@
 """A background loop that callers can wake and wait on."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 
+from msa_core.runtime.tasks import first_of
 from msa_server.gateway.indexing.trouble import Trouble
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,6 @@ class Rounds:
     def __init__(self, work: Callable[[], Awaitable[bool]]) -> None:
         """`work` returns True to be run again at once."""
         self.trouble = Trouble()
-        # Held throughout a round, so whoever else holds it acts between two.
-        self.turn = asyncio.Lock()
         self._work = work
         self._wake = asyncio.Event()
         self._news = asyncio.Event()
@@ -43,8 +41,7 @@ class Rounds:
             self._wake.clear()
             busy, earlier = False, str(self.trouble)
             with self.trouble.noting():
-                async with self.turn:
-                    busy = await self._work()
+                busy = await self._work()
             if self.trouble.error and str(self.trouble) != earlier:
                 log.warning("%s", self.trouble)
             self._watched.clear()
@@ -53,10 +50,9 @@ class Rounds:
                 await self._rest()
 
     async def _rest(self) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(IDLE_SECONDS):
-                while True:
-                    with contextlib.suppress(TimeoutError):
-                        await asyncio.wait_for(self._wake.wait(), WATCHED_SECONDS)
-                    if self._wake.is_set() or self._watched.is_set():
-                        return
+        async def watched() -> None:
+            await self._watched.wait()
+            await asyncio.sleep(WATCHED_SECONDS)
+
+        if not self._wake.is_set():
+            await first_of([self._wake.wait(), watched(), asyncio.sleep(IDLE_SECONDS)])

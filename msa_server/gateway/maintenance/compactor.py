@@ -1,15 +1,14 @@
 """Has the nodes erase what was deleted: memory nodes from their segments, and the others from their KV caches."""
 
+import random
 import time
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.runtime.tasks import all_of
-from msa_server.gateway.catalog import banks
-from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.banks import Bank, Head
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.member import Member
@@ -18,33 +17,43 @@ from msa_server.gateway.nodes.member import Member
 THOROUGH_SECONDS = 600
 
 
+@dataclass
+class _Tended:
+    # The (visible version, horizon) at which its replicas last had nothing to do.
+    settled: tuple[int, int]
+    thorough_due: float
+
+
 class Compactor:
-    def __init__(self, catalog: Database, cluster: Cluster, nodes: Dispatcher) -> None:
-        self._catalog = catalog
+    def __init__(self, cluster: Cluster, nodes: Dispatcher) -> None:
         self._cluster = cluster
         self._nodes = nodes
-        # By bank: the (visible version, horizon) at which its replicas last had nothing to do.
-        self._settled: dict[str, tuple[int, int]] = {}
-        self._thorough_at: dict[str, float] = {}
+        self._tended: dict[str, _Tended] = {}
         # The banks that the catalog has purged passages of, since the nodes last did.
         self.purged: set[str] = set()
-        # The deleted banks that each node has been told of.
-        self._dropped: defaultdict[str, set[str]] = defaultdict(set)
-        self._dropped_at = time.monotonic()
+
+    def keep_only(self, uuids: Collection[str]) -> None:
+        """Forgets the other banks."""
+        self._tended = {uuid: tended for uuid, tended in self._tended.items() if uuid in uuids}
+        self.purged = {uuid for uuid in self.purged if uuid in uuids}
+
+    def is_due(self, uuid: str, bank: Bank | Head) -> bool:
+        """True if the bank has changed, or is due a thorough turn."""
+        return self._is_due_thorough(uuid) or self._tended[uuid].settled != (bank.visible_version, bank.horizon)
 
     async def tend(self, bank: Bank) -> bool:
-        """One step, if the bank has changed or is due a thorough turn. True if there may be more."""
-        now, state = time.monotonic(), (bank.visible_version, bank.horizon)
-        thorough = bank.uuid not in self._thorough_at or now - self._thorough_at[bank.uuid] > THOROUGH_SECONDS
-        if not thorough and self._settled.get(bank.uuid) == state:
+        """One step, if one is due. True if there may be more."""
+        if not self.is_due(bank.uuid, bank):
             return False
+        thorough = self._is_due_thorough(bank.uuid)
         if not all(reply.done for reply in await self.step(bank, thorough)):
             return True
-        self._settled[bank.uuid] = state
-        if thorough:
-            self._thorough_at[bank.uuid] = now
-            if bank.uuid in self.purged:
-                await self._empty_caches(bank)
+        # Spread at random, so that many banks don't fall due together.
+        due = time.monotonic() + THOROUGH_SECONDS * random.uniform(0.5, 1)
+        settled = (bank.visible_version, bank.horizon)
+        self._tended[bank.uuid] = _Tended(settled, due if thorough else self._tended[bank.uuid].thorough_due)
+        if thorough and bank.uuid in self.purged:
+            await self._empty_caches(bank)
         return False
 
     async def finish(self, bank: Bank) -> list[node.CompactResponse]:
@@ -61,18 +70,6 @@ class Compactor:
         async with self._cluster.memory_work.waiting():
             return await all_of(self._nodes.memory(member.address).compact(request) for member in members)
 
-    def tell_again(self) -> None:
-        """An append that was on its way, perhaps from another gateway, may land after its bank's drop."""
-        self._dropped, self._dropped_at = defaultdict(set), time.monotonic()
-
-    async def drop_deleted(self) -> None:
-        if time.monotonic() - self._dropped_at > THOROUGH_SECONDS:
-            self.tell_again()
-        deleted, dropped = set(await self._catalog.read(banks.deleted)), self._dropped
-        for member in [member for member in self._cluster.members if member.status.healthy]:
-            if (untold := deleted - dropped[member.address]) and await self.drop(member, untold):
-                dropped[member.address] |= untold
-
     async def drop(self, member: Member, uuids: Iterable[str]) -> bool:
         """Whatever the node holds of these banks. False if it can't now."""
         try:
@@ -84,6 +81,9 @@ class Compactor:
         except Unavailable:
             return False
         return True
+
+    def _is_due_thorough(self, uuid: str) -> bool:
+        return uuid not in self._tended or self._tended[uuid].thorough_due < time.monotonic()
 
     async def _empty_caches(self, bank: Bank) -> None:
         """No cache knows which passages a block was computed from, so all of the bank's blocks go."""

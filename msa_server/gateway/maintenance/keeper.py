@@ -14,13 +14,15 @@ from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.banks.drafting import Drafter
 from msa_server.gateway.banks.presence import Presence
 from msa_server.gateway.catalog import banks, leases, moving, purging, rebuilding, topology
-from msa_server.gateway.catalog.banks import Bank, Stage
+from msa_server.gateway.catalog.banks import Bank, Head, Stage
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.dialects import EVERYTHING
 from msa_server.gateway.catalog.topology import ShardRecord, State
 from msa_server.gateway.indexing.indexer import Indexer
 from msa_server.gateway.indexing.rounds import Rounds
 from msa_server.gateway.indexing.trouble import Trouble
 from msa_server.gateway.maintenance.compactor import Compactor
+from msa_server.gateway.maintenance.eraser import Eraser
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.text.model import ServedModel
 
@@ -40,6 +42,7 @@ class Keeper:
         model: ServedModel,
         indexer: Indexer,
         compactor: Compactor,
+        eraser: Eraser,
     ) -> None:
         self.troubles: defaultdict[str, Trouble] = defaultdict(Trouble)
         self.rounds = Rounds(self._round)
@@ -50,8 +53,8 @@ class Keeper:
         self._model = model
         self._indexer = indexer
         self._compactor = compactor
+        self._eraser = eraser
         self._hurries = 0
-        indexer.on_vanished = self._compactor.tell_again
 
     async def until(self, done: Callable[[], Awaitable[bool]], consequence: str, lineage: str | None = None) -> None:
         """Raises if the work is stuck: on any bank, or on those of `lineage`."""
@@ -60,9 +63,9 @@ class Keeper:
         with self._hurrying():
             while not await done():
                 await self.rounds.next()
-                for bank in await self._catalog.read(banks.every):
-                    if lineage in (None, bank.lineage):
-                        for trouble in (self.troubles[bank.uuid], self._indexer.states[bank.uuid].trouble):
+                for uuid, head in (await self._catalog.read(banks.heads)).items():
+                    if lineage in (None, head.lineage):
+                        for trouble in (self.troubles[uuid], self._indexer.states[uuid].trouble):
                             trouble.raise_if_lasting(began, consequence)
 
     async def purge(self, bank: Bank) -> list[node.CompactResponse]:
@@ -70,7 +73,7 @@ class Keeper:
         catalog = self._catalog
 
         async def purged() -> bool:
-            return (await catalog.read(banks.again, bank)).horizon >= bank.visible_version
+            return not await catalog.read(purging.is_due, bank)
 
         await self.until(purged, "can't compact", bank.lineage)
         await catalog.erase_deleted()
@@ -78,12 +81,11 @@ class Keeper:
 
     async def purge_all(self) -> None:
         """For a gateway that is about to stop, and may be the last to run for a long time."""
-        catalog = self._catalog
-        for bank in await catalog.read(banks.every):
-            if bank.stage == Stage.SERVING and (
-                bank.uuid in self._compactor.purged or await catalog.read(purging.is_due, bank)
-            ):
+        for uuid in self._compactor.purged | await self._catalog.read(purging.purgeable, 0.0):
+            bank = await self._catalog.read(banks.by_uuid, uuid)
+            if bank and bank.stage == Stage.SERVING:
                 await self.purge(bank)
+        await self._eraser.finish()
 
     async def see_off(self, bank: Bank) -> None:
         """Discards a bank that has just been retired, unless requests read it. Then a later round does."""
@@ -92,8 +94,7 @@ class Keeper:
             await self._discard_if_unread(await self._catalog.read(banks.again, bank))
 
     async def erase_deleted(self) -> None:
-        await self._catalog.erase_deleted()
-        await self._compactor.drop_deleted()
+        await self._eraser.finish()
 
     @contextlib.contextmanager
     def _hurrying(self) -> Iterator[None]:
@@ -111,18 +112,26 @@ class Keeper:
         return purging.Readers(self._presence.id, self._presence.oldest().get(bank.uuid), self._grace)
 
     async def _round(self) -> bool:
-        shards, every, purgeable = await self._catalog.read(_survey, self._grace)
+        shards, heads, purgeable = await self._catalog.read(_survey, self._grace)
+        self._compactor.keep_only(heads)
+        for uuid in self.troubles.keys() - heads.keys():
+            del self.troubles[uuid]
+        moving_shards = {record.state for record in shards.values()} & {State.JOINING, State.DRAINING}
+
         busy = False
         all_balanced = True
-        for bank in every:
+        for uuid, head in heads.items():
+            has_work = head.stage != Stage.SERVING or uuid in purgeable or self._compactor.is_due(uuid, head)
+            if not (has_work or moving_shards or self.troubles[uuid].error):
+                continue
             balanced = False
-            with self.troubles[bank.uuid].noting():
-                balanced = await self._rebalance(bank, shards)
-                busy |= await self._tend(bank, bank.uuid in purgeable)
+            with self.troubles[uuid].noting():
+                if bank := await self._catalog.read(banks.by_uuid, uuid):
+                    balanced = not moving_shards or await self._rebalance(bank, level=State.JOINING in moving_shards)
+                    busy |= await self._tend(bank, uuid in purgeable)
             all_balanced &= balanced
-        await self._settle(shards, every, all_balanced)
-        await self._compactor.drop_deleted()
-        return busy
+        await self._settle(shards, list(heads), all_balanced)
+        return await self._eraser.step() or busy
 
     async def _tend(self, bank: Bank, purgeable: bool) -> bool:
         """True if there is more to do at once."""
@@ -133,16 +142,18 @@ class Keeper:
             return False
         if bank.stage == Stage.RESTORING:
             if not await catalog.read(leases.encoder, bank, GRACE_SECONDS):
-                await catalog.write(banks.discard, bank)
+                await catalog.write(bank.name, banks.discard, bank)
             return False
         if bank.stage != Stage.SERVING and self._directory.serves(bank):
-            busy = await catalog.write(rebuilding.advance, bank, Drafter(self._model).split)
+            drafter = Drafter(self._model)
+            await drafter.draft_ahead(bank, await catalog.read(rebuilding.next_page, bank))
+            busy = await catalog.write(bank.name, rebuilding.advance, bank, drafter.split)
             self._indexer.rounds.wake()
 
         readers = self._readers(bank)
         is_behind = purgeable and bank.horizon < bank.visible_version
         if is_behind and await catalog.read(purging.unread_until, bank, readers) > bank.horizon:
-            if await catalog.write(purging.purge, bank, readers):
+            if await catalog.write(bank.name, purging.purge, bank, readers):
                 self._compactor.purged.add(bank.uuid)
                 await catalog.erase_deleted()
             return True
@@ -150,37 +161,35 @@ class Keeper:
 
     async def _discard_if_unread(self, bank: Bank) -> None:
         if await self._catalog.read(purging.unread_until, bank, self._readers(bank)) > bank.version:
-            await self._catalog.write(banks.discard, bank)
+            await self._catalog.write(bank.name, banks.discard, bank)
             await self.erase_deleted()
 
-    async def _rebalance(self, bank: Bank, shards: dict[int, ShardRecord]) -> bool:
+    async def _rebalance(self, bank: Bank, level: bool) -> bool:
         """True if the bank's passages are where they should be."""
-        level = any(record.state == State.JOINING for record in shards.values())
-        draining = any(record.state == State.DRAINING for record in shards.values())
-        if bank.stage not in (Stage.SERVING, Stage.BUILDING) or not (level or draining):
+        if bank.stage not in (Stage.SERVING, Stage.BUILDING):
             return True
-        if await self._catalog.write(moving.rebalance, bank, level):
+        if await self._catalog.write(bank.name, moving.rebalance, bank, level):
             return True
         self._indexer.rounds.wake()
         return False
 
-    async def _settle(self, shards: dict[int, ShardRecord], every: list[Bank], balanced: bool) -> None:
+    async def _settle(self, shards: dict[int, ShardRecord], uuids: list[str], balanced: bool) -> None:
         catalog = self._catalog
         for shard, record in shards.items():
             if record.state == State.JOINING and balanced:
-                await catalog.write(topology.set_state, shard, State.ACTIVE, record.state)
-            elif record.state == State.DRAINING and await catalog.write(topology.release, shard):
-                await self._retire(shard, every)
+                await catalog.write(EVERYTHING, topology.set_state, shard, State.ACTIVE, record.state)
+            is_emptied = record.state == State.DRAINING and not record.chunks
+            if is_emptied and await catalog.write(EVERYTHING, topology.release, shard):
+                await self._retire(shard, uuids)
 
-    async def _retire(self, shard: int, every: list[Bank]) -> None:
-        """Between the indexer's rounds: one that still counted the shard would find it empty, and fill it again."""
+    async def _retire(self, shard: int, uuids: list[str]) -> None:
         catalog = self._catalog
-        async with self._indexer.rounds.turn:
-            if (await catalog.read(topology.read))[shard].state == State.DRAINING:
-                for member in self._cluster.healthy("memory", shard):
-                    await self._compactor.drop(member, [bank.uuid for bank in every])
-                await catalog.write(topology.set_state, shard, State.DRAINED, State.DRAINING)
+        await self._indexer.end_steps()  # One that still counted the shard would find it empty, and fill it again.
+        if (await catalog.read(topology.read))[shard].state == State.DRAINING:
+            for member in self._cluster.healthy("memory", shard):
+                await self._compactor.drop(member, uuids)
+            await catalog.write(EVERYTHING, topology.set_state, shard, State.DRAINED, State.DRAINING)
 
 
-def _survey(db: Connection, grace: float) -> tuple[dict[int, ShardRecord], list[Bank], set[str]]:
-    return topology.read(db), banks.every(db), purging.with_old_versions(db, grace)
+def _survey(db: Connection, grace: float) -> tuple[dict[int, ShardRecord], dict[str, Head], set[str]]:
+    return topology.read(db), banks.heads(db), purging.purgeable(db, grace)

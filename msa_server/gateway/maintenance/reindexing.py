@@ -16,7 +16,7 @@ class Reindexer:
         self._keeper = keeper
 
     async def rebuild(self, old: Bank, settings: BankSettings, background: bool = False) -> None:
-        new = await self._catalog.write(rebuilding.begin, old, *await self._directory.pinned(settings))
+        new = await self._catalog.write(old.name, rebuilding.begin, old, *await self._directory.pinned(settings))
         self._keeper.rounds.wake()
         if not background:
             await self._await_switch(old, new)
@@ -25,16 +25,16 @@ class Reindexer:
         catalog = self._catalog
 
         async def switched() -> bool:
-            stages = {bank.uuid: bank.stage for bank in await catalog.read(banks.every)}
-            if new.uuid not in stages:
+            latest = await catalog.read(banks.by_uuid, new.uuid)
+            if latest is None:
                 raise NotFound(f"the reindexing of {quoted(old.name)} was cancelled, or the bank deleted")
-            return stages[new.uuid] in (Stage.SERVING, Stage.RETIRED)
+            return latest.stage in (Stage.SERVING, Stage.RETIRED)
 
         try:
             await self._keeper.until(switched, "can't reindex", old.lineage)
         except MsaError as error:
             # Only missing nodes can be waited out. Otherwise the old bank stays as it is.
             if not isinstance(error, Unavailable | NotFound):
-                await catalog.write(rebuilding.abandon, old)
+                await catalog.write(old.name, rebuilding.abandon, old)
             raise
         await self._keeper.see_off(old)

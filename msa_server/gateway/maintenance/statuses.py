@@ -16,16 +16,18 @@ from msa_server.gateway.maintenance.keeper import Keeper
 class _Backlog(NamedTuple):
     pending: int
     failed: int
-    # The bank that it is being reindexed into.
-    successor: Bank | None
+    # The UUID of the bank that it is being reindexed into.
+    successor: str | None
 
 
-def _backlog(db: Connection, bank: Bank) -> _Backlog:
-    return _Backlog(log.pending(db, bank), reading.failed_passages(db, bank), rebuilding.successor(db, bank))
-
-
-def _serving_with_backlogs(db: Connection) -> list[tuple[Bank, _Backlog]]:
-    return [(bank, _backlog(db, bank)) for bank in banks.every(db) if bank.stage == Stage.SERVING]
+def _with_backlogs(db: Connection, only: Bank | None) -> list[tuple[Bank, _Backlog]]:
+    """Of that bank, or of all that serve."""
+    chosen = [only] if only else [bank for bank in banks.every(db) if bank.stage == Stage.SERVING]
+    failed = reading.failed_passages(db, only)
+    successors = rebuilding.successors(db)
+    return [
+        (bank, _Backlog(log.pending(db, bank), failed.get(bank.uuid, 0), successors.get(bank.uuid))) for bank in chosen
+    ]
 
 
 class BankStatuses:
@@ -36,18 +38,19 @@ class BankStatuses:
         self._keeper = keeper
 
     async def of_all(self) -> list[api.BankStatus]:
-        return [self._status(*each) for each in await self._catalog.read(_serving_with_backlogs)]
+        return [self._status(*each) for each in await self._catalog.read(_with_backlogs, None)]
 
     async def of(self, bank: Bank) -> api.BankStatus:
-        return self._status(bank, await self._catalog.read(_backlog, bank))
+        [found] = await self._catalog.read(_with_backlogs, bank)
+        return self._status(*found)
 
     def _status(self, bank: Bank, backlog: _Backlog) -> api.BankStatus:
         state = self._indexer.states[bank.uuid]
         troubles = [state.trouble, self._keeper.troubles[bank.uuid], state.repair_trouble]
         progress = state.progress if state.progress and state.progress.total_tokens else None
         if successor := backlog.successor:
-            building = self._indexer.states[successor.uuid]
-            troubles += [building.trouble, self._keeper.troubles[successor.uuid]]
+            building = self._indexer.states[successor]
+            troubles += [building.trouble, self._keeper.troubles[successor]]
             work = building.progress or api.Progress()
             progress = api.Progress(stage="reindexing", done_tokens=work.done_tokens, total_tokens=work.total_tokens)
         return api.BankStatus(

@@ -119,9 +119,9 @@ class Cluster:
             found.update(sorted(prefill & decode))
         return found
 
-    def differences(self) -> list[str]:
-        """One for each role whose healthy nodes don't all compute alike."""
-        found = []
+    def warnings(self) -> list[str]:
+        """The healthy nodes' own, and one for each role whose nodes don't all compute alike."""
+        found = [text for member in self.members if member.status.healthy for text in member.warnings]
         for role in ("prefill", "decode"):
             kinds: defaultdict[str, list[str]] = defaultdict(list)
             for member in self.healthy(role):
@@ -185,6 +185,8 @@ class Cluster:
             member.status, member.epoch, member.adapters = reply.status, reply.epoch, dict(reply.adapters)
             member.tokens_then = max(tokens, member.tokens)
             member.both_roles = reply.both_roles
+            member.setbacks = reply.setbacks
+            member.warnings = [f"the {reply.status.role} node at {member.address}: {text}" for text in reply.warnings]
             if (stats := member.status.stats).prefix_cache_queries:
                 stats.prefix_cache_hit_rate = stats.prefix_cache_hits / stats.prefix_cache_queries
         for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.

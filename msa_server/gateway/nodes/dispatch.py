@@ -1,12 +1,13 @@
 """Sends each call that isn't a generation to the node that suits it best, and to another if that fails."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TypeVar
 
 from msa_core.proto import node
 from msa_core.routing import Selections, hits_of, selections_of
 from msa_core.rpc.peers import Peers
-from msa_core.rpc.services import MemoryService, PrefillService
+from msa_core.rpc.services import MemoryService, PrefillService, Stream
 from msa_core.runtime.tasks import all_of
 from msa_core.transport.exports import Exported, gather_exports
 from msa_server.gateway.nodes import wire
@@ -46,7 +47,9 @@ class Dispatcher:
 
     async def retrieve(self, memory: Memory, text: str, terms: Sequence[int]) -> Retrieved:
         """An adapted bank's best `memory.top_k` passages of each kind. Without `text`, only by terms."""
-        request = node.RetrieveRequest(memory=wire.memory_message(memory), text=text, terms=node.Terms(hashes=terms))
+        request = node.RetrieveRequest(
+            memory=wire.memory_message(memory), text=text, terms=node.Terms(hashes=terms), caller=wire.caller()
+        )
         await memory.shards.locate(request.memory)
         response = await self._on_any_prefill(
             "routing",
@@ -57,7 +60,9 @@ class Dispatcher:
         return Retrieved(hits_of(response.by_meaning), hits_of(response.by_terms))
 
     async def rerank(self, reranker: str, pin: str, question: str, passages: Sequence[str]) -> Sequence[float]:
-        request = node.RerankRequest(reranker=reranker, pin=pin, question=question, passages=passages)
+        request = node.RerankRequest(
+            reranker=reranker, pin=pin, question=question, passages=passages, caller=wire.caller()
+        )
         response = await self._on_any_prefill(
             "reranking", lambda prefill: prefill.rerank(request), _tokens_in(passages)
         )
@@ -82,12 +87,18 @@ class Dispatcher:
         async with self._cluster.memory_work.waiting():
             return await gather_exports(self._peers, bank, numbers, sources)
 
-    async def encode(self, request: node.EncodeRequest) -> node.EncodeResponse:
-        """Tried once: the indexer comes back to whatever is missing."""
+    async def encode(self, request: node.EncodeRequest, earlier: asyncio.Future[int] | None) -> node.EncodeResponse:
+        """Its appends follow those of the `earlier` call. Tried once: the indexer comes back to whatever is missing."""
+
+        async def requests() -> Stream[node.EncodeRequest]:
+            yield request
+            if earlier:
+                await asyncio.shield(earlier)
+
         member = await self._attempts({}).choose("prefill")
         contents = request.passages.values()
         tokens = sum(len(each.token_ids) for each in contents) + _tokens_in(each.text for each in contents)
-        return await self._on_prefill(member, lambda prefill: prefill.encode(request), tokens)
+        return await self._on_prefill(member, lambda prefill: prefill.encode(requests()), tokens)
 
     async def _on_any_prefill(
         self,

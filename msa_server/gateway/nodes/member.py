@@ -19,6 +19,8 @@ class Member:
     # As in an InfoResponse, and in the next InfoRequest.
     epoch: int = 0
     caught_up_epoch: int = 0
+    setbacks: int = 0
+    warnings: list[str] = field(default_factory=list)
     # Digests, by name.
     adapters: dict[str, str] = field(default_factory=dict)
     # The tokens of this gateway's calls in flight.

@@ -1,9 +1,11 @@
 """Between the gateway's values and the node protocol."""
 
+import zlib
 from collections.abc import Iterable
 
 from msa_core.proto import api, node
 from msa_core.routing import Hit, selection_of, selections_of
+from msa_core.runtime.fairness import CALLER
 from msa_server.gateway.nodes.requests import Decoding, Memory, Prompt, Urgency
 from msa_server.gateway.nodes.results import Beam, Handoff, Prefilled, TokenBatch
 
@@ -30,6 +32,9 @@ def memory_message(memory: Memory) -> node.Memory:
     bank = memory.bank
     given = memory.given or {}
     most_passages = max(map(len, given.values()), default=memory.top_k)
+    max_chunks = min(most_passages, bank.next_number) * bank.max_chunks
+    if bank.visible_version == bank.version:  # Only then is it the visible passages that `chunks` counts.
+        max_chunks = min(max_chunks, bank.chunks)
     return node.Memory(
         bank=bank.to_proto(),
         version=bank.visible_version,
@@ -38,13 +43,20 @@ def memory_message(memory: Memory) -> node.Memory:
         reductions=memory.reductions.to_proto(),
         routing_indices=memory.routing_indices,
         given=[selection_of(layer, (Hit(number, 0) for number in numbers)) for layer, numbers in given.items()],
-        max_chunks=min(most_passages, bank.next_number) * bank.max_chunks,
+        max_chunks=max_chunks,
         allowed=memory.allowed,
     )
 
 
 def urgency_message(urgency: Urgency) -> node.Urgency:
-    return node.Urgency(priority=urgency.priority, age_seconds=urgency.age_seconds, begun=urgency.has_first_token)
+    return node.Urgency(
+        priority=urgency.priority, age_seconds=urgency.age_seconds, begun=urgency.has_first_token, caller=caller()
+    )
+
+
+def caller() -> int:
+    """That of the current call, as nodes know it."""
+    return zlib.crc32(CALLER.get().encode())
 
 
 def start_message(prompt: node.Prompt, decoding: Decoding) -> node.Start:

@@ -43,7 +43,7 @@ class Restorer:
         if documents := [record.document for record in batch if record.HasField("document")]:
             for document in documents:
                 limits.require_document(document.document)
-            await self._catalog.write(dumps.store, bank, documents)
+            await self._catalog.write(bank.name, dumps.store, bank, documents)
         if states := [record.states for record in batch if record.HasField("states")]:
             after = bank.version
             bank = await self._place(bank, [each.number for each in states])
@@ -51,7 +51,8 @@ class Restorer:
         return bank
 
     async def _place(self, bank: Bank, numbers: list[int] | None) -> Bank:
-        return await self._catalog.write(dumps.place, bank, numbers, bank.settings.chunk_tokens(self._model.checkpoint))
+        chunk_tokens = bank.settings.chunk_tokens(self._model.checkpoint)
+        return await self._catalog.write(bank.name, dumps.place, bank, numbers, chunk_tokens)
 
     async def _deliver(self, bank: Bank, after: int, states: dict[int, snapshot.States]) -> None:
         if any(len(own.tensors) != 2 for own in states.values()):

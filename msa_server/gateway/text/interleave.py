@@ -50,7 +50,7 @@ class Interleave:
         self._pieces: list[Piece] = [request, "\n", end, "\n", start]
         self._request_span = (0, len(request))
         self._injection_span: list[tuple[int, int]] = []
-        self.question_ids = tokenizer.encode([start, f"The user's question is: {question}\n", self.passages_token]).ids
+        self._question: list[Piece] = [start, f"The user's question is: {question}\n", self.passages_token]
         self.rounds = 0
         self.retrieving = True
         self.answering = False
@@ -68,6 +68,11 @@ class Interleave:
     @property
     def transcript(self) -> str:
         return self._tokenizer.decode(self._prompt_ids + self.round_ids)
+
+    @property
+    def characters(self) -> int:
+        """Of the text that `begin_round` tokenises."""
+        return sum(len(piece) for piece in self._pieces if isinstance(piece, str))
 
     @property
     def wanted(self) -> list[int]:
@@ -131,9 +136,12 @@ class Interleave:
             self._injection_span = [(start, start + len(injection))]
         self._pieces += [injection, self.passages_token]
 
-    def inject_question(self) -> None:
+    def question_ids(self) -> list[int]:
+        return self._tokenizer.encode(self._question).ids
+
+    def inject_question(self, question_ids: list[int]) -> None:
         """The round goes on, on the same cache, and markers mean nothing from here."""
-        self.round_ids += self.question_ids
+        self.round_ids += question_ids
         self.retrieving = False
         self._begin_generating()
 

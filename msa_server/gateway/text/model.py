@@ -1,11 +1,13 @@
 """The model as the gateway knows it: its settings and its text, without its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.errors import InvalidArgument
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
+from msa_server.gateway.text.work import TextWork
 
 
 @dataclass(frozen=True)
@@ -14,9 +16,16 @@ class ServedModel:
     tokenizer: Tokenizer
     templates: Templates
     eos_token_ids: frozenset[int]
+    text_work: TextWork = field(default_factory=TextWork)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
         tokenizer = Tokenizer(checkpoint)
         eos_token_ids = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
         return cls(checkpoint, tokenizer, Templates(tokenizer), eos_token_ids)
+
+    async def require_within_context(self, what: str, text: str) -> None:
+        """Refuses a text that is far too long, before anything tokenises it whole."""
+        limit = self.checkpoint.max_positions
+        if await self.text_work.run(lambda: self.tokenizer.clearly_exceeds(text, limit), len(text)):
+            raise InvalidArgument(f"{what} is too long: the model's limit is {limit} tokens")

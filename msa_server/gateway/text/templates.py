@@ -45,6 +45,10 @@ class Templates:
         """Stage 1's input."""
         return [*self._start, *self.tokenizer.ids(f"[{number}]. {text}[{number}]"), *self._end]
 
+    def number_tokens(self, number: int) -> int:
+        """What the number takes of a `passage`, with its frame."""
+        return len(self.passage(number, ""))
+
     def answer_prompt(
         self,
         question: str,

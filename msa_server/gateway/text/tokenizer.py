@@ -17,6 +17,11 @@ from msa_core.errors import InvalidArgument, describe
 _PLACEHOLDER = re.compile("\ue000([0-9]+)\ue000")
 # An added token that is written as a tag, such as <think> or [TOOL_CALLS]. Others, such as runs of spaces, are text.
 _TAG = re.compile(r"<[^\s<>]+>|\[/?[A-Z][A-Z_]+\]")
+# Tokenising takes some 300 bytes for each character, so a longer text is read a window at a time.
+WINDOW_CHARACTERS = 1 << 15
+# The most that a cut between two windows adds.
+_TOKENS_PER_CUT = 16
+_MOST_TOKENS_PER_CHARACTER = 4
 
 
 class Control(NamedTuple):
@@ -97,6 +102,13 @@ class Tokenizer:
     def ids(self, text: str) -> list[int]:
         """Of plain text. Quicker than `encode`, which also finds offsets."""
         return list(self._plain.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    def clearly_exceeds(self, text: str, limit: int) -> bool:
+        """True if it has more than `limit` tokens; a few more may go unnoticed. It reads no more than it must."""
+        if len(text) * _MOST_TOKENS_PER_CHARACTER <= limit:
+            return False
+        windows = (text[start : start + WINDOW_CHARACTERS] for start in range(0, len(text), WINDOW_CHARACTERS))
+        return any(count > limit for count in accumulate(len(self.ids(each)) - _TOKENS_PER_CUT for each in windows))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._plain.decode(token_ids, skip_special_tokens=False))
