@@ -189,7 +189,7 @@ class Scheduler(Generic[S]):
         for sequence in self._shares.light_first(self._runnable(now)):
             if not budget:
                 break
-            if not (count := allowances.allow(sequence.caller, min(sequence.uncomputed, budget))):
+            if not (count := allowances.allow(sequence, min(sequence.uncomputed, budget))):
                 continue
             if sequence.status is Status.DECODING:
                 if not self._grow(sequence, count):
@@ -212,11 +212,12 @@ class Scheduler(Generic[S]):
 
     def speculate(self, runs: list[Run[S]], drafts: list[list[int]], budget: int) -> None:
         """Adds what it can of each draft. They get only the budget and the blocks that nobody else wants."""
-        if self.waiting or self._stalled or self.pool.free <= self._config.watermark:
+        is_wanted = self.waiting and not self.waiting[0].surplus
+        if is_wanted or self._stalled or self.pool.free <= self._config.watermark:
             return
         for run, draft in zip(runs, drafts, strict=True):
             draft = draft[: min(budget, run.sequence.tokens_left - 1)]
-            if draft and self.kv.grow(run.sequence, run.count + len(draft)):
+            if draft and not self._shares.is_heavy(run.sequence) and self.kv.grow(run.sequence, run.count + len(draft)):
                 run.draft = draft
                 budget -= len(draft)
 

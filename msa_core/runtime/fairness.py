@@ -8,6 +8,8 @@ from contextvars import ContextVar
 
 # On a gateway, whom the current call is for: its key, or else its connection. Empty for the gateway's own work.
 CALLER = ContextVar("caller", default="")
+# A caller is heavy with more than so many times the requests of the one that has the fewest.
+CROWD = 4
 
 
 class FairQueue:

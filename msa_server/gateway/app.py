@@ -59,6 +59,7 @@ from msa_server.gateway.nodes.decode_stream import DecodeStreams
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.feeds import Feeds
 from msa_server.gateway.nodes.generation import Generations
+from msa_server.gateway.nodes.throttle import Throttle
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.gateway.snapshots.restoring import Restorer
 from msa_server.gateway.snapshots.taking import SnapshotTaker
@@ -96,8 +97,9 @@ class Gateway:
         # Calls to the nodes.
         affinity = Affinity()
         attempts = partial(Attempts, cluster, affinity, settings)
-        self.nodes = nodes = Dispatcher(cluster, peers, attempts)
-        streams = DecodeStreams(cluster, Feeds(peers), settings.split_tokens)
+        throttle = Throttle(cluster, self.requests.by_caller)
+        self.nodes = nodes = Dispatcher(cluster, peers, attempts, throttle)
+        streams = DecodeStreams(cluster, Feeds(peers), throttle, settings.split_tokens)
         self.generations = Generations(streams, attempts, settings.stream_tokens)
 
         # What is known of banks.

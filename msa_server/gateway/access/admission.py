@@ -20,7 +20,7 @@ class Admission:
         self.count = 0
         self._what = what
         self._limit = limit
-        self._by_caller: Counter[str] = Counter()
+        self.by_caller: Counter[str] = Counter()
         # A moving average of how long one takes.
         self._usual = 1.0
 
@@ -31,17 +31,17 @@ class Admission:
             hint = min(max(self._usual / 2, _HINT_SECONDS[0]), _HINT_SECONDS[1])
             raise Exhausted(f"the gateway has {self.count} {self._what} under way, which is its limit", hint)
         self.count += 1
-        self._by_caller[caller] += 1
+        self.by_caller[caller] += 1
         began = time.monotonic()
         try:
             yield
         finally:
             self.count -= 1
-            self._by_caller[caller] -= 1
-            if not self._by_caller[caller]:
-                del self._by_caller[caller]
+            self.by_caller[caller] -= 1
+            if not self.by_caller[caller]:
+                del self.by_caller[caller]
             self._usual += (time.monotonic() - began - self._usual) / 16
 
     def _is_crowded_out(self, caller: str) -> bool:
-        has_few = 2 * (self._by_caller[caller] + 1) <= max(self._by_caller.values(), default=0)
+        has_few = 2 * (self.by_caller[caller] + 1) <= max(self.by_caller.values(), default=0)
         return has_few and self.count < self._limit + math.ceil(_OVERDRAFT * self._limit)

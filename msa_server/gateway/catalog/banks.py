@@ -120,7 +120,7 @@ def by_uuid(db: Connection, uuid: str) -> Bank | None:
 
 def heads(db: Connection) -> dict[str, Head]:
     """By UUID, at all stages. A thousand take a few milliseconds."""
-    return {row[0]: Head._make(row[1:]) for row in db.execute(_HEADS)}
+    return {row[0]: Head._make(row[1:]) for row in db.execute(_HEADS).all()}
 
 
 def every(db: Connection) -> list[Bank]:

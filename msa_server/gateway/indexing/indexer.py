@@ -94,6 +94,7 @@ class Indexer:
 
     async def _round(self) -> bool:
         heads = await self._catalog.read(banks.heads)
+        self.rounds.pace(len(heads))
         for uuid in self.states.keys() - heads.keys():
             del self.states[uuid]
         active = [uuid for uuid, head in heads.items() if head.stage in (Stage.SERVING, Stage.BUILDING)]

@@ -10,6 +10,8 @@ from msa_server.gateway.indexing.trouble import Trouble
 log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 1.0
+# A round looks at every bank, so with many it rests for longer.
+_BANKS_PER_SECOND = 250
 # While somebody waits, for work that another gateway or another loop is doing.
 WATCHED_SECONDS = 0.1
 
@@ -18,10 +20,14 @@ class Rounds:
     def __init__(self, work: Callable[[], Awaitable[bool]]) -> None:
         """`work` returns True to be run again at once."""
         self.trouble = Trouble()
+        self._idle_seconds = IDLE_SECONDS
         self._work = work
         self._wake = asyncio.Event()
         self._news = asyncio.Event()
         self._watched = asyncio.Event()
+
+    def pace(self, banks: int) -> None:
+        self._idle_seconds = max(IDLE_SECONDS, banks / _BANKS_PER_SECOND)
 
     def wake(self) -> None:
         self._wake.set()
@@ -55,4 +61,4 @@ class Rounds:
             await asyncio.sleep(WATCHED_SECONDS)
 
         if not self._wake.is_set():
-            await first_of([self._wake.wait(), watched(), asyncio.sleep(IDLE_SECONDS)])
+            await first_of([self._wake.wait(), watched(), asyncio.sleep(self._idle_seconds)])

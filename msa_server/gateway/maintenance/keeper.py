@@ -113,6 +113,7 @@ class Keeper:
 
     async def _round(self) -> bool:
         shards, heads, purgeable = await self._catalog.read(_survey, self._grace)
+        self.rounds.pace(len(heads))
         self._compactor.keep_only(heads)
         for uuid in self.troubles.keys() - heads.keys():
             del self.troubles[uuid]

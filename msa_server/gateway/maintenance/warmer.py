@@ -67,6 +67,7 @@ class Warmer:
 
     async def _banks(self) -> list[Bank]:
         heads = await self._catalog.read(banks.heads)
+        self.rounds.pace(len(heads))
         serving = {uuid for uuid, head in heads.items() if head.stage == Stage.SERVING}
         if serving != self._serving:
             stored = await self._catalog.read(banks.every)

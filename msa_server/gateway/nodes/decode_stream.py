@@ -17,10 +17,12 @@ from msa_server.gateway.nodes.feeds import Feed, Feeds
 from msa_server.gateway.nodes.inbox import Inbox
 from msa_server.gateway.nodes.member import Member
 from msa_server.gateway.nodes.results import TokenBatch
+from msa_server.gateway.nodes.throttle import Throttle
 
 
 class DecodeStreams:
-    def __init__(self, cluster: Cluster, feeds: Feeds, split_tokens: int) -> None:
+    def __init__(self, cluster: Cluster, feeds: Feeds, throttle: Throttle, split_tokens: int) -> None:
+        self._throttle = throttle
         self._cluster = cluster
         self._feeds = feeds
         self._split_tokens = split_tokens
@@ -29,15 +31,16 @@ class DecodeStreams:
         self, start: node.Start, colocate: bool, attempts: Attempts, stack: contextlib.AsyncExitStack
     ) -> "DecodeStream":
         """Picks a decode and a prefill node, and waits until the prompt is prefilled. The call ends with `stack`."""
-        decode, prefill = await self._place(start.prompt, colocate, attempts)
-        stack.enter_context(self._cluster.calling(decode, slots_of(start.prompt) + len(start.token_ids)))
-        sent = node.Start(prefill_address="" if prefill.address == decode.address else prefill.address)
-        sent.MergeFrom(start)
+        async with self._throttle.prompting():
+            decode, prefill = await self._place(start.prompt, colocate, attempts)
+            stack.enter_context(self._cluster.calling(decode, slots_of(start.prompt) + len(start.token_ids)))
+            sent = node.Start(prefill_address="" if prefill.address == decode.address else prefill.address)
+            sent.MergeFrom(start)
 
-        with self._cluster.calling(prefill, tokens_of(start.prompt)):
-            async with prefill.waits.waiting():
-                stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
-                stream.prefilled = (await stream.next()).prefilled
+            with self._cluster.calling(prefill, tokens_of(start.prompt)):
+                async with prefill.waits.waiting():
+                    stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
+                    stream.prefilled = (await stream.next()).prefilled
         attempts.pin(decode, prefill)
         return stream
 

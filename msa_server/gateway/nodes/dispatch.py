@@ -17,12 +17,16 @@ from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.member import Member
 from msa_server.gateway.nodes.requests import Memory, Prompt, Urgency
 from msa_server.gateway.nodes.results import Retrieved
+from msa_server.gateway.nodes.throttle import Throttle
 
 Result = TypeVar("Result")
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, peers: Peers, attempts: Callable[[Pins], Attempts]) -> None:
+    def __init__(
+        self, cluster: Cluster, peers: Peers, attempts: Callable[[Pins], Attempts], throttle: Throttle
+    ) -> None:
+        self._throttle = throttle
         self._cluster = cluster
         self._peers = peers
         self._attempts = attempts
@@ -111,12 +115,13 @@ class Dispatcher:
         """A node that has cached some of `prompt` is preferred."""
         attempts = self._attempts({})
         while True:
-            member = await attempts.choose("prefill", prompt)
-            try:
-                async with attempts.stage(stage):
-                    return await self._on_prefill(member, call, tokens)
-            except RETRIED as error:
-                attempts.failed(error)
+            async with self._throttle.prompting():
+                member = await attempts.choose("prefill", prompt)
+                try:
+                    async with attempts.stage(stage):
+                        return await self._on_prefill(member, call, tokens)
+                except RETRIED as error:
+                    attempts.failed(error)
             if before_retry:
                 await before_retry()
 
