@@ -1,6 +1,6 @@
 """One bank's load on one prefill node and on eight, whose encoding is simulated at a fixed speed.
 
-All else is real: the gateway, the catalog, gRPC, the nodes' services and the shards' files. The documents are synthetic.
+All else is real: the gateway, the catalog, gRPC, the nodes' services and the shards' files. Documents are synthetic.
 """
 
 import argparse

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import math
+import random
 import zlib
 
+import pytest
 import safetensors.torch
 import torch
 from google.protobuf.struct_pb2 import Struct
@@ -12,20 +14,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memory_node.storage.placement import Placement
+from memory_node.storage.segment import map_segment
 from memory_node.storage.shard import Shard
+from memory_node.storage.sidecar import _HEADER, Sidecar
 from memory_node.storage.stored import Stored
-from msa_core.errors import Corrupt, InvalidArgument, Mismatch
-from msa_core.proto import node
+from msa_core.errors import Corrupt, InvalidArgument, Mismatch, MsaError
+from msa_core.proto import api, node
+from msa_core.runtime.tasks import stream_of
 from msa_core.settings import NodeSettings
 from msa_core.transport.frames import FrameReader
 from msa_core.transport.tensors import tensor_of
 from msa_server.cli.options.conditions import parse_conditions
 from msa_server.gateway.catalog.filters import Group, Test, parse_filter
+from msa_server.gateway.snapshots.framing import Framer, records_of
 from msa_server.metadata import plain
-from tests.support import stored
+from tests.support import stored, tiny
+from tests.support.cluster import put, restore, scores, snapshot, start_cluster
 from tests.support.segments import segments
 
 Test.__test__ = False
+CASES = 150
 many = settings(max_examples=250)
 SEGMENT = segments(stored.ROOT / "format-3-native")[1].read_bytes()
 HEADER_BYTES = 8 + int.from_bytes(SEGMENT[:8], "little")
@@ -111,3 +119,81 @@ def test_filters(filter):
 def test_filters_as_typed(texts):
     with contextlib.suppress(InvalidArgument):
         assert isinstance(parse_conditions(texts), Struct)
+
+
+@many
+@given(
+    edits=st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=2),
+    resize=st.integers(-70, 70) | st.integers(-(10**5), 0),
+    resealed=st.booleans(),
+)
+def test_a_sidecar(tmp_path, edits, resize, resealed):
+    """`resealed` gives it the checksum of what it now holds."""
+    segment, path = map_segment(segments(stored.ROOT / "format-3-native")[1]), tmp_path / "a.keys"
+    sound = Sidecar.of(segment)
+    sound.write(path, 7)
+    original = path.read_bytes()
+    data = bytearray(original + bytes(max(0, resize)))[: max(0, len(original) + resize)]
+    for place, byte in edits if data else ():
+        data[place % len(data)] = byte
+    if resealed and len(data) >= _HEADER.size:
+        data[_HEADER.size - 4 : _HEADER.size] = zlib.crc32(data[_HEADER.size :]).to_bytes(4, "little")
+    path.write_bytes(data)
+    if read := Sidecar.read(path, segment, 7):
+        assert (resealed or data == original) and read.checksums.shape == sound.checksums.shape
+        assert [part.shape for part in read.keys] == [part.shape for part in sound.keys]
+
+
+def mutate(message, chance):
+    """Changes one field, at any depth."""
+    field = chance.choice(message.DESCRIPTOR.fields)
+    value = getattr(message, field.name)
+    is_map = field.message_type and field.message_type.GetOptions().map_entry
+    numbers = [0, 1, 2, 3, 7, 1000, 2**31 - 1, -1]
+    if is_map or chance.random() < 0.15:
+        message.ClearField(field.name)
+    elif field.is_repeated and len(value) and chance.random() < 0.4:
+        value.append(value[-1]) if chance.random() < 0.5 else value.pop()
+    elif field.message_type:
+        if not field.is_repeated or len(value):
+            mutate(chance.choice(value) if field.is_repeated else value, chance)
+    else:
+        by_type = {
+            field.TYPE_STRING: ["", "0", "a/b", "\0"],
+            field.TYPE_BYTES: [b"", b"\xff" * 4],
+            field.TYPE_BOOL: [True, False],
+        }
+        new = chance.choice(by_type.get(field.type, numbers))
+        with contextlib.suppress(ValueError):  # It is beyond the field's type.
+            value.insert(0, new) if field.is_repeated else setattr(message, field.name, new)
+            value.pop() if field.is_repeated and len(value) > 1 else None
+
+
+@pytest.mark.parametrize("kind", ["native", "adapted"])
+async def test_a_snapshots_records(kind, tmp_path):
+    """Under their right checksums. It is restored and then answers, or is refused by name and leaves no bank."""
+    model = tiny.checkpoint() if kind == "native" else tiny.ordinary(tmp_path / "model")
+    async with start_cluster(tmp_path, model, grpc=False, shards=2) as cluster:
+        await put(cluster.api, {"a": (tiny.CORPUS[22], {"n": 1}), "b": "Short."}, passage_tokens=40)
+        whole, refused = await snapshot(cluster.api), 0
+        for seed in range(CASES):
+            chance, framer = random.Random(seed), Framer()
+            records = [record async for record in records_of(stream_of([whole]))]
+            index = chance.randrange(len(records))
+            if chance.random() < 0.15:
+                records[index : index + 1] = [records[index]] * chance.choice([0, 2])
+            else:
+                mutate(getattr(records[index], records[index].WhichOneof("content")), chance)
+            data = bytearray(b"".join([*map(framer.frame, records), framer.end()]))
+            if chance.random() < 0.1:
+                data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)
+            try:
+                await restore(cluster.api, bytes(data), name="copy")
+            except MsaError as error:
+                assert type(error) is not MsaError, (seed, error)
+                assert len((await cluster.api.list_banks(api.ListBanksRequest())).banks) == 1
+                refused += 1
+                continue
+            await scores(cluster.api, bank="copy")
+            await cluster.api.delete_bank(api.DeleteBankRequest(name="copy"))
+        assert 0.1 < refused / CASES < 0.9

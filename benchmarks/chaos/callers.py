@@ -53,8 +53,14 @@ class Callers:
             self._rankings[question] = await _ranking(gateway, question)
 
     async def read(self, heavy_share: float) -> None:
-        """One request. `heavy_share` of them are whole answers, which cost as much as a dozen of the others."""
-        light = {self._sampled_answer: 2, self._cite_ledger: 1, self._search_corpus: 10, self._search_ledger: 7}
+        """One request. `heavy_share` of them are whole answers, which cost far more than the others."""
+        light = {
+            self._sampled_answer: 3,
+            self._cite_ledger: 2,
+            self._search_corpus: 25,
+            self._search_ledger: 20,
+            self._list_ledger: 50,
+        }
         [request] = self._chance.choices(list(light), list(light.values()))
         request = self._whole_answer if self._chance.random() < heavy_share else request
         await self._send(request, self._chance.uniform(0, 0.2) if self._chance.random() < _CANCELLED_SHARE else None)

@@ -49,7 +49,10 @@ class Link(NamedTuple):
     caller: str
     node: str
     damage: Damage
-    is_outage: bool = False
+
+    @property
+    def is_outage(self) -> bool:
+        return False
 
     async def strike(self, cluster: Cluster, chance: random.Random) -> None:
         caller, node = (chance.choice([d for d in cluster.daemons if d.role == role]) for role in self[:2])
@@ -59,7 +62,9 @@ class Link(NamedTuple):
 class CatalogRestart(NamedTuple):
     """PostgreSQL ends without a checkpoint, and recovers."""
 
-    is_outage: bool = True
+    @property
+    def is_outage(self) -> bool:
+        return True
 
     async def strike(self, cluster: Cluster, chance: random.Random) -> None:
         await asyncio.to_thread(cluster.postgres.stop)

@@ -50,8 +50,7 @@ class Relay:
             for connection in self._connections:
                 _reset(connection)
 
-    async def spoil(self, pid: int, damage: Damage, seconds: float) -> int:
-        """Returns how many connections it met at first."""
+    async def spoil(self, pid: int, damage: Damage, seconds: float) -> None:
         ports = _ports_of(pid)
         struck = [connection for connection in self._connections if connection.port in ports]
         for connection in struck:
@@ -65,7 +64,6 @@ class Relay:
                 if connection.damage is not Damage.SILENCE:
                     connection.damage = None
                     connection.mended.set()
-        return len(struck)
 
     async def _relay(self, from_caller: asyncio.StreamReader, to_caller: asyncio.StreamWriter) -> None:
         try:

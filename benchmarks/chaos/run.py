@@ -48,9 +48,10 @@ async def run(
 
         async def sabotage() -> None:
             await asyncio.sleep(calm_seconds * chance.uniform(0.5, 1.5))
-            megabytes.append(sum(daemon.megabytes for daemon in cluster.daemons if daemon.spared))
+            each = [round(daemon.megabytes) for daemon in cluster.daemons if daemon.spared]
+            megabytes.append(sum(each))
             fault = next(order)
-            print(f"{time.strftime('%X')} {tally['sent']} sent, {megabytes[-1]:.0f} MB; now {fault}", flush=True)
+            print(f"{time.strftime('%X')} {tally['sent']} sent, {each} MB; now {fault}", flush=True)
             callers.outages += fault.is_outage
             await fault.strike(cluster, chance)
             await cluster.whole()

@@ -51,6 +51,8 @@ class Sidecar(NamedTuple):
             return None
         layers, chunks, width = segment.keys.flatten(2).shape
         sizes = (8 * layers * len(segment.additions), 4 * layers * chunks, 4 * layers * chunks)
+        if len(body) != sum(sizes) + layers * chunks * padded(width):
+            return None
         checksums, scales, errors, codes = numpy.split(body, list(accumulate(sizes)))
         floats = (torch.from_numpy(array.view(numpy.float32)).view(layers, chunks) for array in (scales, errors))
         keys = Keys(torch.from_numpy(codes.view(numpy.int8)).view(layers, chunks, padded(width)), *floats)

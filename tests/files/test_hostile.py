@@ -1,6 +1,9 @@
 """Files that hang or kill their parser, or that are larger or deeper than they look."""
 
+import gzip
+import io
 import signal
+import tracemalloc
 import zipfile
 from email.message import EmailMessage
 
@@ -112,3 +115,44 @@ def test_files_within_files_are_read_only_so_deep(tmp_path):
         content = bytes(mail)
     text, notices = read_one(tmp_path / "a.eml", content)
     assert "Level 3." in text and "The core" not in text and f"within more than {limits.NESTED_FILES} other" in notices
+
+
+def deflated(parts, like):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(like) as original, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED, compresslevel=4) as copy:
+        for name, content in ({name: original.read(name) for name in original.namelist()} | parts).items():
+            copy.writestr(name, content)
+    return packed.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "part"),
+    [("manual.docx", "word/document.xml"), ("manual.odt", "content.xml"), ("stock.xlsx", "xl/workbook.xml")],
+)
+@pytest.mark.parametrize(("count", "cause"), [(9_000_000, "unpacks to more than"), (2_100_000, "XML elements")])
+def test_a_package_of_empty_elements_is_refused_before_it_is_parsed(name, part, count, cause, tmp_path):
+    content = deflated({part: b"<d>" + b"<p/>" * count + b"</d>"}, FILES / "saved-as" / name)
+    assert cause in read_all(tmp_path / name, content)[1]
+
+
+def gzipped(head, filling, megabytes, tail):
+    return gzip.compress(head) + gzip.compress(filling * ((1 << 20) // len(filling))) * megabytes + gzip.compress(tail)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause", "kept"),
+    [
+        ("a.jsonl.gz", (b'{"text": "', b"a", 120, b'"}\n{"text": "after"}'), "line 1: it has more than", ["after"]),
+        ("a.json.gz", (b'["before", "', b"a", 120, b'"]'), "it has more than", ["before"]),
+        ("a.csv.gz", (b"text\n", b"a", 120, b"\n"), "line 2: it has more than", []),
+        ("a.jsonl.gz", (b'{"text": [', b"[],", 60, b"[]]}"), "far more memory", []),
+        ("a.txt.gz", (b"", b"word ", 240, b""), "far more memory", []),
+    ],
+    ids=["line", "value", "cell", "lists", "text"],
+)
+def test_a_gzip_of_one_huge_record_is_refused_in_another_process(name, content, cause, kept, tmp_path):
+    tracemalloc.start()
+    documents, problems, _ = read_all(tmp_path / name, gzipped(*content))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert cause in problems and [document.text for document in documents] == kept and peak < 20 << 20

@@ -40,10 +40,12 @@ class SchedulerMachine(RuleBasedStateMachine):
         given=st.booleans(),
         bank=st.sampled_from("aab"),
         priority=st.integers(0, 2),
+        callers=st.sampled_from([[0], [0], [1], [0] * 5]),
         session=st.sampled_from([None, Session("s", 1e9), Session("t", 1e9)]),
     )
-    def add(self, **request):
-        self.run.add(**request, rank=request["priority"], remote=self.remote)
+    def add(self, callers, **request):
+        for caller in callers:
+            self.run.add(**request, rank=request["priority"], remote=self.remote, caller=caller)
 
     @rule(data=st.data(), with_token=st.booleans())
     def supply(self, data, with_token):
@@ -58,6 +60,7 @@ class SchedulerMachine(RuleBasedStateMachine):
                 self.run.supply(sequence)
             runs = self.run.launch(draft)
             assert sum(run.count + len(run.draft) for run in runs) <= self.budget
+            SEEN["surplus"] += any(sequence.surplus for sequence in self.run.live)
             SEEN["overlapped"] += any(
                 run.sequence.pending and run.start >= len(run.sequence.tokens) - 1 for run in runs
             )
@@ -118,7 +121,8 @@ class SchedulerMachine(RuleBasedStateMachine):
 def test_any_history_samples_as_without_a_cache_conserves_blocks_and_ends_every_request():
     run_state_machine_as_test(SchedulerMachine, settings=settings(max_examples=200, stateful_step_count=40))
     assert all(
-        SEEN[name] for name in ("forks", "swaps", "recomputes", "copied_blocks", "prefix_cache_hits", "overlapped")
+        SEEN[name]
+        for name in ("forks", "swaps", "recomputes", "copied_blocks", "prefix_cache_hits", "overlapped", "surplus")
     )
 
 

@@ -14,7 +14,7 @@ from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.rows import Draft, Rows, outline_of, place_in
-from msa_server.gateway.catalog.schema import passages
+from msa_server.gateway.catalog.schema import IS_LIVE, passages
 
 # The shard of a restored passage until it is logged.
 _UNPLACED = -1
@@ -35,7 +35,7 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
     chunks, after = {}, 0
     while rows := listing.page(db, bank, after):
         after, pieces = rows[-1].version, defaultdict(list)
-        live = (of.bank == bank.uuid, of.document.in_([row.id for row in rows]), of.removed.is_(None))
+        live = (of.bank == bank.uuid, of.document.in_([row.id for row in rows]), IS_LIVE)
         for piece in db.execute(select(of.number, of.document, of.start, of.page, of.chunks).where(*live)):
             pieces[piece.document].append(piece)
             chunks[piece.number] = piece.chunks

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, Subquery, or_, select
+from sqlalchemy import ColumnElement, Connection, Subquery, select, true
 
 from msa_server import limits
 from msa_server.gateway.catalog import banks, history
@@ -90,21 +90,23 @@ def _matching(db: Connection, among: Subquery, filter: Filter, numbers: range) -
             return reduce(operator.and_, parts, numpy.ones(size, bool))
         either = reduce(operator.or_, parts, numpy.zeros(size, bool))
         return either if filter.kind == "$or" else ~either
-    passing = select(among.c.first, among.c["count"]).where(among.c.key == filter.key, *_conditions(among, filter))
-    spans = numpy.fromiter(chain.from_iterable(db.execute(passing)), numpy.int64)
+    keyed = select(among.c.first, among.c["count"]).where(among.c.key == filter.key)
+    rows = (row for condition in _alternatives(among, filter) for row in db.execute(keyed.where(condition)))
+    spans = numpy.fromiter(chain.from_iterable(rows), numpy.int64)
     starts = spans[::2] - numbers.start
     edges = numpy.bincount(starts, minlength=size + 1) - numpy.bincount(starts + spans[1::2], minlength=size + 1)
     return edges.cumsum()[:-1] > 0
 
 
-def _conditions(among: Subquery, test: Test) -> list[ColumnElement[bool]]:
+def _alternatives(among: Subquery, test: Test) -> list[ColumnElement[bool]]:
+    """A label passes with any of them. Each is on one column, so that an index serves it."""
     if test.operator == "$exists":
-        return []
+        return [true()]
     values = [(_column_of(value), value if isinstance(value, str | bool) else float(value)) for value in test.values]
     if test.operator in _COMPARISONS:
         return [_COMPARISONS[test.operator](among.c[column], value) for column, value in values]
-    columns = dict.fromkeys(column for column, _ in values) or ["text"]
-    return [or_(*(among.c[name].in_([value for column, value in values if column == name]) for name in columns))]
+    columns = dict.fromkeys(column for column, _ in values)
+    return [among.c[name].in_([value for column, value in values if column == name]) for name in columns]
 
 
 def _column_of(value: Scalar) -> str:

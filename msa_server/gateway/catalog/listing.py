@@ -11,7 +11,7 @@ from msa_core.proto import api
 from msa_server.gateway.catalog import labels
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.reading import document_of
-from msa_server.gateway.catalog.schema import documents, passages
+from msa_server.gateway.catalog.schema import IS_LIVE, documents, passages
 
 _PAGE_BYTES = 1 << 20
 _PAGE_DOCUMENTS = 512
@@ -81,7 +81,7 @@ def _query(bank: Bank, after: int, listing: Listing) -> Select[Any]:
     if listing.files:
         query = query.where(or_(of.file.in_(listing.files), of.source.in_(listing.files)))
     if listing.allowed is not None:
-        live = (passages.c.bank == of.bank, passages.c.document == of.id, passages.c.removed.is_(None))
+        live = (passages.c.bank == of.bank, passages.c.document == of.id, IS_LIVE)
         first_number = select(func.min(passages.c.number)).where(*live).scalar_subquery()
         query = query.add_columns(first_number.label("first_number"))
     return query.order_by(of.version)

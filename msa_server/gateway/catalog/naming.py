@@ -18,7 +18,7 @@ _MOST_DOCUMENTS = 100_000
 
 def only_document(db: Connection, bank: Bank, allowed: bytes | None) -> str | None:
     ids: list[str] = []
-    for row in _openings(db, bank, allowed):
+    for row in _openings(db, bank, allowed, 2 if allowed is None else _MOST_DOCUMENTS):
         ids.append(row.document)
         if len(ids) > 1:
             return None
@@ -41,9 +41,11 @@ def document_named_in(db: Connection, bank: Bank, text: str, allowed: bytes | No
     return found
 
 
-def _openings(db: Connection, bank: Bank, allowed: bytes | None) -> Iterator[Row[Any, Any, Any]]:
+def _openings(
+    db: Connection, bank: Bank, allowed: bytes | None, most: int = _MOST_DOCUMENTS
+) -> Iterator[Row[Any, Any, Any]]:
     """The first passage of each document that the request can see."""
     of = passages.c
     query = select(of.number, of.document, of.title).where(of.bank == bank.uuid, of.start == 0, *visible_in(bank))
-    with db.execute(query.order_by(of.number).limit(_MOST_DOCUMENTS)) as rows:
+    with db.execute(query.order_by(of.number).limit(most)) as rows:
         yield from (row for row in rows if allows(allowed, row.number))

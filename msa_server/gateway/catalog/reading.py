@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Row, func, or_, select
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.schema import banks, documents, passages
+from msa_server.gateway.catalog.schema import IS_LIVE, banks, documents, passages
 from msa_server.gateway.text.outline import Place
 from msa_server.gateway.text.templates import Passage
 
@@ -26,7 +26,8 @@ def visible_passages(db: Connection, bank: Bank, numbers: Collection[int]) -> di
 def passages_of(db: Connection, bank: Bank, ids: Collection[str], most: int | None = None) -> list[Passage]:
     """The documents' visible passages, in order."""
     query = select(passages).where(passages.c.bank == bank.uuid, passages.c.document.in_(ids), *visible_in(bank))
-    return list(map(passage_of, db.execute(query.order_by(passages.c.number).limit(most))))
+    by_number = passages.c.number + 0  # By the bare column, SQLite would walk the whole bank to spare a sort.
+    return list(map(passage_of, db.execute(query.order_by(by_number).limit(most))))
 
 
 def visible_in(bank: Bank) -> list[ColumnElement[bool]]:
@@ -35,7 +36,9 @@ def visible_in(bank: Bank) -> list[ColumnElement[bool]]:
 
 
 def on_shards(db: Connection, bank: Bank, numbers: Collection[int], shards: Collection[int]) -> set[int]:
-    return set(numbered(db, bank, numbers, passages.c.shard.in_(shards)))
+    of = passages.c
+    homes = db.execute(select(of.number, of.shard).where(of.bank == bank.uuid, of.number.in_(numbers)))
+    return {number for number, shard in homes if shard in shards}
 
 
 def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[int]]:
@@ -44,9 +47,7 @@ def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[in
     if row is None:
         raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(id)}")
     numbers = db.scalars(
-        select(passages.c.number).where(
-            passages.c.bank == bank.uuid, passages.c.document == id, passages.c.removed.is_(None)
-        )
+        select(passages.c.number).where(passages.c.bank == bank.uuid, passages.c.document == id, IS_LIVE)
     )
     return document_of(row), sorted(numbers)
 
@@ -66,7 +67,7 @@ def ids_with_two_dots(db: Connection) -> list[tuple[str, str]]:
 def failed_passages(db: Connection, bank: Bank | None = None) -> dict[str, int]:
     """By bank's UUID, in that one or in all."""
     of = passages.c
-    failed = select(of.bank, func.count()).where(of.failure.is_not(None), of.removed.is_(None)).group_by(of.bank)
+    failed = select(of.bank, func.count()).where(of.failure.is_not(None), IS_LIVE).group_by(of.bank)
     return {uuid: count for uuid, count in db.execute(failed.where(of.bank == bank.uuid) if bank else failed)}  # noqa: C416
 
 

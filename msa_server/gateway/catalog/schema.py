@@ -16,6 +16,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    func,
 )
 from sqlalchemy.types import TypeEngine
 
@@ -253,3 +254,6 @@ for _name, _column, _condition in (
     ("moves", changes.c.position, changes.c.source.is_not(None)),
 ):
     Index(_name, _column.table.c.bank, _column, sqlite_where=_condition, postgresql_where=_condition)
+
+# A passage that hasn't been removed. A planner can't take this for a way into an index, and so goes by a better one.
+IS_LIVE = func.coalesce(passages.c.removed, -1) == -1

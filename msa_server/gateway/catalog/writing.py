@@ -13,7 +13,7 @@ from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.ownership import Stored
 from msa_server.gateway.catalog.rows import Draft, Rows, origin_columns
-from msa_server.gateway.catalog.schema import documents, labels, passages, relabellings
+from msa_server.gateway.catalog.schema import IS_LIVE, documents, labels, passages, relabellings
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
 
@@ -87,7 +87,7 @@ def _changed(
     ids, of = [document.id for document in run], documents.c
     columns = select(*(of[name] for name in Stored._fields))
     stored = {row.id: Stored(*row) for row in db.execute(columns.where(of.bank == bank.uuid, of.id.in_(ids)))}
-    failures = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), passages.c.removed.is_(None))
+    failures = (passages.c.bank == bank.uuid, passages.c.failure.is_not(None), IS_LIVE)
     failed = set(db.scalars(select(passages.c.document).where(*failures))) if stored else set()
     changed = []
     for document in run:
@@ -115,7 +115,7 @@ def _gains_structure(db: Connection, bank: Bank, new: api.Document, old: Stored)
     if not new.markdown or old.layout.get("markdown"):
         return False
     of = passages.c
-    later = select(of.number).where(of.bank == bank.uuid, of.document == new.id, of.removed.is_(None), of.start > 0)
+    later = select(of.number).where(of.bank == bank.uuid, of.document == new.id, IS_LIVE, of.start > 0)
     return db.scalar(later.limit(1)) is not None
 
 
@@ -205,4 +205,4 @@ class Writer:
         return (documents.c.bank == self._bank.uuid) & documents.c.id.in_(ids)
 
     def _live(self, *ids: str) -> ColumnElement[bool]:
-        return (passages.c.bank == self._bank.uuid) & passages.c.document.in_(ids) & passages.c.removed.is_(None)
+        return (passages.c.bank == self._bank.uuid) & passages.c.document.in_(ids) & IS_LIVE

@@ -23,3 +23,9 @@ def upgrade() -> None:
         "UPDATE banks SET max_chunks = (SELECT coalesce(max(chunks), 0) FROM passages "
         "WHERE bank = banks.uuid AND (removed IS NULL OR removed > banks.visible_version))"
     )
+    if op.get_bind().dialect.name == "postgresql":
+        # By its statistics, a bank that was loaded since they were taken has no rows, and any index will do for it.
+        for table in ("documents", "passages", "labels", "changes", "stamps"):
+            op.execute(f"ALTER TABLE {table} ALTER COLUMN bank SET STATISTICS 0")
+            # This changes nothing, but drops the statistics that the column already has.
+            op.execute(f"ALTER TABLE {table} ALTER COLUMN bank TYPE text")
