@@ -1,4 +1,4 @@
-"""Signals to real processes."""
+"""Faults in a cluster of real processes."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,10 @@ import signal
 
 import pytest
 
-from benchmarks import chaos
+from benchmarks.chaos.faults import CatalogRestart, Link, Signal
+from benchmarks.chaos.ledger import Ledger, text_of
+from benchmarks.chaos.network import Damage
+from benchmarks.chaos.run import run
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.client.connection import connect
@@ -15,19 +18,61 @@ from tests.support.cluster import eventually
 from tests.support.command import daemon
 from tests.support.transports import TRANSPORTS
 
-pytestmark = pytest.mark.long
-
 MODEL = ("--model", tiny.MODEL)
+# Between them they have every role, signal, link and damage.
+FAULTS = [
+    [
+        Signal("decode", signal.SIGKILL),
+        Signal("memory", signal.SIGSTOP),
+        Link("decode", "prefill", Damage.CUT),
+        Link("gateway", "memory", Damage.SILENCE),
+        CatalogRestart(),
+    ],
+    [
+        Signal("prefill", signal.SIGSTOP),
+        Signal("memory", signal.SIGKILL),
+        Link("decode", "prefill", Damage.RESET),
+        Link("gateway", "decode", Damage.CUT_FROM),
+        Link("gateway", "prefill", Damage.DELAY),
+    ],
+    [
+        Signal("prefill", signal.SIGKILL),
+        Signal("decode", signal.SIGTERM),
+        Signal("gateway", signal.SIGKILL),
+        Link("prefill", "memory", Damage.CUT_TO),
+    ],
+]
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-def test_no_client_notices_a_node_being_killed_frozen_or_terminated(transport):
-    frozen = [(role, signal.SIGSTOP) for role in ("decode", "memory")]
-    figures = chaos.run(100, chaos.FAULTS[:3] + frozen, transport)
+@pytest.mark.long
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("transport", "faults"), list(zip(TRANSPORTS, FAULTS, strict=True)), ids=["a", "b", "c"])
+async def test_no_reader_or_writer_is_failed_by_a_fault_of_a_node_a_link_a_gateway_or_the_catalog(
+    transport, faults, postgres
+):
+    figures = await run(200, faults, transport)
     assert (figures["wrong"], figures["failed"], figures["hung"]) == (0, 0, 0)
-    assert figures["right"] > 50 and figures["cancelled"] and figures["moves"]
+    assert all(figures[name] for name in ("whole_answer", "search_ledger", "replace", "delete", "cancelled"))
 
 
+def test_the_ledger_notices_a_lost_write_a_half_seen_one_and_a_deleted_document():
+    ledger = Ledger(["a"])
+    before = ledger.moment()
+    for deletes in (False, False):
+        ledger.begin("a", deletes)
+        ledger.acknowledge("a")
+    first, second = (text_of("a", edition) for edition in (1, 2))
+    assert not any(ledger.fault_in_whole(before, [("a", text)]) for text in ("", first, second))
+    assert all(
+        ledger.fault_in_whole(ledger.moment(), [("a", text)]) for text in ("", first, second[:30], first + second)
+    )
+    ledger.begin("a", deletes=True)
+    assert not ledger.fault_in_mention(ledger.moment(), ["a"])
+    ledger.acknowledge("a")
+    assert ledger.fault_in_mention(ledger.moment(), ["a"])
+
+
+@pytest.mark.long
 async def test_a_stream_finishes_or_fails_when_its_only_node_or_its_gateway_is_told_to_go(tmp_path, monkeypatch):
     monkeypatch.setattr("msa_server.client.connection.SILENCE_SECONDS", 3)
 

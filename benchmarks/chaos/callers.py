@@ -55,11 +55,12 @@ class Callers:
     async def read(self, heavy_share: float) -> None:
         """One request. `heavy_share` of them are whole answers, which cost far more than the others."""
         light = {
-            self._sampled_answer: 3,
-            self._cite_ledger: 2,
-            self._search_corpus: 25,
-            self._search_ledger: 20,
-            self._list_ledger: 50,
+            self._sampled_answer: 2,
+            self._cite_ledger: 1,
+            self._search_corpus: 12,
+            self._search_ledger: 12,
+            self._list_ledger: 3,
+            self._get_from_ledger: 70,
         }
         [request] = self._chance.choices(list(light), list(light.values()))
         request = self._whole_answer if self._chance.random() < heavy_share else request
@@ -156,6 +157,12 @@ class Callers:
         began = self._ledger.moment()
         pages = gateway.list_documents(api.ListDocumentsRequest(bank=ledger.BANK))
         return self._ledger.fault_in_whole(began, [(d.id, d.text) async for page in pages for d in page.documents])
+
+    async def _get_from_ledger(self, gateway: Api) -> str:
+        id, began, text = self._chance.choice(self._chance.choice(self._owned)), self._ledger.moment(), ""
+        with contextlib.suppress(NotFound):
+            text = (await gateway.get_document(api.GetDocumentRequest(bank=ledger.BANK, id=id))).document.text
+        return self._ledger.fault_in_document(began, id, text)
 
     async def _ask(self, gateway: Api, question: str, **fields: Any) -> api.Answer:
         """If the stream's text isn't the answer's, the answer has no transcript."""

@@ -48,11 +48,14 @@ class Ledger:
         texts: defaultdict[str, str] = defaultdict(str)
         for id, text in passages:
             texts[id] += text
-        for id, states in self._states.items():
-            possible = [text_of(id, state) if state else "" for state in states[began[id] :]]
-            if texts[id] not in possible:
-                return f"{id} was seen in editions {_TAG.findall(texts[id])}, and may be in {states[began[id] :]}"
-        return ""
+        return next(filter(None, (self.fault_in_document(began, id, texts[id]) for id in self._states)), "")
+
+    def fault_in_document(self, began: Mapping[str, int], id: str, text: str) -> str:
+        """`text` is empty if the document wasn't found."""
+        possible = self._states[id][began[id] :]
+        if any(text == (text_of(id, state) if state else "") for state in possible):
+            return ""
+        return f"{id} was seen in editions {_TAG.findall(text)}, and may be in {possible}"
 
     def fault_in_mention(self, began: Mapping[str, int], ids: Iterable[str]) -> str:
         """Of a read that cited these, or attended to them."""

@@ -179,3 +179,12 @@ async def test_a_passage_is_gone_at_the_very_version_that_removes_it(stocked, ch
         await (delete(stocked.api, "0", bank=bank) if change == "delete" else put(stocked.api, ["Other."], bank))
         view = (await open_strategy(stocked.gateway, bank)).view
         assert set(await view.passages([0, 1])) == {1}
+
+
+async def test_a_listing_ends_with_its_last_page_whatever_is_written_meanwhile(stocked):
+    await put(stocked.api, ["One.", "Two."], bank="listed")
+    pages = stocked.gateway.list_documents(api.ListDocumentsRequest(bank="listed"))
+    assert (await anext(pages)).last
+    await put(stocked.api, ["Another."], bank="listed")
+    assert not [page async for page in pages]
+    await stocked.api.delete_bank(api.DeleteBankRequest(name="listed"))

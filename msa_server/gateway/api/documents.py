@@ -74,12 +74,15 @@ class DocumentCalls:
         left = limits.require_between("limit", request.limit, 0, limits.BATCH) or sys.maxsize
         wanted = await self._listing_of(bank, request)
         only_ids = replace(wanted, detail=Detail.IDS)
-        while left and (rows := await self._catalog.read(_page, bank, after, wanted)):
+        more = True
+        while left and more:
+            rows, more = await self._catalog.read(_page, bank, after, wanted)
+            if not rows:
+                return
             sent, later = rows[:left], rows[left:]
             after, left = sent[-1].version, left - len(sent)
-            more = later or await self._catalog.read(listing.page, bank, after, only_ids, 1)
             documents = map((only_ids if request.passages else wanted).message_of, sent)
-            page = api.ListDocumentsResponse(documents=documents, cursor=after, last=not more)
+            page = api.ListDocumentsResponse(documents=documents, cursor=after, last=not (later or more))
             if request.passages:
                 passages = await self._catalog.read(reading.passages_of, bank, [row.id for row in sent])
                 page.passages.extend(map(citation_message, passages))
@@ -142,6 +145,7 @@ def _require_documents(request: api.PutDocumentsRequest) -> None:
         limits.require_document(document)
 
 
-def _page(db: Connection, bank: Bank, after: int, wanted: Listing) -> list[Row[Any]]:
-    """A listing whose bank has gone must fail, and not just end."""
-    return listing.page(db, banks.again(db, bank), after, wanted) if bank.uuid else []
+def _page(db: Connection, bank: Bank, after: int, wanted: Listing) -> tuple[list[Row[Any]], bool]:
+    """Some rows, and whether more follow them. A listing whose bank has gone must fail, and not just end."""
+    rows = listing.page(db, banks.again(db, bank), after, wanted) if bank.uuid else []
+    return rows, bool(rows and listing.page(db, bank, rows[-1].version, replace(wanted, detail=Detail.IDS), 1))
