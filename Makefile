@@ -5,6 +5,15 @@ GRPCIO_TOOLS := 1.76.0
 PROTOC := .cache/grpcio-tools-$(GRPCIO_TOOLS)
 UV := .cache/uv/bin/uv
 LOWEST := .cache/lowest
+ASAN := .cache/asan
+KERNEL_TESTS := \
+	tests/msa_core/test_kernels.py \
+	tests/msa_core/test_linear.py \
+	tests/msa_core/test_attention.py \
+	tests/memory_node/test_key_table.py \
+	tests/memory_node/test_sign_index.py \
+	tests/msa_core/test_transports.py \
+	tests/reference/test_transformers.py
 # A little of each thing that leans on a dependency.
 LOWEST_TESTS := \
 	tests/reference/test_reference.py::test_transcripts_answers_citations_and_selections_match[embedded-True] \
@@ -22,7 +31,7 @@ LOWEST_TESTS := \
 # Where .ci/run puts buf.
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
-.PHONY: demo test test-long test-stand-in test-gpu test-lowest lint format proto
+.PHONY: demo test test-long test-stand-in test-asan test-gpu test-lowest lint format proto
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -35,6 +44,16 @@ test-long: .venv/installed-triton
 
 test-stand-in: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "gpu and not long" --stand-in
+
+# In a copy, whose kernels are built with AddressSanitizer. Python itself isn't, so its runtime is preloaded.
+test-asan: .venv/installed-dev
+	rm -rf $(ASAN) && mkdir -p $(ASAN)
+	tar --create --exclude='*.so' msa_core msa_server *_node benchmarks tests setup.py pyproject.toml README.md LICENSE | tar --extract -C $(ASAN)
+	cd $(ASAN) && CFLAGS=-fsanitize=address CXXFLAGS=-fsanitize=address LDFLAGS=-fsanitize=address \
+		$(CURDIR)/$(BIN)/python setup.py --quiet build_ext --inplace
+	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(CURDIR)/$(BIN)/python -m pytest --capture=sys -m "not long and not gpu" -k "not nixl" $(KERNEL_TESTS)
 
 # It installs nothing, and uses whichever Python is active.
 test-gpu:

@@ -43,7 +43,8 @@ _NODE_BYTES, _GATEWAY_BYTES = 10**9, 3 * 10**8
 # Some four characters, kept in the document and in its passage, and their rows.
 _CATALOG_TOKEN_BYTES = 10
 # With the default models of an adapted bank: a passage's key, and the models themselves on a prefill node.
-_ENCODER_KEY_BYTES = 384 * 4
+ENCODER_KEY_WIDTH = 384
+_ENCODER_KEY_BYTES = ENCODER_KEY_WIDTH * 4
 _ENCODERS_BYTES = 15 * 10**8
 # A term takes eight bytes, and about every second token gives one.
 _TERM_BYTES_PER_TOKEN = 4

@@ -19,38 +19,36 @@ from tests.support.command import daemon
 from tests.support.transports import TRANSPORTS
 
 MODEL = ("--model", tiny.MODEL)
-# Between them they have every role, signal, link and damage.
-FAULTS = [
-    [
+# By transport. Between them they have every role, signal, link and damage.
+FAULTS = {
+    "grpc": [
         Signal("decode", signal.SIGKILL),
         Signal("memory", signal.SIGSTOP),
         Link("decode", "prefill", Damage.CUT),
         Link("gateway", "memory", Damage.SILENCE),
         CatalogRestart(),
     ],
-    [
+    "shared": [
         Signal("prefill", signal.SIGSTOP),
         Signal("memory", signal.SIGKILL),
         Link("decode", "prefill", Damage.RESET),
         Link("gateway", "decode", Damage.CUT_FROM),
         Link("gateway", "prefill", Damage.DELAY),
     ],
-    [
+    "nixl": [
         Signal("prefill", signal.SIGKILL),
         Signal("decode", signal.SIGTERM),
         Signal("gateway", signal.SIGKILL),
         Link("prefill", "memory", Damage.CUT_TO),
     ],
-]
+}
 
 
 @pytest.mark.long
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("transport", "faults"), list(zip(TRANSPORTS, FAULTS, strict=True)), ids=["a", "b", "c"])
-async def test_no_reader_or_writer_is_failed_by_a_fault_of_a_node_a_link_a_gateway_or_the_catalog(
-    transport, faults, postgres
-):
-    figures = await run(200, faults, transport)
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_no_reader_or_writer_is_failed_by_a_fault_of_a_node_a_link_a_gateway_or_the_catalog(transport, postgres):
+    figures = await run(200, FAULTS[transport], transport)
     assert (figures["wrong"], figures["failed"], figures["hung"]) == (0, 0, 0)
     assert all(figures[name] for name in ("whole_answer", "search_ledger", "replace", "delete", "cancelled"))
 

@@ -11,7 +11,7 @@ from msa_core.checkpoint.config import DecoderConfig
 from msa_core.runtime.device import pick_dtype
 from msa_core.selftest.attention import Heads
 from msa_core.selftest.operators import MSA_4B, ModelShape
-from msa_server.doctor import collective, driver, graph, memory, question, routing
+from msa_server.doctor import collective, driver, graph, memory, question, routing, speed
 from msa_server.doctor.check import Check, failed, run_check
 from msa_server.doctor.cpu_kernels import check_cpu_kernels
 from msa_server.doctor.gpu_kernels import check_gpu_kernels
@@ -33,7 +33,9 @@ def examine(model: str | None, revision: str | None, device_names: str) -> Itera
     if len(devices) > 1:
         yield run_check("collective", partial(collective.check_collective, devices), collective.REMEDY)
     if checkpoint:
-        yield run_check("question", partial(question.check_question, checkpoint, device), question.REMEDY)
+        yield (answered := run_check("question", partial(question.check_question, checkpoint, device), question.REMEDY))
+        if answered.ok:
+            yield run_check("speed", partial(speed.check_speed, checkpoint, device), speed.REMEDY)
 
 
 def _check_devices(names: str) -> Generator[Check, None, list[torch.device]]:

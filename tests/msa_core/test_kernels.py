@@ -1,5 +1,6 @@
 import os
 import platform
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,3 +33,9 @@ def test_weights_are_rounded_unasked_only_where_that_is_faster_and_no_dtype_is_n
         pick_precision("bfloat16", "int8", "bfloat16", CPU)
     with pytest.raises(InvalidArgument, match="'int4'"):
         pick_precision("auto", "int4", "bfloat16", CPU)
+
+
+@pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="for `make test-asan`")
+def test_under_the_sanitizer_every_build_checks_its_accesses():
+    builds = usable_builds()
+    assert builds and all(b"__asan_report_store" in Path(path).read_bytes() for path in builds.values())

@@ -40,17 +40,23 @@ def failures(checks):
     return {name: check["detail"] for name, check in checks.items() if not check["ok"]}
 
 
-def test_a_sound_cpu_passes_and_is_left_as_it_was(tmp_path):
+def test_a_sound_cpu_passes_and_keeps_only_its_speeds_for_planning(tmp_path):
     checks = doctor("--model", tiny.MODEL, MSA_CACHE_DIR=str(tmp_path))
     assert not failures(checks)
     assert {"driver", "model", "memory", "kernel: routing", "question"} <= set(checks)
     assert not (tmp_path / "banks").exists()
 
+    flags = ("--model", tiny.MODEL, "--tokens=1M", "--device-memory=0", "--json")
+    [saved] = (tmp_path / "speeds").iterdir()
+    estimate = json.loads(msa("plan", *flags, MSA_CACHE_DIR=str(tmp_path)).stdout)["estimate"]
+    assert str(saved) in checks["speed"]["detail"]
+    assert estimate["encode_seconds"] == pytest.approx(1e6 / json.loads(saved.read_text())["encode"])
+
 
 def test_an_ordinary_model_passes_in_words_for_people(tmp_path):
     lines = msa("doctor", "--model", tiny.ordinary(tmp_path / "model").folder).stdout.splitlines()
     assert all(line.startswith("ok ") for line in lines)
-    assert lines[-1].split()[1] == "question"
+    assert [line.split()[1] for line in lines[-2:]] == ["question", "speed"]
 
 
 @pytest.mark.gpu

@@ -9,9 +9,11 @@ import yaml
 
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.folder import read_architecture
-from msa_core.errors import InvalidArgument
+from msa_core.errors import InvalidArgument, Mismatch
 from msa_server.cli.app import build
+from msa_server.planning import find_architecture
 from msa_server.prose import prose
+from msa_server.speeds import Speeds, shape_of
 from tests.support import tiny
 from tests.support.cluster import put, start_cluster
 
@@ -116,3 +118,29 @@ def test_a_hub_models_shape_comes_from_its_config(smol):
 def test_what_cannot_be_planned_is_named(plan, flag, named):
     with pytest.raises(InvalidArgument, match=named):
         plan("--tokens=1M", *re.split(" (?=--)", flag))
+
+
+def test_it_estimates_from_measured_speeds_and_only_from_those_of_its_model_and_device(plan, tmp_path):
+    shape = shape_of(find_architecture("EverMind-AI/MSA-4B", None))
+    rates = {"encode": 50_000, "prefill": 38_400, "decode": 5120, "search_seconds": 0, "scan": 1e9}
+    (path := tmp_path / "speeds.json").write_text(Speeds(model="m", shape=shape, device="H", **rates).model_dump_json())
+    flags = ("--tokens=100M", "--replicas=2")
+    assert plan(*flags, "--json")["estimate"] is None and "first run `msa doctor`" in plan(*flags)
+
+    result = plan(*flags, "--speeds", path, "--json")
+    scans = 2 * result["shards"] * 1e9 / (18 * result["chunks"])
+    assert result["estimate"] == {
+        "device": "H",
+        "encode_seconds": 1000,
+        "requests_per_second": 20,
+        "by_role": pytest.approx({"memory": scans, "prefill": 20, "decode": 40}),
+    }
+    assert "16.7 minutes, and it serves about 2.5 requests a second. The decode" in plan(
+        *flags, "--speeds", path, "--answer-tokens=4096"
+    )
+    for other, cause in ((["--device-memory=0"], "measured on H"), (["--model", tiny.MODEL], "the speeds of m")):
+        with pytest.raises(Mismatch, match=cause):
+            plan(*flags, "--speeds", path, *other)
+    path.write_text('{"ok": true}')
+    with pytest.raises(InvalidArgument, match="doesn't hold speeds"):
+        plan(*flags, "--speeds", path)

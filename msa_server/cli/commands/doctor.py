@@ -17,7 +17,7 @@ def doctor(
     device: Annotated[str, flag("auto, cpu, cuda, cuda:N, or several with commas between.")] = "auto",
     as_json: Json = False,
 ) -> None:
-    """Check that this machine will serve: its driver, memory and kernels, and a question from end to end."""
+    """Check that this machine will serve: its driver, memory and kernels, a question, and its speed."""
     from msa_server.doctor.checkup import examine  # It imports torch.
 
     checks = []

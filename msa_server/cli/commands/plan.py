@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 from msa_core.errors import InvalidArgument, quoted
@@ -9,9 +10,11 @@ from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import BankOptions, Json, count
 from msa_server.cli.output.formats import plural, print_json, size
 from msa_server.cli.output.tables import print_table
+from msa_server.estimating import Estimate, estimate
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.launcher.defaults import CUDA_MODEL
 from msa_server.planning import PAPER_DOCUMENT_TOKENS, Demand, Machine, Role, find_architecture, plan_for
+from msa_server.speeds import find_speeds
 from msa_server.terminal import safe
 
 _TOKEN_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
@@ -33,6 +36,10 @@ def plan(
     replicas: Annotated[int, count("Replicas of each shard, and the fewest prefill and decode nodes.")] = 1,
     concurrency: Annotated[int, count("Requests that decode at once.")] = 32,
     request_tokens: Annotated[int, count("A request's prompt and answer together.")] = 4096,
+    answer_tokens: Annotated[int | None, count("Of those, the answer's. Default: a sixteenth.")] = None,
+    speeds: Annotated[
+        Path | None, flag("What `msa doctor` measured on another machine. Default: what it did here.", metavar="FILE")
+    ] = None,
     documents: Annotated[str | None, flag("How many documents the bank has, such as 962k.", metavar="N")] = None,
     document_tokens: Annotated[
         int | None,
@@ -43,7 +50,7 @@ def plan(
     bank: BankOptions,
     as_json: Json = False,
 ) -> None:
-    """Say how much memory and disk, and how many nodes, a model and a bank need."""
+    """Say how much memory and disk, and how many nodes, a model and a bank need, and how fast they would be."""
     bank_tokens = _amount(tokens, "--tokens", _TOKEN_UNITS)
     if not bank_tokens:
         raise InvalidArgument("--tokens must be 1 or more")
@@ -54,8 +61,14 @@ def plan(
     architecture = find_architecture(model, revision)
     settings = BankSettings.defaults(architecture).overridden_by(bank.settings(), architecture)
     result = plan_for(architecture, dtype, settings, demand, machine)
+    answer_tokens = answer_tokens or max(1, request_tokens // 16)
+    if answer_tokens > request_tokens:
+        raise InvalidArgument("--answer-tokens must be within --request-tokens")
+    measured = find_speeds(architecture, bool(device), speeds)
+    lengths = (max(1, request_tokens - answer_tokens), answer_tokens)
+    expected = estimate(result, measured, len(settings.stored_layers), *lengths) if measured else None
     if as_json:
-        print_json(asdict(result))
+        print_json(asdict(result) | {"estimate": expected and asdict(expected)})
         return
 
     counts = f"{plural(result.tokens, 'token')} in {plural(result.documents, 'document')}"
@@ -72,6 +85,19 @@ def plan(
     layout = f"--memory {result.shards} --replicas {replicas} --prefill {prefill.nodes} --decode {decode.nodes}"
     layout += "".join(f" --{role.role}-tp {role.tp}" for role in (prefill, decode) if role.tp > 1)
     print(f"\nThat is {layout}. It is what fits; more nodes are faster.")
+    print(
+        _in_words(expected) if expected else "For its speed, first run `msa doctor` with this model on such a machine."
+    )
+
+
+def _in_words(expected: Estimate) -> str:
+    seconds = expected.encode_seconds
+    time = f"{seconds / 3600:,.1f} hours" if seconds >= 5400 else f"{seconds / 60:.1f} minutes"
+    slowest = min(expected.by_role, key=expected.by_role.__getitem__)
+    return (
+        f"At the speeds measured on {safe(expected.device)}, encoding takes about {time}, and it serves about "
+        f"{float(f'{expected.requests_per_second:.2g}'):,g} requests a second. The {slowest} nodes set that limit."
+    )
 
 
 def _documents(tokens: int, given: str | None, mean_tokens: int | None) -> int:
