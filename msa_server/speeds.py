@@ -42,9 +42,10 @@ def shape_of(model: Architecture) -> str:
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 
 
-def find_speeds(model: Architecture, on_gpu: bool, path: Path | None) -> Speeds | None:
-    """Those in `path`, or else any that were measured here on that kind of device."""
-    if path is None and not (path := _place(shape_of(model), on_gpu)).exists():
+def find_speeds(model: Architecture, on_gpu: bool, given: Path | None) -> Speeds | None:
+    """Those in the `given` file, or else any that were measured here on that kind of device."""
+    path = given or _place(shape_of(model), on_gpu)
+    if not given and not path.exists():
         return None
     try:
         speeds = Speeds.model_validate_json(path.expanduser().read_text("utf-8-sig", "replace"))

@@ -146,14 +146,14 @@ class Gateway:
         self.put_corpus = documents.put_corpus
         self.corpus_sources = documents.corpus_sources
 
-        whole_banks = BankCalls(catalog, directory, model, statuses, indexer, keeper, reindexer)
+        whole_banks = BankCalls(catalog, directory, model, statuses, indexer, keeper, eraser, reindexer)
         self.create_bank = whole_banks.create_bank
         self.list_banks = whole_banks.list_banks
         self.delete_bank = whole_banks.delete_bank
         self.compact_bank = whole_banks.compact_bank
         self.reindex_bank = whole_banks.reindex_bank
 
-        snapshots = SnapshotCalls(catalog, directory, presence, model, statuses, keeper, taker, restorer)
+        snapshots = SnapshotCalls(catalog, directory, presence, model, statuses, keeper, eraser, taker, restorer)
         self.snapshot_bank = snapshots.snapshot_bank
         self.restore_bank = snapshots.restore_bank
 

@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 
 import pytest
+import torch
 from sqlalchemy import func, select
 
 from memory_node.storage.stored import Stored
@@ -17,6 +18,7 @@ from msa_core.runtime.tasks import all_of, running
 from msa_server.gateway.catalog import erasing, labels, schema
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.dialects import EVERYTHING
+from prefill_node.encoding import ingest
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, compact, delete, eventually, put, scores, start_cluster
 from tests.support.encoding import simulate_encoding
@@ -203,3 +205,10 @@ async def test_status_names_a_disk_that_is_full_or_refuses_writes(tmp_path, monk
         assert "disk is full" in (await cluster.api.status(STATUS)).warnings[0]
         await put(cluster.api, ["Three."], bank="other")
         assert not (await cluster.api.status(STATUS)).warnings
+
+
+async def test_a_passing_lack_of_host_memory_fails_no_passage(tmp_path, monkeypatch):
+    encode, shortages = ingest.encode, [2**60]
+    monkeypatch.setattr(ingest, "encode", lambda *given: torch.empty(shortages.pop()) if shortages else encode(*given))
+    async with start_cluster(tmp_path, grpc=False, corpus=["One."]) as cluster:
+        assert not shortages and len(await scores(cluster.api)) == 1

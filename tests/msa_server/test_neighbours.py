@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import threading
+from dataclasses import replace
 
 import pytest
+import torch
 
 from decode_node.speculation.speculator import LookupSpeculator
 from memory_node.storage.shard import Shard
@@ -14,7 +16,10 @@ from msa_core.proto import api
 from msa_core.rpc.services import MESSAGE_BYTES
 from msa_core.runtime.tasks import all_of, running, stream_of
 from msa_server.client.connection import connect
+from msa_server.gateway.answering.view import Scope
+from msa_server.gateway.nodes.wire import memory_message
 from msa_server.gateway.text.tokenizer import WINDOW_CHARACTERS, Tokenizer
+from prefill_node.wire import read_memory
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, listed, put, search, start_cluster
 from tests.support.models import random_adapter, tiny_backbone
@@ -228,3 +233,21 @@ async def test_a_keys_rate_holds_over_all_gateways_together(tmp_path, catalog):
         with pytest.raises(Exhausted, match=r"limited to 0\.01"):
             rates[1].charge(key, 1)
         assert -0.5 < rates[0]._bucket(key).credit < 0.5  # Its own request isn't charged again.
+
+
+async def test_a_batchs_filters_may_be_larger_together_than_any_message(loaded):
+    view = (await loaded.gateway.strategies.open(Scope())).view
+    message = memory_message(view.memory())
+    await view.shards.locate(message)
+    config = loaded.prefill[0].engine.model.decoder.config
+
+    async def found(number):
+        """With a filter as long as that of a bank of ten million."""
+        allowed = (1 << number % 40).to_bytes(1_250_000 + number, "little")
+        query = torch.ones(1, 1, config.kv_heads, config.head_dim)
+        ranking = await loaded.prefill[0]._shards.score(replace(read_memory(message), allowed=allowed), 2, query, 4)
+        return [hit.number for hit in ranking.hits]
+
+    scans = loaded.memory[0]._stats.scans
+    assert await all_of(map(found, range(60))) == [[number % 40] for number in range(60)]
+    assert loaded.memory[0]._stats.scans == scans + 1

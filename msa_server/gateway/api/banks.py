@@ -6,6 +6,7 @@ from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.catalog import banks, rebuilding
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.indexer import Indexer
+from msa_server.gateway.maintenance.eraser import Eraser
 from msa_server.gateway.maintenance.keeper import Keeper
 from msa_server.gateway.maintenance.reindexing import Reindexer
 from msa_server.gateway.maintenance.statuses import BankStatuses
@@ -22,6 +23,7 @@ class BankCalls:
         statuses: BankStatuses,
         indexer: Indexer,
         keeper: Keeper,
+        eraser: Eraser,
         reindexer: Reindexer,
     ) -> None:
         self._catalog = catalog
@@ -30,6 +32,7 @@ class BankCalls:
         self._statuses = statuses
         self._indexer = indexer
         self._keeper = keeper
+        self._eraser = eraser
         self._reindexer = reindexer
 
     async def create_bank(self, request: api.CreateBankRequest) -> api.CreateBankResponse:
@@ -43,9 +46,9 @@ class BankCalls:
     async def delete_bank(self, request: api.DeleteBankRequest) -> api.DeleteBankResponse:
         if not request.name:
             raise InvalidArgument("name the bank to delete")
-        await self._catalog.write(request.name, banks.delete, request.name)
+        uuids = await self._catalog.write(request.name, banks.delete, request.name)
         self._indexer.rounds.notify()
-        await self._keeper.erase_deleted()
+        await self._eraser.erase(uuids)
         return api.DeleteBankResponse()
 
     async def compact_bank(self, request: api.CompactBankRequest) -> api.CompactBankResponse:
@@ -57,9 +60,9 @@ class BankCalls:
         catalog = self._catalog
         old = await catalog.read(banks.get, request.name or DEFAULT_BANK)
         if request.cancel:
-            if not await catalog.write(old.name, rebuilding.abandon, old):
+            if not (abandoned := await catalog.write(old.name, rebuilding.abandon, old)):
                 raise NotFound(f"the bank {quoted(old.name)} isn't being reindexed")
-            await self._keeper.erase_deleted()
+            await self._eraser.erase([abandoned.uuid])
         else:
             defaults = self._directory.defaults
             alike = self._directory.has_model_of(old) and old.settings.adapted == defaults.adapted

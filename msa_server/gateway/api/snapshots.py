@@ -16,6 +16,7 @@ from msa_server.gateway.catalog import banks, dumps
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.maintenance.eraser import Eraser
 from msa_server.gateway.maintenance.keeper import Keeper
 from msa_server.gateway.maintenance.statuses import BankStatuses
 from msa_server.gateway.snapshots.framing import records_of
@@ -34,6 +35,7 @@ class SnapshotCalls:
         model: ServedModel,
         statuses: BankStatuses,
         keeper: Keeper,
+        eraser: Eraser,
         taker: SnapshotTaker,
         restorer: Restorer,
     ) -> None:
@@ -43,6 +45,7 @@ class SnapshotCalls:
         self._model = model
         self._statuses = statuses
         self._keeper = keeper
+        self._eraser = eraser
         self._taker = taker
         self._restorer = restorer
 
@@ -96,8 +99,8 @@ class SnapshotCalls:
 
     async def _abandon(self, bank: Bank) -> None:
         with contextlib.suppress(MsaError):  # Then the keeper does it, once our claim has lapsed.
-            await self._catalog.write(bank.name, dumps.abandon, bank)
-            await self._keeper.erase_deleted()
+            if await self._catalog.write(bank.name, dumps.abandon, bank):
+                await self._eraser.erase([bank.uuid])
 
 
 def _is_fitted(header: snapshot.Header, checkpoint: Checkpoint) -> bool:

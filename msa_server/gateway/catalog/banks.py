@@ -190,10 +190,12 @@ def set_stage(db: Connection, bank: Bank, stage: Stage) -> None:
     update(db, bank, stage=stage, name=_slot(bank.name, bank.uuid, stage))
 
 
-def delete(db: Connection, name: str) -> None:
-    """With whatever is being built from it, or has been replaced by it."""
-    for bank in _select(db, _ALL.where(banks.c.lineage == get(db, name).lineage)):
+def delete(db: Connection, name: str) -> list[str]:
+    """With whatever is being built from it, or has been replaced by it. Returns their UUIDs."""
+    related = _select(db, _ALL.where(banks.c.lineage == get(db, name).lineage))
+    for bank in related:
         discard(db, bank)
+    return [bank.uuid for bank in related]
 
 
 def discard(db: Connection, bank: Bank) -> None:

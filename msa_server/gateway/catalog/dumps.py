@@ -117,10 +117,11 @@ def publish(db: Connection, bank: Bank, replace: bool) -> tuple[Bank, Bank | Non
     return banks.again(db, bank), old
 
 
-def abandon(db: Connection, bank: Bank) -> None:
-    """Unless it was published just before its caller gave up."""
-    if banks.again(db, bank).stage == Stage.RESTORING:
+def abandon(db: Connection, bank: Bank) -> bool:
+    """False if it was published just before its caller gave up."""
+    if is_hidden := banks.again(db, bank).stage == Stage.RESTORING:
         banks.discard(db, bank)
+    return is_hidden
 
 
 def _occupant(db: Connection, name: str, replace: bool) -> Bank | None:

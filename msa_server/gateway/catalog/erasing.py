@@ -36,7 +36,7 @@ def unerased(db: Connection) -> list[str]:
 
 
 def erase_some(db: Connection, uuid: str) -> bool:
-    """True once no row is left."""
+    """Of a bank that has been discarded. True once no row is left."""
     for order in _ORDERS:
         table = order.table
         own = table.c.bank == uuid

@@ -43,11 +43,11 @@ def begin(db: Connection, source: Bank, fingerprint: Fingerprint, settings: Bank
     return bank
 
 
-def abandon(db: Connection, source: Bank) -> bool:
-    """False if nothing was being built from it."""
+def abandon(db: Connection, source: Bank) -> Bank | None:
+    """Returns what was being built from it."""
     if bank := successor(db, source):
         banks.discard(db, bank)
-    return bank is not None
+    return bank
 
 
 def next_page(db: Connection, bank: Bank) -> list[api.Document]:

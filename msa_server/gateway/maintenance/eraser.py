@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import compress
 
 from msa_core.runtime.tasks import all_of
@@ -32,19 +33,25 @@ class Eraser:
         for told in self._told.values():
             told.discard(uuid)
 
-    async def finish(self) -> None:
-        """All that there is to do, now."""
-        while await self.step():
-            pass
+    async def erase(self, uuids: Iterable[str]) -> None:
+        """Of these deleted banks, now. It doesn't wait for any other's rows."""
+        for uuid in uuids:
+            while not await self._erase_some(uuid):
+                pass
+        await self._tell_nodes()
 
     async def step(self) -> bool:
-        """True if there is more to do at once."""
+        """Of whatever nobody has finished. True if there may be more to do at once."""
         unerased = await self._catalog.read(erasing.unerased)
         for uuid in unerased:
-            if await self._catalog.write(erasing.SCOPE, erasing.erase_some, uuid):
-                await self._catalog.erase_deleted()
+            await self._erase_some(uuid)
         await self._tell_nodes()
         return bool(unerased)
+
+    async def _erase_some(self, uuid: str) -> bool:
+        if is_done := await self._catalog.write(erasing.SCOPE, erasing.erase_some, uuid):
+            await self._catalog.erase_deleted()
+        return is_done
 
     async def _tell_nodes(self) -> None:
         members = self._cluster.members

@@ -85,16 +85,14 @@ class Keeper:
             bank = await self._catalog.read(banks.by_uuid, uuid)
             if bank and bank.stage == Stage.SERVING:
                 await self.purge(bank)
-        await self._eraser.finish()
+        while await self._eraser.step():
+            pass
 
     async def see_off(self, bank: Bank) -> None:
         """Discards a bank that has just been retired, unless requests read it. Then a later round does."""
         await asyncio.sleep(HURRIED_GRACE_SECONDS)
         with self._hurrying(), contextlib.suppress(NotFound):
             await self._discard_if_unread(await self._catalog.read(banks.again, bank))
-
-    async def erase_deleted(self) -> None:
-        await self._eraser.finish()
 
     @contextlib.contextmanager
     def _hurrying(self) -> Iterator[None]:
@@ -163,7 +161,7 @@ class Keeper:
     async def _discard_if_unread(self, bank: Bank) -> None:
         if await self._catalog.read(purging.unread_until, bank, self._readers(bank)) > bank.version:
             await self._catalog.write(bank.name, banks.discard, bank)
-            await self.erase_deleted()
+            await self._eraser.erase([bank.uuid])
 
     async def _rebalance(self, bank: Bank, level: bool) -> bool:
         """True if the bank's passages are where they should be."""
