@@ -5,7 +5,7 @@ until it has been called, and the decode node has reserved blocks.
 """
 
 from bisect import insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, TypeVar
 
 from msa_core.engine.sequence import BY_PLACE, Sequence
@@ -50,13 +50,13 @@ class Lobby(Generic[S]):
         """Its decode node is full or slow, so others are called meanwhile."""
         self._expected.discard(sequence)
 
-    def call(self, prompts: Iterable[S], tokens: int) -> list[S]:
+    def call(self, prompts: Iterable[S], tokens: int, precedes: Callable[[S, S], bool]) -> list[S]:
         """Those with fewer than so many tokens ahead of them: of the `prompts` being computed, or of others called."""
         called: list[S] = []
         ahead = [*prompts, *self._expected] if self._uncalled else []
         while self._uncalled:
-            place = self._uncalled[0].place
-            if sum(other.uncomputed for other in ahead + called if other.place <= place) >= tokens:
+            first = self._uncalled[0]
+            if sum(other.uncomputed for other in ahead + called if precedes(other, first)) >= tokens:
                 break
             called.append(self._uncalled.pop(0))
         self._expected.update(called)

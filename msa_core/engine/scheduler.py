@@ -107,7 +107,7 @@ class Scheduler(Generic[S]):
         """The parked prompts whose turn is near."""
         queued = (s for s in chain(self.admitted, self.waiting) if not s.remote)
         prompts = (s for s in queued if s.status in (Status.PREFILLING, Status.WAITING))
-        return self.lobby.call(prompts, _CALL_AHEAD_STEPS * self.step_tokens)
+        return self.lobby.call(prompts, _CALL_AHEAD_STEPS * self.step_tokens, self._shares.precedes)
 
     def unpark(self, sequence: S) -> None:
         if self.lobby.leave(sequence):
@@ -185,7 +185,7 @@ class Scheduler(Generic[S]):
         self._stalled = False
         budget = self.step_tokens = min(self.step_tokens + 1, self._config.step_tokens)
         runs = []
-        allowances = self._shares.step()
+        allowances = self._shares.step(self.admitted, self.waiting)
         for sequence in self._shares.light_first(self._runnable(now)):
             if not budget:
                 break
@@ -279,7 +279,7 @@ class Scheduler(Generic[S]):
         """A prompt is admitted only when a step has room for it, so that it finds what those before it cached."""
         if sequence.remote or sequence.status is Status.SWAPPED:
             return True
-        ahead = (s for s in self.admitted if s.status is Status.PREFILLING and s.place <= sequence.place)
+        ahead = (s for s in self.admitted if s.status is Status.PREFILLING and self._shares.precedes(s, sequence))
         return sum(s.uncomputed for s in ahead) < self.step_tokens
 
     def _start(self, sequence: S) -> None:

@@ -54,12 +54,19 @@ class Shares:
     def is_heavy(self, sequence: Sequence) -> bool:
         return sequence.caller in self._heavy
 
+    def precedes(self, sequence: Sequence, other: Sequence) -> bool:
+        """True if its prompt is computed before the other's."""
+        return (self.is_heavy(sequence), sequence.place) <= (self.is_heavy(other), other.place)
+
     def light_first(self, sequences: list[S]) -> list[S]:
         return sorted(sequences, key=self.is_heavy) if self._heavy else sequences
 
-    def step(self) -> "Allowances":
+    def step(self, admitted: list[S], waiting: list[S]) -> "Allowances":
+        """If light callers only wait for what heavy ones hold, holding those back would prolong the wait."""
         self._steps += 1
-        return Allowances(self._heavy, self._free_tokens, runs_prompts=self._steps % _PROMPT_PERIOD == 0)
+        is_in_the_way = self._heavy and all(map(self.is_heavy, admitted)) and not all(map(self.is_heavy, waiting))
+        held_back = set() if is_in_the_way else self._heavy
+        return Allowances(held_back, self._free_tokens, runs_prompts=self._steps % _PROMPT_PERIOD == 0)
 
 
 class Allowances:

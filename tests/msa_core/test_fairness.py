@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from msa_core.engine.sequence import Status
 from msa_core.runtime.fairness import FairQueue
 from msa_core.runtime.tasks import cancel
@@ -43,7 +45,7 @@ def test_a_light_caller_goes_before_a_heavy_ones_surplus_and_the_heavy_one_still
     while not light.finished:
         runs = run.step()
         taken = [sum(each.count for each in runs if each.sequence.caller == caller) for caller in (1, 2)]
-        assert taken[0] <= taken[1]
+        assert taken[0] <= taken[1] or light.status is Status.WAITING
     assert all(sequence.status is Status.WAITING for sequence in heavy[3:]) and len(heavy[0].tokens) > before
 
 
@@ -52,3 +54,14 @@ def test_callers_with_about_as_many_requests_are_served_in_order():
     second = [run.add([2], 4, given=True, rank=99, caller=2) for _ in range(3)]
     run.step()
     assert run.scheduler.waiting[-3:] == second and not any(sequence.surplus for sequence in first)
+
+
+@pytest.mark.parametrize("rows", [1, 2], ids=["for its row", "beside it"])
+def test_a_light_caller_doesnt_wait_for_a_heavy_ones_prompt_to_crawl(rows):
+    run = Simulation(max_sequences=rows, step_tokens=4, free_tokens=1)
+    first, *_ = (run.add([1] * 3, 2, given=True, bank=str(rank), rank=rank, caller=1) for rank in range(5))
+    light = run.add([2], 2, given=True, rank=99, caller=2)
+    runs = run.step()
+    assert next((each.sequence, each.count) for each in runs) == (
+        (first, 4) if rows == 1 else (light, len(light.tokens))
+    )

@@ -23,7 +23,8 @@ PREFIX, GAP, MAX_CHUNKS, STOP, VOCABULARY = (7, 7, 7), 4, 3, 0, 10
 
 def memory_of(bank, passage, layer):
     """Passage n has n chunks at the first router layer, and one fewer at the second."""
-    return [hash((bank, passage, layer, chunk)) for chunk in range(passage - layer + 1 if layer in ROUTERS else 0)]
+    chunks = range(passage - layer + 1 if layer in ROUTERS else 0)
+    return [hash((*bank.encode(), passage, layer, chunk)) for chunk in chunks]  # A string's hash differs by run.
 
 
 @cache
