@@ -28,7 +28,7 @@ async def forced(gateway: Gateway, token_ids: list[int]) -> Tensor:
     one = Stopping(1)
     rows = []
     decoding = Decoding(Sampling(), one, report=Report(logits=True))
-    async with gateway.generations.start(Prompt(token_ids[:PROMPT_TOKENS]), decoding, {}) as generation:
+    async with gateway.models.current.generations.start(Prompt(token_ids[:PROMPT_TOKENS]), decoding, {}) as generation:
         await anext(generation.batches())
         for keep, token in enumerate(token_ids[PROMPT_TOKENS:-1]):
             await generation.rewind(keep, [token], one)
@@ -42,9 +42,9 @@ async def run(checkpoint: Checkpoint, **precision: str) -> tuple[Tensor, Tensor]
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder)
         async with local_cluster(checkpoint, data, GatewaySettings(catalog_file(data)), settings, Layout()) as gateway:
-            texts = torch.tensor(gateway.model.tokenizer.ids(prose())).unfold(0, PROMPT_TOKENS + STEPS + 1, 128)[
-                :PROMPTS
-            ]
+            texts = torch.tensor(gateway.models.current.model.tokenizer.ids(prose())).unfold(
+                0, PROMPT_TOKENS + STEPS + 1, 128
+            )[:PROMPTS]
             logits = await asyncio.gather(*(forced(gateway, text) for text in texts.tolist()))
     return torch.cat(logits), texts[:, PROMPT_TOKENS + 1 :].flatten()
 

@@ -41,7 +41,7 @@ class Example(NamedTuple):
 
 
 async def _signs(gateway: Gateway, bank: str, question: str, without: list[str]) -> tuple[bool, Signs]:
-    strategy = await gateway.strategies.open(Scope(bank))
+    strategy = await gateway.models.current.strategies.open(Scope(bank))
     view = strategy.view
     hidden = await gateway.catalog.read(reading.passages_of, view.bank, without)
     allowed = (1 << view.bank.next_number) - 1 - sum(1 << passage.number for passage in hidden)

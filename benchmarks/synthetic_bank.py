@@ -17,7 +17,7 @@ from memory_node.storage.stored import Stored
 from msa_core.proto import api
 from msa_server.gateway.catalog import banks, history, log, writing
 from msa_server.gateway.catalog.database import Database
-from msa_server.gateway.catalog.rows import Draft
+from msa_server.gateway.catalog.rows import Author, Draft
 from msa_server.gateway.text.outline import Place
 from msa_server.launcher.layout import catalog_file, memory_folder
 
@@ -65,7 +65,7 @@ def _add_stretch(db: Connection, passages: int, shards: int) -> tuple[int, dict[
     bank = banks.get(db, "default")
     draft = Draft("Synthetic.", 0, None, Place(), _PASSAGE_TOKENS, _PASSAGE_CHUNKS)
     documents = [api.Document(id=f"synthetic-{bank.next_number + i}", text=draft.text) for i in range(passages)]
-    version = writing.put(db, bank, documents, lambda *_: [draft], preloaded=False)[1].version
+    version = writing.put(db, bank, documents, lambda *_: [draft], Author())[1].version
     stretch = log.stretch(db, bank, list(range(shards)), log.Reach(bank.version, version, passages * _PASSAGE_CHUNKS))
     log.mark_visible(db, bank, version)
     return version, {

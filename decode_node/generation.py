@@ -10,7 +10,7 @@ from decode_node.beams.search import BeamSearch
 from decode_node.feeds import Sender
 from decode_node.wire import beams_message, token_message
 from msa_core.engine.engine import Engine
-from msa_core.engine.request import Output, Prefilled, Request, Rewound, Token, ignore
+from msa_core.engine.request import Delayed, Output, Prefilled, Request, Rewound, Token, ignore
 from msa_core.engine.supply import Supply
 from msa_core.engine.wire import prefilled_message
 from msa_core.errors import InvalidArgument
@@ -76,6 +76,8 @@ class Generation:
                 self._sender.send(node.Event(rewound=node.Rewound(full=full)))
                 self._rewinds_in_flight -= 1
                 self._set_finished(full)
+            case Delayed():
+                self._sender.send(node.Event(delayed=node.Delayed(**output._asdict())))
             case Exception():
                 self._ended.put_nowait(output)
 

@@ -52,6 +52,10 @@ class Exhausted(MsaError):
         self.retry_seconds = retry_seconds
 
 
+class OverQuota(Exhausted):
+    """A key has used up its tokens or its storage, so sending it again soon won't help."""
+
+
 class Unauthenticated(MsaError):
     code = StatusCode.UNAUTHENTICATED
 

@@ -1,6 +1,6 @@
 """What an operator can set on a node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # Of what the weights leave of a GPU. The rest is for activations.
 GPU_KV_UTILIZATION = 0.8
@@ -64,9 +64,15 @@ class NodeSettings:
     kv_placement: str = "auto"
     # The share of a GPU's memory that this node may fill.
     memory_fraction: float = 0.9
+    # The bytes of host memory that a process sizes its pools within, such as its pod's request.
+    memory_budget: int | None = None
     # None: torch's default, one per core.
     threads: int | None = None
     # Requests that may wait on a prefill or decode node.
     max_waiting: int = 1024
     # A node whose step takes longer reports itself unhealthy.
     stall_seconds: float = 120.0
+
+    def for_another_model(self) -> "NodeSettings":
+        """Without what was made for one model, or says how its layers are dealt out."""
+        return replace(self, adapters=None, draft_model=None, stage_layers=None)

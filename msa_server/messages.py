@@ -4,6 +4,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
+from google.protobuf.timestamp_pb2 import Timestamp
 
 from msa_server.metadata import plain
 
@@ -12,6 +13,8 @@ def fields(message: Message) -> dict[str, Any]:
     """A message for JSON. Unlike protobuf's own mapping, it keeps zeros and writes int64 as numbers."""
 
     def convert(value: Any) -> Any:
+        if isinstance(value, Timestamp):
+            return value.ToJsonString()
         return plain(value) if isinstance(value, Struct) else fields(value) if isinstance(value, Message) else value
 
     result: dict[str, Any] = {}

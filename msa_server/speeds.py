@@ -3,9 +3,9 @@
 import hashlib
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, NonNegativeFloat, PositiveFloat, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveFloat, ValidationError
 
 from msa_core.checkpoint import Architecture
 from msa_core.checkpoint.config import DecoderConfig
@@ -14,7 +14,7 @@ from msa_core.runtime.folders import cache_folder, make_private_folder
 
 
 class Speeds(BaseModel, frozen=True):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     model: str
     # Models of one shape are equally fast.
     shape: str
@@ -24,6 +24,9 @@ class Speeds(BaseModel, frozen=True):
     prefill: PositiveFloat
     # Of all the answers in a full batch together.
     decode: PositiveFloat
+    # The answers in that batch, and the speed of one alone.
+    decode_batch: Annotated[int, Field(gt=1)]
+    decode_alone: PositiveFloat
     # What an adapted bank's search and reranking take of a prefill node, for each question.
     search_seconds: NonNegativeFloat
     # The routing keys that a memory node scores for one question, in a second. A key is a chunk's, at one layer.
@@ -63,4 +66,4 @@ def find_speeds(model: Architecture, on_gpu: bool, given: Path | None) -> Speeds
 
 
 def _place(shape: str, on_gpu: bool) -> Path:
-    return cache_folder() / "speeds" / f"{shape}-{'gpu' if on_gpu else 'cpu'}.json"
+    return cache_folder() / "speeds" / f"{shape}-{'gpu' if on_gpu else 'cpu'}-2.json"

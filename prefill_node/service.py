@@ -9,12 +9,12 @@ from weakref import WeakValueDictionary
 
 from msa_core.engine.engine import Engine
 from msa_core.engine.policy import PRIORITY_SECONDS
-from msa_core.engine.sizing import free_host_memory
 from msa_core.engine.wire import info_message, read_request
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api, node
 from msa_core.routing import round_of
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.memory import free_host_memory
 from msa_core.runtime.tasks import all_of
 from msa_core.sampling.params import Stopping
 from msa_core.settings import NodeSettings
@@ -49,7 +49,9 @@ class PrefillNode:
         self.shared = SharedTier(settings, engine) if settings.shared_cache and settings.prefix_cache else None
         pool = engine.core.scheduler.pool
         pool_bytes = pool.total * pool.block_size * engine.layout.token_bytes
-        pooled_bytes = int(min(pool_bytes, free_host_memory()) * _POOLED_SHARE) * settings.prefix_cache
+        pooled_bytes = (
+            int(min(pool_bytes, free_host_memory(settings.memory_budget)) * _POOLED_SHARE) * settings.prefix_cache
+        )
         self._shards = Shards(peers, Receiver(peers, transports), PooledCache(pooled_bytes))
         self.prefiller = LocalPrefiller(engine, routers, self._shards, self.shared)
         self._prompts = Prompts(engine)

@@ -9,7 +9,7 @@ COPY constraints.txt .
 # PyPI's torch brings several GB of CUDA.
 RUN pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch
 COPY . .
-RUN pip install -c constraints.txt '.[nixl,parquet,postgres,redis,tracing]'
+RUN pip install -c constraints.txt '.[kubernetes,nixl,parquet,postgres,redis,s3,tracing]'
 
 FROM python:3.11-slim
 RUN groupadd --gid 10001 msa && useradd --uid 10001 --gid msa --create-home msa \

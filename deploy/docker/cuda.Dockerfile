@@ -10,7 +10,7 @@ COPY constraints.txt .
 # It brings Triton, and comes before the source so that the layer is kept.
 RUN pip install -c constraints.txt torch
 COPY . .
-RUN pip install -c constraints.txt '.[nixl,parquet,postgres,redis,tracing]'
+RUN pip install -c constraints.txt '.[kubernetes,nixl,parquet,postgres,redis,s3,tracing]'
 
 # torch's wheels bring their own CUDA libraries. Triton compiles a launcher in C when it first runs.
 FROM nvidia/cuda:${CUDA}-base-ubuntu24.04

@@ -45,6 +45,11 @@ class Fingerprint:
         encoders = dict(message.encoders)
         return cls(message.model, message.weights, message.config, message.tokenizer, message.dtype, encoders)
 
+    @property
+    def digest(self) -> str:
+        """Of the checkpoint's files, wherever they lie."""
+        return _digest([self.weights, self.config, self.tokenizer])
+
     def to_proto(self) -> node.Fingerprint:
         return node.Fingerprint(**vars(self))
 

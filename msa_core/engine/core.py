@@ -18,6 +18,7 @@ from torch import Tensor
 from msa_core.engine.executor import Executor, Launched
 from msa_core.engine.model_runner import ModelRunner
 from msa_core.engine.outbox import Outbox
+from msa_core.engine.pressure import Pressure
 from msa_core.engine.request import Called, NeedsKV, NeedsMemory, NeedsTurn, Request, Rewound, Token
 from msa_core.engine.scheduler import Batch, Run, Scheduler
 from msa_core.engine.sequence import Status
@@ -51,6 +52,7 @@ class EngineCore:
         self.outbox = outbox
         self.counters = counters
         self.requests: set[Request] = set()
+        self.pressure = Pressure()
         self._executor = Executor(runner, scheduler.kv.config)
         self._speculator = speculator
         self._explain = explain
@@ -94,6 +96,7 @@ class EngineCore:
 
     def rewind(self, request: Request, keep: int, token_ids: list[int], stopping: Stopping) -> None:
         goes_on = self.scheduler.rewind(request, keep, token_ids, stopping)
+        request.answering_since = time.perf_counter()
         self.outbox.put(request, Rewound(full=not goes_on))
 
     def take_memory(
@@ -128,6 +131,7 @@ class EngineCore:
 
     def step(self) -> bool:
         """False if there was nothing to do, and will be nothing until another command."""
+        began = time.perf_counter()
         if any(map(_needs_its_tokens, self._in_flight)):
             self._finish_in_flight()
         self._admit(preempting=True)
@@ -141,7 +145,7 @@ class EngineCore:
         self._in_flight = launched
         if not self._overlaps:
             self._finish_in_flight()
-        self._count(batches)
+        self._count(batches, began)
         return busy
 
     def carry_out_transfers(self) -> None:
@@ -276,8 +280,10 @@ class EngineCore:
         if request.steer:
             request.steer(request, output.scores[first_row])
 
-    def _count(self, batches: list[Batch[Request]]) -> None:
+    def _count(self, batches: list[Batch[Request]], began: float) -> None:
         runs = [run for batch in batches for run in batch.runs]
+        for request, delayed in self.pressure.note_step(began, time.perf_counter(), runs, self.requests):
+            self.outbox.put(request, delayed)
         self.counters.steps += bool(runs)
         self.counters.chunked_steps += not all(run.completes for run in runs)
         self.counters.batched_requests += len(runs)

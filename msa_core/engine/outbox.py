@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 
 from msa_core.engine.kv_cache_manager import cached_slots
 from msa_core.engine.request import Need, Output, Prefilled, Request
@@ -27,6 +28,8 @@ class Outbox:
                 request, Prefilled(cached_slots(request, layers), room, waited, request.prompt_scores, memory_slots)
             )
             request.announced = True
+            if not request.destination:
+                request.answering_since = time.perf_counter()
             request.prompt_logprobs = None
             request.skips_cached = True
 

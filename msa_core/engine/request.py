@@ -4,6 +4,7 @@ The owner is a service on the event loop. Once it has added a request, only the 
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -43,6 +44,13 @@ class Rewound(NamedTuple):
     full: bool
 
 
+class Delayed(NamedTuple):
+    """Since the last: how long it was left out of steps, and how long others' prompts and documents held it up."""
+
+    paused_seconds: float
+    held_up_seconds: float
+
+
 class Called(NamedTuple):
     """A parked prompt's turn has come, so its decode node should now reserve blocks."""
 
@@ -75,7 +83,7 @@ class NeedsMemory(NamedTuple):
     query: Tensor | None
 
 
-Output: TypeAlias = Prefilled | Token | Rewound | Called | Exception
+Output: TypeAlias = Prefilled | Token | Rewound | Delayed | Called | Exception
 Need: TypeAlias = NeedsTurn | NeedsKV | NeedsMemory
 
 
@@ -112,6 +120,10 @@ class Request(Sequence):
     prompt_scores: list[TokenScores] = field(default_factory=list)
     # Its listener has had `Prefilled`.
     announced: bool = False
+    # Since then, or since its last rewind, it has waited only for tokens. The delays are those not yet told.
+    answering_since: float = math.inf
+    paused_seconds: float = 0.0
+    held_up_seconds: float = 0.0
 
     @property
     def constrained(self) -> bool:

@@ -1,9 +1,6 @@
 """How large a node's KV cache and its steps are."""
 
-import contextlib
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -13,6 +10,7 @@ from msa_core.errors import InvalidArgument
 from msa_core.kv.cache import KVLayout
 from msa_core.models.loader import Model
 from msa_core.runtime.device import memory_budget
+from msa_core.runtime.memory import free_host_memory
 from msa_core.settings import GPU_KV_UTILIZATION, NodeSettings
 
 # Unlike a GPU's, a CPU's memory is shared with everything else.
@@ -32,7 +30,7 @@ def cache_config(model: Model, settings: NodeSettings, layout: KVLayout, swaps: 
     tokens = per_rank * model.group.mesh.stripes
     swap_tokens = settings.swap_tokens
     if swap_tokens is None:
-        swap_tokens = min(tokens, int(free_host_memory() * _SWAP_SHARE) // layout.token_bytes)
+        swap_tokens = min(tokens, int(free_host_memory(settings.memory_budget) * _SWAP_SHARE) // layout.token_bytes)
     return CacheConfig(
         blocks=-(-tokens // layout.block_size),
         block_size=layout.block_size,
@@ -59,7 +57,7 @@ def _own_tokens(model: Model, settings: NodeSettings, layout: KVLayout) -> int:
     device = model.decoder.device
     budget = memory_budget(device, settings.memory_fraction)
     if budget is None:
-        free = free_host_memory() // part.stripes  # A node's ranks may share the host.
+        free = free_host_memory(settings.memory_budget) // part.stripes  # A node's ranks may share the host.
         utilization = settings.kv_utilization or _CPU_UTILIZATION
     else:
         torch.cuda.empty_cache()  # What loading the weights has left behind.
@@ -68,18 +66,3 @@ def _own_tokens(model: Model, settings: NodeSettings, layout: KVLayout) -> int:
         layout = replace(layout.narrow(part), state_size=layout.state_size * part.stripes)
     tokens = int(free * utilization) // layout.token_bytes
     return tokens if budget or settings.kv_utilization else min(tokens, _CPU_TOKENS)
-
-
-def free_host_memory(root: Path = Path("/")) -> int:
-    """What the machine has available, or what the container's limit leaves if that is less."""
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2  # Where nothing below tells.
-    with contextlib.suppress(OSError):
-        free = _fields(root / "proc/meminfo").get("MemAvailable:", free >> 10) << 10
-    group = root / "sys/fs/cgroup"
-    with contextlib.suppress(OSError, ValueError):  # Without a limit, memory.max says "max".
-        free = min(free, int((group / "memory.max").read_text()) - _fields(group / "memory.stat").get("anon", 0))
-    return free
-
-
-def _fields(path: Path) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

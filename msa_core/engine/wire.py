@@ -1,6 +1,7 @@
 """Between protobuf and an engine: what prefill and decode nodes read and write alike."""
 
 import os
+import time
 from collections.abc import Iterable
 
 from msa_core.engine.engine import Engine
@@ -14,6 +15,9 @@ from msa_core.kv.retention import Session
 from msa_core.proto import api, node
 from msa_core.sampling.logprobs import TokenScores
 from msa_core.sampling.params import Stopping, require_alternatives
+
+# A prefill node with so many steps' worth of prompts waiting could use another node to itself.
+_BACKLOG_STEPS = 16
 
 
 def read_request(
@@ -109,6 +113,7 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         cache_capacity_bytes=pool.total * block_bytes,
         cache_evictions=pool.evictions,
         sessions=pool.retention.sessions,
+        saturation=_saturation(engine, role, live),
         **vars(engine.core.counters),
     )
     status = api.NodeStatus(
@@ -124,6 +129,7 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         kv_tokens_total=pool.total * pool.block_size,
         stats=stats,
         arithmetic=_arithmetic(engine),
+        model=engine.model.checkpoint.name,
     )
     return node.InfoResponse(
         status=status,
@@ -131,6 +137,18 @@ async def info_message(engine: Engine, role: str, requests: Iterable[Request]) -
         block_size=engine.model.attention.block_size,
         adapters=engine.model.adapters,
     )
+
+
+def _saturation(engine: Engine, role: str, live: list[Request]) -> float:
+    """The fullest of whatever it can run out of: KV, places in its batch, or time."""
+    core, now = engine.core, time.perf_counter()
+    pool = core.scheduler.pool
+    if role == "prefill":
+        return (
+            engine.worker.busy_share + sum(map(_tokens_to_compute, live)) / _BACKLOG_STEPS / core.scheduler.step_tokens
+        )
+    kv = sum(map(_slots_needed, live)) / (pool.total * pool.block_size)
+    return max(kv, len(live) / core.scheduler.kv.config.max_sequences, core.pressure.slowdown(now))
 
 
 def _tokens_to_compute(request: Request) -> int:

@@ -1,4 +1,7 @@
+import datetime
+
 from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -14,6 +17,12 @@ class Scope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SCOPE_READ: _ClassVar[Scope]
     SCOPE_WRITE: _ClassVar[Scope]
     SCOPE_ADMIN: _ClassVar[Scope]
+
+class Period(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PERIOD_UNSPECIFIED: _ClassVar[Period]
+    PERIOD_DAY: _ClassVar[Period]
+    PERIOD_MONTH: _ClassVar[Period]
 
 class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -49,6 +58,9 @@ SCOPE_UNSPECIFIED: Scope
 SCOPE_READ: Scope
 SCOPE_WRITE: Scope
 SCOPE_ADMIN: Scope
+PERIOD_UNSPECIFIED: Period
+PERIOD_DAY: Period
+PERIOD_MONTH: Period
 ROLE_UNSPECIFIED: Role
 ROLE_USER: Role
 ROLE_ASSISTANT: Role
@@ -78,14 +90,30 @@ class Grant(_message.Message):
     def __init__(self, bank: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
 
 class Key(_message.Message):
-    __slots__ = ("name", "grants", "rate")
+    __slots__ = ("name", "grants", "rate", "token_quota", "quota_period", "storage_quota", "expires", "last_used", "tokens_used", "bytes_stored", "old_secret_expires")
     NAME_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     RATE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_QUOTA_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_PERIOD_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_QUOTA_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    LAST_USED_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_USED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_STORED_FIELD_NUMBER: _ClassVar[int]
+    OLD_SECRET_EXPIRES_FIELD_NUMBER: _ClassVar[int]
     name: str
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     rate: float
-    def __init__(self, name: _Optional[str] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., rate: _Optional[float] = ...) -> None: ...
+    token_quota: int
+    quota_period: Period
+    storage_quota: int
+    expires: _timestamp_pb2.Timestamp
+    last_used: _timestamp_pb2.Timestamp
+    tokens_used: int
+    bytes_stored: int
+    old_secret_expires: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., rate: _Optional[float] = ..., token_quota: _Optional[int] = ..., quota_period: _Optional[_Union[Period, str]] = ..., storage_quota: _Optional[int] = ..., expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., last_used: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tokens_used: _Optional[int] = ..., bytes_stored: _Optional[int] = ..., old_secret_expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class CreateKeyRequest(_message.Message):
     __slots__ = ("key",)
@@ -108,6 +136,178 @@ class ListKeysResponse(_message.Message):
     KEYS_FIELD_NUMBER: _ClassVar[int]
     keys: _containers.RepeatedCompositeFieldContainer[Key]
     def __init__(self, keys: _Optional[_Iterable[_Union[Key, _Mapping]]] = ...) -> None: ...
+
+class UpdateKeyRequest(_message.Message):
+    __slots__ = ("key",)
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    key: Key
+    def __init__(self, key: _Optional[_Union[Key, _Mapping]] = ...) -> None: ...
+
+class UpdateKeyResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RotateKeyRequest(_message.Message):
+    __slots__ = ("name", "overlap_seconds")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OVERLAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    overlap_seconds: float
+    def __init__(self, name: _Optional[str] = ..., overlap_seconds: _Optional[float] = ...) -> None: ...
+
+class RotateKeyResponse(_message.Message):
+    __slots__ = ("secret",)
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    secret: str
+    def __init__(self, secret: _Optional[str] = ...) -> None: ...
+
+class ExportAccountsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportAccountsResponse(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ImportAccountsRequest(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
+
+class ImportAccountsResponse(_message.Message):
+    __slots__ = ("added", "conflicts")
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    CONFLICTS_FIELD_NUMBER: _ClassVar[int]
+    added: _containers.RepeatedScalarFieldContainer[str]
+    conflicts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, added: _Optional[_Iterable[str]] = ..., conflicts: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ListUsageRequest(_message.Message):
+    __slots__ = ("key", "bank", "since", "until")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    UNTIL_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    bank: str
+    since: str
+    until: str
+    def __init__(self, key: _Optional[str] = ..., bank: _Optional[str] = ..., since: _Optional[str] = ..., until: _Optional[str] = ...) -> None: ...
+
+class DailyUsage(_message.Message):
+    __slots__ = ("key", "bank", "day", "requests", "prompt_tokens", "completion_tokens")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    DAY_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPLETION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    bank: str
+    day: str
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    def __init__(self, key: _Optional[str] = ..., bank: _Optional[str] = ..., day: _Optional[str] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ...) -> None: ...
+
+class ListUsageResponse(_message.Message):
+    __slots__ = ("usage",)
+    USAGE_FIELD_NUMBER: _ClassVar[int]
+    usage: _containers.RepeatedCompositeFieldContainer[DailyUsage]
+    def __init__(self, usage: _Optional[_Iterable[_Union[DailyUsage, _Mapping]]] = ...) -> None: ...
+
+class BankChange(_message.Message):
+    __slots__ = ("name", "share", "ready", "problem")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    share: float
+    ready: bool
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., share: _Optional[float] = ..., ready: _Optional[bool] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class Models(_message.Message):
+    __slots__ = ("current", "next", "share", "retiring", "problem", "banks")
+    CURRENT_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    RETIRING_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    BANKS_FIELD_NUMBER: _ClassVar[int]
+    current: str
+    next: str
+    share: float
+    retiring: bool
+    problem: str
+    banks: _containers.RepeatedCompositeFieldContainer[BankChange]
+    def __init__(self, current: _Optional[str] = ..., next: _Optional[str] = ..., share: _Optional[float] = ..., retiring: _Optional[bool] = ..., problem: _Optional[str] = ..., banks: _Optional[_Iterable[_Union[BankChange, _Mapping]]] = ...) -> None: ...
+
+class GetModelsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetModelsResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: Models
+    def __init__(self, models: _Optional[_Union[Models, _Mapping]] = ...) -> None: ...
+
+class AddModelRequest(_message.Message):
+    __slots__ = ("model", "revision", "nodes", "background")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    nodes: _containers.RepeatedScalarFieldContainer[str]
+    background: bool
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., nodes: _Optional[_Iterable[str]] = ..., background: _Optional[bool] = ...) -> None: ...
+
+class AddModelResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: Models
+    def __init__(self, models: _Optional[_Union[Models, _Mapping]] = ...) -> None: ...
+
+class ShiftTrafficRequest(_message.Message):
+    __slots__ = ("share", "banks")
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    BANKS_FIELD_NUMBER: _ClassVar[int]
+    share: float
+    banks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, share: _Optional[float] = ..., banks: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ShiftTrafficResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: Models
+    def __init__(self, models: _Optional[_Union[Models, _Mapping]] = ...) -> None: ...
+
+class RetireModelRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class RetireModelResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: Models
+    def __init__(self, models: _Optional[_Union[Models, _Mapping]] = ...) -> None: ...
+
+class CancelModelRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CancelModelResponse(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: Models
+    def __init__(self, models: _Optional[_Union[Models, _Mapping]] = ...) -> None: ...
 
 class DeleteKeyRequest(_message.Message):
     __slots__ = ("name",)
@@ -167,7 +367,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., greedy: _Optional[bool] = ...) -> None: ...
 
 class Decoding(_message.Message):
-    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states", "colocate")
+    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states", "colocate", "skip_special_tokens", "show_retrieval")
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     BEAMS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +380,8 @@ class Decoding(_message.Message):
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     COLOCATE_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SHOW_RETRIEVAL_FIELD_NUMBER: _ClassVar[int]
     choices: int
     beams: int
     length_penalty: float
@@ -192,7 +394,9 @@ class Decoding(_message.Message):
     logits: bool
     hidden_states: bool
     colocate: bool
-    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ...) -> None: ...
+    skip_special_tokens: bool
+    show_retrieval: bool
+    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., show_retrieval: _Optional[bool] = ...) -> None: ...
 
 class Alternative(_message.Message):
     __slots__ = ("id", "text", "logprob")
@@ -241,28 +445,32 @@ class Choice(_message.Message):
     def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., score: _Optional[float] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PromptScores(_message.Message):
-    __slots__ = ("tokens", "loss")
+    __slots__ = ("tokens", "loss", "text")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedCompositeFieldContainer[ScoredToken]
     loss: float
-    def __init__(self, tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., loss: _Optional[float] = ...) -> None: ...
+    text: str
+    def __init__(self, tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., loss: _Optional[float] = ..., text: _Optional[str] = ...) -> None: ...
 
 class Stopping(_message.Message):
-    __slots__ = ("max_tokens", "stop", "stop_token_ids", "ignore_eos", "min_tokens", "max_round_tokens")
+    __slots__ = ("max_tokens", "stop", "stop_token_ids", "ignore_eos", "min_tokens", "max_round_tokens", "stop_sequences")
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUND_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     stop: _containers.RepeatedScalarFieldContainer[str]
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     ignore_eos: bool
     min_tokens: int
     max_round_tokens: int
-    def __init__(self, max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., min_tokens: _Optional[int] = ..., max_round_tokens: _Optional[int] = ...) -> None: ...
+    stop_sequences: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    def __init__(self, max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., min_tokens: _Optional[int] = ..., max_round_tokens: _Optional[int] = ..., stop_sequences: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ...) -> None: ...
 
 class Reductions(_message.Message):
     __slots__ = ("head", "query", "chunk")
@@ -412,7 +620,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., injected_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., moves: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ...) -> None: ...
 
 class Timings(_message.Message):
-    __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds", "queue_seconds", "routing_seconds", "handoff_bytes", "handoff_seconds", "handoff_overlapped_seconds")
+    __slots__ = ("first_token_seconds", "prefill_seconds", "decode_seconds", "total_seconds", "queue_seconds", "routing_seconds", "handoff_bytes", "handoff_seconds", "handoff_overlapped_seconds", "paused_seconds", "held_up_seconds")
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -422,6 +630,8 @@ class Timings(_message.Message):
     HANDOFF_BYTES_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_SECONDS_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_OVERLAPPED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     first_token_seconds: float
     prefill_seconds: float
     decode_seconds: float
@@ -431,7 +641,9 @@ class Timings(_message.Message):
     handoff_bytes: int
     handoff_seconds: float
     handoff_overlapped_seconds: float
-    def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., handoff_overlapped_seconds: _Optional[float] = ...) -> None: ...
+    paused_seconds: float
+    held_up_seconds: float
+    def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., handoff_overlapped_seconds: _Optional[float] = ..., paused_seconds: _Optional[float] = ..., held_up_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
     __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt")
@@ -468,7 +680,7 @@ class AskRequest(_message.Message):
     def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance", "model_fingerprint")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -487,6 +699,7 @@ class Answer(_message.Message):
     CLAIMS_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     RELEVANCE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -505,7 +718,8 @@ class Answer(_message.Message):
     claims: _containers.RepeatedCompositeFieldContainer[Claim]
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     relevance: float
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ...) -> None: ...
+    model_fingerprint: str
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
 
 class AskResponse(_message.Message):
     __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "claim", "usage", "choice", "tokens")
@@ -654,7 +868,7 @@ class Chat(_message.Message):
     def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding", "cache_salt")
+    __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding", "cache_salt", "truncate_prompt_tokens")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
@@ -666,6 +880,7 @@ class GenerateRequest(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: TokenIds
     chat: Chat
@@ -677,7 +892,44 @@ class GenerateRequest(_message.Message):
     priority: int
     decoding: Decoding
     cache_salt: str
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    truncate_prompt_tokens: int
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ...) -> None: ...
+
+class TokenizeRequest(_message.Message):
+    __slots__ = ("text", "chat", "parse_control_tokens", "bare", "with_pieces")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    CHAT_FIELD_NUMBER: _ClassVar[int]
+    PARSE_CONTROL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BARE_FIELD_NUMBER: _ClassVar[int]
+    WITH_PIECES_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    chat: Chat
+    parse_control_tokens: bool
+    bare: bool
+    with_pieces: bool
+    def __init__(self, text: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., parse_control_tokens: _Optional[bool] = ..., bare: _Optional[bool] = ..., with_pieces: _Optional[bool] = ...) -> None: ...
+
+class TokenizeResponse(_message.Message):
+    __slots__ = ("token_ids", "max_model_len", "pieces")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    max_model_len: int
+    pieces: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., max_model_len: _Optional[int] = ..., pieces: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DetokenizeRequest(_message.Message):
+    __slots__ = ("token_ids",)
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class DetokenizeResponse(_message.Message):
+    __slots__ = ("text",)
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
     __slots__ = ("token_ids", "text", "choice", "reasoning", "tokens")
@@ -694,7 +946,7 @@ class Delta(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., choice: _Optional[int] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
 
 class Completion(_message.Message):
-    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings", "missing_shards", "choices", "prompt", "reasoning")
+    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings", "missing_shards", "choices", "prompt", "reasoning", "model_fingerprint")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -704,6 +956,7 @@ class Completion(_message.Message):
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: FinishReason
@@ -713,7 +966,8 @@ class Completion(_message.Message):
     choices: _containers.RepeatedCompositeFieldContainer[Choice]
     prompt: PromptScores
     reasoning: str
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ...) -> None: ...
+    model_fingerprint: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("notice", "round", "delta", "completion", "usage")
@@ -1018,7 +1272,7 @@ class DrainShardResponse(_message.Message):
     def __init__(self, shard: _Optional[_Union[ShardStatus, _Mapping]] = ...) -> None: ...
 
 class EngineStats(_message.Message):
-    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes", "hedged_reads", "draft_tokens", "accepted_tokens", "batched_requests", "batch_fill", "requests_shed")
+    __slots__ = ("prefix_cache_queries", "prefix_cache_hits", "prefix_cache_hit_rate", "cache_bytes", "cache_capacity_bytes", "cache_evictions", "sessions", "steps", "chunked_steps", "shared_cache_hits", "shared_cache_errors", "pooled_cache_queries", "pooled_cache_hits", "overtakes", "encoding_yields", "requests_delayed", "requests_refused", "swaps", "recomputes", "copied_blocks", "handoff_bytes", "hedged_reads", "draft_tokens", "accepted_tokens", "batched_requests", "batch_fill", "requests_shed", "saturation")
     PREFIX_CACHE_QUERIES_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_HIT_RATE_FIELD_NUMBER: _ClassVar[int]
@@ -1046,6 +1300,7 @@ class EngineStats(_message.Message):
     BATCHED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     BATCH_FILL_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_SHED_FIELD_NUMBER: _ClassVar[int]
+    SATURATION_FIELD_NUMBER: _ClassVar[int]
     prefix_cache_queries: int
     prefix_cache_hits: int
     prefix_cache_hit_rate: float
@@ -1073,7 +1328,8 @@ class EngineStats(_message.Message):
     batched_requests: int
     batch_fill: float
     requests_shed: int
-    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., hedged_reads: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., batched_requests: _Optional[int] = ..., batch_fill: _Optional[float] = ..., requests_shed: _Optional[int] = ...) -> None: ...
+    saturation: float
+    def __init__(self, prefix_cache_queries: _Optional[int] = ..., prefix_cache_hits: _Optional[int] = ..., prefix_cache_hit_rate: _Optional[float] = ..., cache_bytes: _Optional[int] = ..., cache_capacity_bytes: _Optional[int] = ..., cache_evictions: _Optional[int] = ..., sessions: _Optional[int] = ..., steps: _Optional[int] = ..., chunked_steps: _Optional[int] = ..., shared_cache_hits: _Optional[int] = ..., shared_cache_errors: _Optional[int] = ..., pooled_cache_queries: _Optional[int] = ..., pooled_cache_hits: _Optional[int] = ..., overtakes: _Optional[int] = ..., encoding_yields: _Optional[int] = ..., requests_delayed: _Optional[int] = ..., requests_refused: _Optional[int] = ..., swaps: _Optional[int] = ..., recomputes: _Optional[int] = ..., copied_blocks: _Optional[int] = ..., handoff_bytes: _Optional[int] = ..., hedged_reads: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., batched_requests: _Optional[int] = ..., batch_fill: _Optional[float] = ..., requests_shed: _Optional[int] = ..., saturation: _Optional[float] = ...) -> None: ...
 
 class GetCacheStatsRequest(_message.Message):
     __slots__ = ()
@@ -1114,7 +1370,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats", "arithmetic", "kv_transport", "load_tokens", "kv_tokens_total")
+    __slots__ = ("role", "address", "pid", "healthy", "problem", "device", "kv_blocks_in_use", "kv_blocks_total", "requests_running", "requests_waiting", "shard", "chunks", "stats", "memory_stats", "arithmetic", "kv_transport", "load_tokens", "kv_tokens_total", "model")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -1133,6 +1389,7 @@ class NodeStatus(_message.Message):
     KV_TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     LOAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     KV_TOKENS_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     role: str
     address: str
     pid: int
@@ -1151,7 +1408,8 @@ class NodeStatus(_message.Message):
     kv_transport: str
     load_tokens: int
     kv_tokens_total: int
-    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ..., arithmetic: _Optional[str] = ..., kv_transport: _Optional[str] = ..., load_tokens: _Optional[int] = ..., kv_tokens_total: _Optional[int] = ...) -> None: ...
+    model: str
+    def __init__(self, role: _Optional[str] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., healthy: _Optional[bool] = ..., problem: _Optional[str] = ..., device: _Optional[str] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., shard: _Optional[int] = ..., chunks: _Optional[int] = ..., stats: _Optional[_Union[EngineStats, _Mapping]] = ..., memory_stats: _Optional[_Union[MemoryStats, _Mapping]] = ..., arithmetic: _Optional[str] = ..., kv_transport: _Optional[str] = ..., load_tokens: _Optional[int] = ..., kv_tokens_total: _Optional[int] = ..., model: _Optional[str] = ...) -> None: ...
 
 class ProfileNodeRequest(_message.Message):
     __slots__ = ("node", "seconds")
@@ -1226,7 +1484,7 @@ class BankStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., uuid: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., documents: _Optional[int] = ..., passages: _Optional[int] = ..., pending_passages: _Optional[int] = ..., failed_passages: _Optional[int] = ..., version: _Optional[int] = ..., visible_version: _Optional[int] = ..., router: _Optional[str] = ..., progress: _Optional[_Union[Progress, _Mapping]] = ..., problem: _Optional[str] = ..., model: _Optional[str] = ..., needs_reindex: _Optional[bool] = ..., lagging_replicas: _Optional[int] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "nodes", "banks", "shards", "adapters", "warnings")
+    __slots__ = ("ready", "model", "nodes", "banks", "shards", "adapters", "warnings", "next_model")
     READY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
@@ -1234,6 +1492,7 @@ class StatusResponse(_message.Message):
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_MODEL_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
@@ -1241,4 +1500,5 @@ class StatusResponse(_message.Message):
     shards: _containers.RepeatedCompositeFieldContainer[ShardStatus]
     adapters: _containers.RepeatedScalarFieldContainer[str]
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., adapters: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    next_model: str
+    def __init__(self, ready: _Optional[bool] = ..., model: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., banks: _Optional[_Iterable[_Union[BankStatus, _Mapping]]] = ..., shards: _Optional[_Iterable[_Union[ShardStatus, _Mapping]]] = ..., adapters: _Optional[_Iterable[str]] = ..., warnings: _Optional[_Iterable[str]] = ..., next_model: _Optional[str] = ...) -> None: ...

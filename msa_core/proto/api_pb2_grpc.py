@@ -55,6 +55,16 @@ class InferenceServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/msa.v1.InferenceService/Tokenize',
+                request_serializer=msa_dot_v1_dot_api__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/msa.v1.InferenceService/Detokenize',
+                request_serializer=msa_dot_v1_dot_api__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -89,6 +99,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """A prompt's tokens, as Generate would read it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """The text of some tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +135,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=msa_dot_v1_dot_api__pb2.GenerateRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.TokenizeRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.DetokenizeRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +256,60 @@ class InferenceService(object):
             '/msa.v1.InferenceService/Generate',
             msa_dot_v1_dot_api__pb2.GenerateRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.InferenceService/Tokenize',
+            msa_dot_v1_dot_api__pb2.TokenizeRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.InferenceService/Detokenize',
+            msa_dot_v1_dot_api__pb2.DetokenizeRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -991,6 +1079,334 @@ class ClusterService(object):
             _registered_method=True)
 
 
+class ModelServiceStub(object):
+    """Changes the model while serving. The next one runs beside the current one until that is retired.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.GetModels = channel.unary_unary(
+                '/msa.v1.ModelService/GetModels',
+                request_serializer=msa_dot_v1_dot_api__pb2.GetModelsRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.GetModelsResponse.FromString,
+                _registered_method=True)
+        self.AddModel = channel.unary_unary(
+                '/msa.v1.ModelService/AddModel',
+                request_serializer=msa_dot_v1_dot_api__pb2.AddModelRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.AddModelResponse.FromString,
+                _registered_method=True)
+        self.ShiftTraffic = channel.unary_unary(
+                '/msa.v1.ModelService/ShiftTraffic',
+                request_serializer=msa_dot_v1_dot_api__pb2.ShiftTrafficRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ShiftTrafficResponse.FromString,
+                _registered_method=True)
+        self.RetireModel = channel.unary_unary(
+                '/msa.v1.ModelService/RetireModel',
+                request_serializer=msa_dot_v1_dot_api__pb2.RetireModelRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.RetireModelResponse.FromString,
+                _registered_method=True)
+        self.CancelModel = channel.unary_unary(
+                '/msa.v1.ModelService/CancelModel',
+                request_serializer=msa_dot_v1_dot_api__pb2.CancelModelRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.CancelModelResponse.FromString,
+                _registered_method=True)
+
+
+class ModelServiceServicer(object):
+    """Changes the model while serving. The next one runs beside the current one until that is retired.
+    """
+
+    def GetModels(self, request, context):
+        """The models, and how far a change has come.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddModel(self, request, context):
+        """Has the next model encode every bank and follow its writes. It gets no traffic yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ShiftTraffic(self, request, context):
+        """Moves traffic to the next model, or back. It holds for every request that begins afterwards.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RetireModel(self, request, context):
+        """Hands every bank to the next model for good, and erases what the current one encoded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelModel(self, request, context):
+        """Gives up the next model, and erases what it encoded.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ModelServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'GetModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModels,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.GetModelsRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.GetModelsResponse.SerializeToString,
+            ),
+            'AddModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.AddModelRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.AddModelResponse.SerializeToString,
+            ),
+            'ShiftTraffic': grpc.unary_unary_rpc_method_handler(
+                    servicer.ShiftTraffic,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ShiftTrafficRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ShiftTrafficResponse.SerializeToString,
+            ),
+            'RetireModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetireModel,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.RetireModelRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.RetireModelResponse.SerializeToString,
+            ),
+            'CancelModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelModel,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.CancelModelRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.CancelModelResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'msa.v1.ModelService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('msa.v1.ModelService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ModelService(object):
+    """Changes the model while serving. The next one runs beside the current one until that is retired.
+    """
+
+    @staticmethod
+    def GetModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ModelService/GetModels',
+            msa_dot_v1_dot_api__pb2.GetModelsRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.GetModelsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ModelService/AddModel',
+            msa_dot_v1_dot_api__pb2.AddModelRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.AddModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ShiftTraffic(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ModelService/ShiftTraffic',
+            msa_dot_v1_dot_api__pb2.ShiftTrafficRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ShiftTrafficResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetireModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ModelService/RetireModel',
+            msa_dot_v1_dot_api__pb2.RetireModelRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.RetireModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.ModelService/CancelModel',
+            msa_dot_v1_dot_api__pb2.CancelModelRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.CancelModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
+class UsageServiceStub(object):
+    """Who has used what.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.ListUsage = channel.unary_stream(
+                '/msa.v1.UsageService/ListUsage',
+                request_serializer=msa_dot_v1_dot_api__pb2.ListUsageRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ListUsageResponse.FromString,
+                _registered_method=True)
+
+
+class UsageServiceServicer(object):
+    """Who has used what.
+    """
+
+    def ListUsage(self, request, context):
+        """Requests and tokens by key, bank and day, over all gateways. Only an admin sees others' keys.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_UsageServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'ListUsage': grpc.unary_stream_rpc_method_handler(
+                    servicer.ListUsage,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ListUsageRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ListUsageResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'msa.v1.UsageService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('msa.v1.UsageService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class UsageService(object):
+    """Who has used what.
+    """
+
+    @staticmethod
+    def ListUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/msa.v1.UsageService/ListUsage',
+            msa_dot_v1_dot_api__pb2.ListUsageRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ListUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class CacheServiceStub(object):
     """The KV that prefill and decode nodes keep for reuse. Dropping it changes no answer.
     """
@@ -1175,10 +1591,30 @@ class KeyServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.ListKeysRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.ListKeysResponse.FromString,
                 _registered_method=True)
+        self.UpdateKey = channel.unary_unary(
+                '/msa.v1.KeyService/UpdateKey',
+                request_serializer=msa_dot_v1_dot_api__pb2.UpdateKeyRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.UpdateKeyResponse.FromString,
+                _registered_method=True)
+        self.RotateKey = channel.unary_unary(
+                '/msa.v1.KeyService/RotateKey',
+                request_serializer=msa_dot_v1_dot_api__pb2.RotateKeyRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.RotateKeyResponse.FromString,
+                _registered_method=True)
         self.DeleteKey = channel.unary_unary(
                 '/msa.v1.KeyService/DeleteKey',
                 request_serializer=msa_dot_v1_dot_api__pb2.DeleteKeyRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.DeleteKeyResponse.FromString,
+                _registered_method=True)
+        self.ExportAccounts = channel.unary_stream(
+                '/msa.v1.KeyService/ExportAccounts',
+                request_serializer=msa_dot_v1_dot_api__pb2.ExportAccountsRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ExportAccountsResponse.FromString,
+                _registered_method=True)
+        self.ImportAccounts = channel.stream_unary(
+                '/msa.v1.KeyService/ImportAccounts',
+                request_serializer=msa_dot_v1_dot_api__pb2.ImportAccountsRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.ImportAccountsResponse.FromString,
                 _registered_method=True)
 
 
@@ -1200,8 +1636,36 @@ class KeyServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateKey(self, request, context):
+        """Replaces a key's grants, limits and expiry. Its secret stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateKey(self, request, context):
+        """Gives a key a new secret. The old one works for a while longer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteKey(self, request, context):
         """Revokes a key. Calls that are under way go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExportAccounts(self, request, context):
+        """For a backup: every key with its secret's hash, and all usage, as a file in pieces.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ImportAccounts(self, request_iterator, context):
+        """Adds those of that file's keys whose names are free, and the usage that is missing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -1220,10 +1684,30 @@ def add_KeyServiceServicer_to_server(servicer, server):
                     request_deserializer=msa_dot_v1_dot_api__pb2.ListKeysRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.ListKeysResponse.SerializeToString,
             ),
+            'UpdateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateKey,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.UpdateKeyRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.UpdateKeyResponse.SerializeToString,
+            ),
+            'RotateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateKey,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.RotateKeyRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.RotateKeyResponse.SerializeToString,
+            ),
             'DeleteKey': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteKey,
                     request_deserializer=msa_dot_v1_dot_api__pb2.DeleteKeyRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.DeleteKeyResponse.SerializeToString,
+            ),
+            'ExportAccounts': grpc.unary_stream_rpc_method_handler(
+                    servicer.ExportAccounts,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ExportAccountsRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ExportAccountsResponse.SerializeToString,
+            ),
+            'ImportAccounts': grpc.stream_unary_rpc_method_handler(
+                    servicer.ImportAccounts,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.ImportAccountsRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.ImportAccountsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -1292,6 +1776,60 @@ class KeyService(object):
             _registered_method=True)
 
     @staticmethod
+    def UpdateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.KeyService/UpdateKey',
+            msa_dot_v1_dot_api__pb2.UpdateKeyRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.UpdateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.KeyService/RotateKey',
+            msa_dot_v1_dot_api__pb2.RotateKeyRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.RotateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def DeleteKey(request,
             target,
             options=(),
@@ -1308,6 +1846,60 @@ class KeyService(object):
             '/msa.v1.KeyService/DeleteKey',
             msa_dot_v1_dot_api__pb2.DeleteKeyRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.DeleteKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExportAccounts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/msa.v1.KeyService/ExportAccounts',
+            msa_dot_v1_dot_api__pb2.ExportAccountsRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ExportAccountsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ImportAccounts(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/msa.v1.KeyService/ImportAccounts',
+            msa_dot_v1_dot_api__pb2.ImportAccountsRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.ImportAccountsResponse.FromString,
             options,
             channel_credentials,
             insecure,

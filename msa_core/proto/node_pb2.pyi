@@ -898,21 +898,31 @@ class Closed(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class Delayed(_message.Message):
+    __slots__ = ("paused_seconds", "held_up_seconds")
+    PAUSED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    HELD_UP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    paused_seconds: float
+    held_up_seconds: float
+    def __init__(self, paused_seconds: _Optional[float] = ..., held_up_seconds: _Optional[float] = ...) -> None: ...
+
 class Event(_message.Message):
-    __slots__ = ("prefilled", "token", "rewound", "closed", "beam_step", "beams")
+    __slots__ = ("prefilled", "token", "rewound", "closed", "beam_step", "beams", "delayed")
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     REWOUND_FIELD_NUMBER: _ClassVar[int]
     CLOSED_FIELD_NUMBER: _ClassVar[int]
     BEAM_STEP_FIELD_NUMBER: _ClassVar[int]
     BEAMS_FIELD_NUMBER: _ClassVar[int]
+    DELAYED_FIELD_NUMBER: _ClassVar[int]
     prefilled: Prefilled
     token: Token
     rewound: Rewound
     closed: Closed
     beam_step: BeamStep
     beams: Beams
-    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., beam_step: _Optional[_Union[BeamStep, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ...) -> None: ...
+    delayed: Delayed
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., rewound: _Optional[_Union[Rewound, _Mapping]] = ..., closed: _Optional[_Union[Closed, _Mapping]] = ..., beam_step: _Optional[_Union[BeamStep, _Mapping]] = ..., beams: _Optional[_Union[Beams, _Mapping]] = ..., delayed: _Optional[_Union[Delayed, _Mapping]] = ...) -> None: ...
 
 class FeedRequest(_message.Message):
     __slots__ = ("name",)

@@ -50,16 +50,18 @@ class Header(_message.Message):
     def __init__(self, name: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., settings: _Optional[_Union[_api_pb2.BankSettings, _Mapping]] = ..., router: _Optional[bytes] = ..., next_number: _Optional[int] = ..., encoders: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("document", "preloaded", "first_number", "passages")
+    __slots__ = ("document", "preloaded", "first_number", "passages", "owner")
     DOCUMENT_FIELD_NUMBER: _ClassVar[int]
     PRELOADED_FIELD_NUMBER: _ClassVar[int]
     FIRST_NUMBER_FIELD_NUMBER: _ClassVar[int]
     PASSAGES_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
     document: _api_pb2.Document
     preloaded: bool
     first_number: int
     passages: _containers.RepeatedCompositeFieldContainer[Passage]
-    def __init__(self, document: _Optional[_Union[_api_pb2.Document, _Mapping]] = ..., preloaded: _Optional[bool] = ..., first_number: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ...) -> None: ...
+    owner: str
+    def __init__(self, document: _Optional[_Union[_api_pb2.Document, _Mapping]] = ..., preloaded: _Optional[bool] = ..., first_number: _Optional[int] = ..., passages: _Optional[_Iterable[_Union[Passage, _Mapping]]] = ..., owner: _Optional[str] = ...) -> None: ...
 
 class Passage(_message.Message):
     __slots__ = ("start", "page", "chunks")

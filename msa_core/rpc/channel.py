@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+import urllib.request
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 
 from msa_core import errors
+from msa_core.rpc import deadlines
+from msa_core.rpc.server import is_loopback
 from msa_core.rpc.services import ERROR_KEY, MESSAGE_BYTES, RETRY_KEY, SingleCall, Stream, StreamedCall, codec_of
 from msa_core.rpc.tls import Tls
 from msa_core.runtime.tasks import cancel, running
@@ -22,7 +25,8 @@ Received = TypeVar("Received", bound=Message)
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MESSAGE_BYTES),
-    ("grpc.enable_http_proxy", 0),
+    # By default a name that has moved is followed only after 30 s.
+    ("grpc.dns_min_time_between_resolutions_ms", 1000),
     # By default a node that was down once would be shunned for up to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -34,6 +38,9 @@ _OPTIONS = [
 # A frozen node's calls fail about this soon. gRPC answers pings outside Python, so a busy one's don't.
 _NODE_SILENCE_SECONDS = 4
 _ROTATION_SECONDS = 1.0
+# So that the caller's own timer, which has the better message, comes first.
+_DEADLINE_MARGIN_SECONDS = 0.02
+_LONGEST_DEADLINE_SECONDS = 1e8
 _BY_NAME = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, errors.MsaError)
 }
@@ -49,15 +56,20 @@ class Channel:
         tls: Tls | None = None,
         key: str = "",
         silence_seconds: int = _NODE_SILENCE_SECONDS,
+        public: bool = False,
     ) -> None:
+        """A `public` one, to a gateway, heeds the environment's proxy and tells the server its calls' deadlines."""
         if not (key.isascii() and key.isprintable()):
             raise errors.InvalidArgument("an API key has only printable ASCII characters")
         self._address = address
         self._tls = tls
+        self._public = public
+        proxy = _proxy_for(address) if public else None
         # The last, in spite of its name, is how long a connection may take.
         waits = ("grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms", "grpc.min_reconnect_backoff_ms")
         self._options = [
             *_OPTIONS,
+            ("grpc.http_proxy", proxy) if proxy else ("grpc.enable_http_proxy", 0),
             ("grpc.keepalive_time_ms", silence_seconds * 250),
             *((name, silence_seconds * 1000) for name in waits),
         ]
@@ -143,7 +155,9 @@ class Channel:
         parents = () if method.name == "Info" else tracing.PARENTS.get()
         metadata = (*self._metadata, (tracing.NODE_HEADER, ",".join(parents))) if parents else self._metadata
         first = [] if method.client_streaming else [_serialized(request)]
-        call = self._stub(method)(*first, metadata=metadata)
+        left = deadlines.seconds_left() if self._public else None
+        timeout = None if left is None else min(left + _DEADLINE_MARGIN_SECONDS, _LONGEST_DEADLINE_SECONDS)
+        call = self._stub(method)(*first, metadata=metadata, timeout=timeout)
         send = _send if method.server_streaming else _send_until_refused
         failures: list[Exception] = []
         senders = [asyncio.create_task(send(call, request, failures))] if method.client_streaming else []
@@ -176,6 +190,15 @@ class Channel:
         if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
             return errors.InvalidArgument(f"a message is too large for {self._address}, or from it: {details}")
         return errors.error_for(error.code().value[0])(f"{self._address}: {details}")
+
+
+def _proxy_for(address: str) -> str | None:
+    """By `https_proxy` and `no_proxy`, in either case. This machine's own addresses never have one."""
+    host = address.rpartition(":")[0].strip("[]")
+    proxy = urllib.request.getproxies_environment().get("https")
+    if not proxy or is_loopback(host) or urllib.request.proxy_bypass(address):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _serialized(request: Message) -> bytes:

@@ -31,6 +31,9 @@ class Peers:
     def add(self, address: str, service: object) -> None:
         self._local[address] = service
 
+    def remove(self, address: str) -> None:
+        del self._local[address]
+
     def node(self, address: str) -> NodeService:
         return self._local.get(address) or self._connect(address)
 

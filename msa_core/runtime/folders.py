@@ -3,7 +3,9 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from platformdirs import user_cache_path, user_data_path
 
@@ -37,6 +39,21 @@ def private_opener(path: str, flags: int) -> int:
 def write_private(path: Path, text: str) -> None:
     with open(path, "w", encoding="utf-8", opener=private_opener) as file:
         file.write(text)
+
+
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[IO[bytes]]:
+    """The file appears whole and synced, or not at all. Only its owner can read it."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    try:
+        with open(draft, "wb", opener=private_opener) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def close_to_others(*paths: Path) -> None:

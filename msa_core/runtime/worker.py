@@ -14,6 +14,7 @@ from typing import TypeVar, TypeVarTuple
 import torch
 
 from msa_core.errors import MsaError, Unavailable
+from msa_core.runtime.averages import TimeAverage
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -50,6 +51,12 @@ class Worker:
         # When the thread last showed progress, or None while it has no job.
         self._beat: float | None = None
         self._closed = False
+        self._busy = TimeAverage()
+
+    @property
+    def busy_share(self) -> float:
+        """Of the last seconds, from 0 to 1."""
+        return self._busy.at(time.monotonic())
 
     @property
     def problem(self) -> str:
@@ -103,12 +110,13 @@ class Worker:
             except Exception as error:
                 raise self.explain(error) from None
             finally:
-                self._beat = None
+                self._rest()
 
         return await asyncio.wrap_future(self._executor.submit(call))
 
     def pause(self) -> None:
         """Within a background job: runs the other jobs until there is a lull, or it has waited long enough."""
+        self._rest()
         give_up, ran = time.monotonic() + _PATIENCE_SECONDS, False
         while (now := time.monotonic()) < give_up and self._run_next(self._last_active + _QUIET_SECONDS - now):
             ran = True
@@ -130,8 +138,15 @@ class Worker:
         self._beat = time.monotonic()
         with torch.inference_mode():
             job()
-        self._last_active, self._beat = time.monotonic(), None
+        self._rest()
+        self._last_active = time.monotonic()
         return True
+
+    def _rest(self) -> None:
+        """Ends a stretch of work."""
+        if self._beat is not None:
+            self._busy.add(1.0, self._beat, time.monotonic())
+        self._beat = None
 
     def _settle(self, future: "Future[Result]", job: Callable[[], Result]) -> None:
         if future.set_running_or_notify_cancel():

@@ -5,7 +5,7 @@ import logging
 from datetime import UTC, datetime
 
 from msa_core.errors import trace
-from msa_core.telemetry.tracing import request_id
+from msa_core.telemetry.tracing import request_id, trace_id
 
 _OURS = ("msa_core", "msa_server", "memory_node", "prefill_node", "decode_node")
 
@@ -23,10 +23,12 @@ class _Formatter(logging.Formatter):
         if record.exc_info and record.exc_info[1]:
             message += f": {trace(record.exc_info[1])}"
         fields = getattr(record, "fields", {}) | ({"request_id": id} if (id := request_id()) else {})
+        if id != trace_id():
+            fields["trace_id"] = trace_id()
         if not self.as_json:
             # A file's name may hold anything, and mustn't pass for another line or move the cursor.
-            message = "".join(c if c.isprintable() else "\n  " if c == "\n" else repr(c)[1:-1] for c in message)
-            return f"{level}: {message}" + "".join(f" {name}={value}" for name, value in fields.items())
+            line = f"{level}: {message}" + "".join(f" {name}={value}" for name, value in fields.items())
+            return "".join(c if c.isprintable() else "\n  " if c == "\n" else repr(c)[1:-1] for c in line)
         time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         return json.dumps({"time": time, "level": level, "role": self._role, "message": message} | fields)
 

@@ -21,6 +21,7 @@ _METRICS: dict[str, tuple[tuple[str, ...], str | Callable[[api.NodeStatus], floa
         lambda node: node.kv_blocks_in_use / max(1, node.kv_blocks_total),
         "The share of the pool that running requests hold, from 0 to 1.",
     ),
+    "saturation": (_BOTH, "stats.saturation", "How hard it is pressed. Above 1, requests queue or slow down."),
     "cache_bytes": (_BOTH, "stats.cache_bytes", "KV kept for reuse."),
     "prefix_cache_queries_total": (_BOTH, "stats.prefix_cache_queries", "Slots that could have been cached."),
     "prefix_cache_hits_total": (_BOTH, "stats.prefix_cache_hits", "Slots that were."),

@@ -1,4 +1,6 @@
-"""Follows a request from process to process, by W3C trace context. Its trace id is its request id.
+"""Follows a request from process to process, by W3C trace context.
+
+Its request id is the one that its caller gave, which only the gateway knows, or else its trace id.
 
 Work may be for several requests at once, as a prefill batch is. It then has a span in each one's
 trace. Without an exporter only the ids travel, and OpenTelemetry is never imported.
@@ -24,6 +26,9 @@ NODE_HEADER = "msa-traceparents"
 REQUEST_ID_HEADER = "x-request-id"
 # The traceparent of each request that this task works for.
 PARENTS: ContextVar[tuple[str, ...]] = ContextVar("parents", default=())
+_GIVEN_ID: ContextVar[str] = ContextVar("given_id", default="")
+# Nothing else may reach a log or a header.
+_SAFE_ID = re.compile(r"[!-~]{1,200}")
 
 # More wouldn't fit gRPC's metadata. A larger batch's further requests lack only their memory nodes' spans.
 _MOST_PARENTS = 32
@@ -56,7 +61,16 @@ def parents_of(headers: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(header for header in headers if _PARENT.fullmatch(header)))[:_MOST_PARENTS]
 
 
+def keep_request_id(given: str) -> None:
+    """For the whole of a task."""
+    _GIVEN_ID.set(given if _SAFE_ID.fullmatch(given) else "")
+
+
 def request_id() -> str:
+    return _GIVEN_ID.get() or trace_id()
+
+
+def trace_id() -> str:
     """Empty outside a request, and with commas for several."""
     return ",".join(dict.fromkeys(parent[3:35] for parent in PARENTS.get()))
 

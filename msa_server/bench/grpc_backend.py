@@ -22,10 +22,14 @@ class GrpcBackend:
     async def model(self) -> str:
         return (await self.gateway.status(api.StatusRequest())).model
 
+    async def count_tokens(self, text: str) -> int:
+        return len((await self.gateway.tokenize(api.TokenizeRequest(text=text, bare=True))).token_ids)
+
     async def ask(self, outcome: Outcome) -> None:
         work, sampling = outcome.work, api.Sampling(temperature=self.temperature)
         stopping = api.Stopping(max_tokens=work.max_tokens, ignore_eos=self.ignore_eos)
         ask = api.AskRequest(question=work.text, bank=self.bank, sampling=sampling, stopping=stopping)
+        ask.decoding.show_retrieval = True
         ask.routing.min_relevance = 0  # A question that is declined is no load.
         events = (
             self.gateway.ask(ask)

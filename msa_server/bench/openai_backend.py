@@ -35,31 +35,44 @@ class OpenAiBackend:
             raise InvalidArgument(f"--base-url takes a URL such as http://127.0.0.1:8000, not {quoted(url)}")
         self.name = "openai-chat" if chat else "openai"
         self._session = session
-        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._url = url.rstrip("/").removesuffix("/v1")
         self._chat = chat
-        self._documents = f"banks/{quote(bank, safe='')}/documents"
+        self._documents = f"v1/banks/{quote(bank, safe='')}/documents"
         self._body = {"stream": True, "stream_options": {"include_usage": True}} | body
 
     async def model(self) -> str:
         """The one that was named, or else the server's first."""
         if "model" not in self._body:
-            async with self._request("GET", "models") as response:
+            async with self._request("GET", "v1/models") as response:
                 if not (models := (await response.json(content_type=None))["data"]):
                     raise NotFound("the server lists no model; name one with --model")
                 self._body["model"] = models[0]["id"]
         return str(self._body["model"])
 
+    async def count_tokens(self, text: str) -> int:
+        """By vLLM's /tokenize. llama.cpp's takes the text as `content`."""
+        for field in ("prompt", "content"):
+            body = {"model": self._body["model"], field: text} | (
+                {"add_special_tokens": False} if field == "prompt" else {}
+            )
+            async with self._request("POST", "tokenize", json=body) as response:
+                if tokens := (await response.json(content_type=None))["tokens"]:
+                    return len(tokens)
+        raise Failed("MALFORMED", "/tokenize gave no tokens")
+
     async def ask(self, outcome: Outcome) -> None:
         text, finished = outcome.work.text, False
         prompt = {"messages": [{"role": "user", "content": text}]} if self._chat else {"prompt": text}
         body = {**prompt, "max_tokens": outcome.work.max_tokens, **self._body}
-        async with self._request("POST", "chat/completions" if self._chat else "completions", json=body) as response:
+        path = "v1/chat/completions" if self._chat else "v1/completions"
+        async with self._request("POST", path, json=body) as response:
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
                     finished |= _note(json.loads(data), outcome)
         if not finished:
             raise Failed("INCOMPLETE", "the stream ended without a finish reason")
-        outcome.output_tokens = outcome.output_tokens or len(outcome.arrivals)
+        outcome.is_counted = bool(outcome.input_tokens)
+        outcome.output_tokens = outcome.output_tokens if outcome.is_counted else len(outcome.arrivals)
 
     async def write(self, id: str, text: str) -> None:
         async with self._request("POST", self._documents, json={"documents": [{"id": id, "text": text}]}) as response:
@@ -92,4 +105,6 @@ def _note(chunk: dict[str, Any], outcome: Outcome) -> bool:
     delta = choice.get("delta") or {}
     if choice.get("text") or any(delta.get(kind) for kind in ("content", "reasoning", "reasoning_content")):
         outcome.arrivals.append(now())
+        if usage and len(outcome.arrivals) == 1:
+            outcome.first_tokens = outcome.output_tokens
     return bool(choice.get("finish_reason"))

@@ -23,7 +23,9 @@ class Outcome:
     ended: float = 0.0
     input_tokens: int = 0
     output_tokens: int = 0
-    # Generated up to the first piece of text. A native checkpoint retrieves before it answers.
+    # False if the server sent no usage, and `output_tokens` counts its pieces of text.
+    is_counted: bool = True
+    # The tokens in the first piece of text, if the server tells.
     first_tokens: int = 1
     # The server's own seconds by stage, if it tells.
     stages: dict[str, float] = field(default_factory=dict)
@@ -36,11 +38,12 @@ class Outcome:
     problem: str = ""
 
     def latencies(self) -> dict[str, float]:
-        """In seconds. An answer without text has its first token at its end, and one token has no `tpot`."""
-        first = self.arrivals[0] if self.arrivals else self.ended
-        found = {"ttft": first - self.began, "e2el": self.ended - self.began}
-        if self.arrivals and self.output_tokens > self.first_tokens:
-            found["tpot"] = (self.ended - first) / (self.output_tokens - self.first_tokens)
+        """In seconds. Only what was seen: `ttft` takes a piece of text, and `tpot` tokens after that."""
+        found = {"e2el": self.ended - self.began}
+        if self.arrivals:
+            found["ttft"] = self.arrivals[0] - self.began
+        if len(self.arrivals) > 1 and self.output_tokens > self.first_tokens:
+            found["tpot"] = (self.ended - self.arrivals[0]) / (self.output_tokens - self.first_tokens)
         return found
 
 
@@ -56,6 +59,7 @@ class Backend(Protocol):
     name: str
 
     async def model(self) -> str: ...
+    async def count_tokens(self, text: str) -> int: ...
     async def ask(self, outcome: Outcome) -> None: ...
     async def write(self, id: str, text: str) -> None: ...
     async def delete(self, id: str) -> None: ...

@@ -1,5 +1,6 @@
 """A run's figures, under the keys of `vllm bench serve`, with some of our own."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -21,12 +22,15 @@ _TIMELINE_POINTS = 1000
 
 
 def summarize(outcomes: Sequence[Outcome], objectives: Mapping[str, float], percentiles: Sequence[float]) -> Summary:
-    """`objectives` are in milliseconds. Only requests that succeeded have latencies; a figure of none is None."""
+    """`objectives` are in milliseconds. Only requests that succeeded have latencies; a figure of none is None.
+
+    A request meets an objective only if that latency was measured.
+    """
     asked, writes = ([o for o in outcomes if o.work.is_write == kind] for kind in (False, True))
     done, start = [o for o in asked if not o.status], min(o.began for o in outcomes)
     duration = max(o.ended for o in asked) - start
     latencies = [{name: 1000 * seconds for name, seconds in o.latencies().items()} for o in done]
-    good = sum(all(own.get(name, 0) <= most for name, most in objectives.items()) for own in latencies)
+    good = sum(all(own.get(name, math.inf) <= most for name, most in objectives.items()) for own in latencies)
     samples = {name: sorted(own[name] for own in latencies if name in own) for name in METRICS}
     samples["itl"] = sorted(1000 * (later - earlier) for o in done for earlier, later in pairwise(o.arrivals))
     tokens_in, tokens_out = sum(o.input_tokens for o in done), sum(o.output_tokens for o in done)
@@ -47,6 +51,8 @@ def summarize(outcomes: Sequence[Outcome], objectives: Mapping[str, float], perc
         **{key: value for name in METRICS for key, value in _spread(name, samples[name], percentiles).items()},
         "objectives": dict(objectives),
         "attainment": good / len(asked),
+        "unmeasured": {name: count for name in ("ttft", "tpot") if (count := len(done) - len(samples[name]))},
+        "uncounted": sum(not o.is_counted for o in done),
         "errors": dict(Counter(o.status for o in failures)),
         "error_examples": {o.status: o.problem for o in reversed(failures)},
         "mean_stage_ms": {s: 1000 * fmean(o.stages[s] for o in done) for s in (done[0].stages if done else ())},

@@ -9,16 +9,11 @@ from pathlib import Path
 
 from msa_core.errors import InvalidArgument
 from msa_server import limits
+from msa_server.bench.words import Words
 from msa_server.files.questions import read_records
 from msa_server.files.rows.record import Record
 
-# Most tokenizers take each of these, with its space, as one token.
-_WORDS = """time year people way day man thing woman life child world school state family student group country problem
-hand part place case week company system program question work number night point home water room mother area money
-story fact month lot right study book eye job word business side kind head house service friend father power hour game
-line end member law car city name team minute idea body back parent face level office door health person art war party
-result change morning reason girl moment air teacher force river bridge garden light stone road paper music"""
-_DOCUMENT_WORDS = 200
+_DOCUMENT_TOKENS = 200
 
 
 @dataclass(frozen=True)
@@ -40,10 +35,38 @@ class Lengths:
     spread: float = 0.0
 
 
+@dataclass(frozen=True)
+class Traced:
+    """One request of a trace. A length of 0 wasn't given."""
+
+    at: float
+    question: str
+    input_length: int
+    output_length: int
+
+
+def read_trace(path: Path, count: int | None) -> list[Traced]:
+    """Rows of `timestamp` in milliseconds, `question` or `input_length`, and optionally `output_length`."""
+    records = read_records(path, "timestamp")
+    rows = sorted(((_number(r, "timestamp"), r) for r in records), key=lambda row: row[0])[:count]
+    if not rows:
+        raise InvalidArgument(f"{path} holds no requests")
+    return [
+        Traced(
+            at=(milliseconds - rows[0][0]) / 1000,
+            question=record.text("question") or "",
+            input_length=0 if record.text("question") else _length(record, "input_length"),
+            output_length=_length(record, "output_length") if record.text("output_length") else 0,
+        )
+        for milliseconds, record in rows
+    ]
+
+
 class Workload:
-    def __init__(self, seed: int, lengths: Lengths, write_share: float = 0.0) -> None:
+    def __init__(self, seed: int, words: Words, lengths: Lengths, write_share: float = 0.0) -> None:
         """Each plan has other synthetic text than the last, so that no run finds an earlier one cached."""
         self._chance = random.Random(seed)
+        self._words = words
         self._lengths = lengths
         self._write_share = write_share
 
@@ -51,7 +74,7 @@ class Workload:
         """Gaps have a gamma distribution: a burstiness of 1 is Poisson, less is burstier, and infinity is even."""
         texts = cycle(questions)
         works = [
-            Work(next(texts, "") or self._words(self._drawn(self._lengths.input)), self._drawn(self._lengths.output))
+            Work(next(texts, "") or self._text(self._drawn(self._lengths.input)), self._drawn(self._lengths.output))
             for _ in range(count)
         ]
         at, gaps = 0.0, [1.0 if math.isinf(burstiness) else self._chance.gammavariate(burstiness, 1) for _ in works]
@@ -63,19 +86,10 @@ class Workload:
         ]
         return list(self._with_writes(timed))
 
-    def replayed(self, path: Path, count: int | None) -> list[Work]:
-        """Rows of `timestamp` in milliseconds, `question` or `input_length`, and optionally `output_length`."""
-        records = read_records(path, "timestamp")
-        rows = sorted(((_number(r, "timestamp"), r) for r in records), key=lambda row: row[0])[:count]
-        if not rows:
-            raise InvalidArgument(f"{path} holds no requests")
+    def replayed(self, trace: Sequence[Traced]) -> list[Work]:
         works = [
-            Work(
-                record.text("question") or self._words(_length(record, "input_length")),
-                _length(record, "output_length") if record.text("output_length") else self._lengths.output,
-                (milliseconds - rows[0][0]) / 1000,
-            )
-            for milliseconds, record in rows
+            Work(row.question or self._text(row.input_length), row.output_length or self._lengths.output, row.at)
+            for row in trace
         ]
         return list(self._with_writes(works))
 
@@ -87,13 +101,13 @@ class Workload:
             owed += self._write_share / (1 - self._write_share)
             while owed >= 1:
                 owed -= 1
-                yield Work(self._words(_DOCUMENT_WORDS), at=work.at, is_write=True)
+                yield Work(self._text(_DOCUMENT_TOKENS), at=work.at, is_write=True)
 
     def _drawn(self, length: int) -> int:
         return max(1, round(length * (1 + self._chance.uniform(-1, 1) * self._lengths.spread)))
 
-    def _words(self, count: int) -> str:
-        return " ".join(self._chance.choices(_WORDS.split(), k=count))
+    def _text(self, tokens: int) -> str:
+        return self._words.text(tokens, self._chance)
 
 
 def _number(record: Record, name: str) -> float:

@@ -14,6 +14,7 @@ from msa_core.errors import MsaError, describe
 from msa_core.telemetry import logs
 from msa_server.cli.commands import (
     ask,
+    backups,
     banks,
     bench,
     caches,
@@ -22,6 +23,8 @@ from msa_server.cli.commands import (
     documents,
     evaluate,
     keys,
+    kubernetes,
+    models,
     node,
     plan,
     profile,
@@ -48,24 +51,32 @@ _COMMANDS: dict[str, Callable[..., Any]] = {
     "rm": documents.remove,
     "ls": documents.list_documents,
     "status": status.status,
+    "usage": keys.usage,
     "profile": profile.profile,
     "plan": plan.plan,
     "doctor": doctor.doctor,
     "eval": evaluate.evaluate,
     "bench": bench.bench,
     "bench-report": bench.bench_report,
+    "bench-compare": bench.bench_compare,
     "compact": upkeep.compact,
     "reindex": upkeep.reindex,
     "snapshot": snapshots.snapshot,
+    "backup": backups.backup,
     "restore": snapshots.restore,
     "gateway": serve.gateway,
     "migrate": serve.migrate,
+    "make-secrets": kubernetes.make_secrets,
 }
 _GROUPS: dict[str, tuple[str, list[Callable[..., Any]]]] = {
     "bank": ("Create, list and delete banks.", [banks.create, banks.ls, banks.rm]),
     "shard": ("List, add and drain shards.", [shards.ls, shards.add, shards.drain]),
     "cache": ("Inspect and empty the KV caches.", [caches.stats, caches.reset, caches.evict]),
-    "key": ("Create, list and delete API keys.", [keys.create, keys.ls, keys.rm]),
+    "key": ("Make, change and delete API keys.", [keys.create, keys.ls, keys.update, keys.rotate, keys.rm]),
+    "model": (
+        "Change the model while serving.",
+        [models.ls, models.add, models.shift, models.rollback, models.retire, models.cancel],
+    ),
     "node": ("Run one node of a cluster.", [node.memory, node.prefill, node.decode, node.mixed]),
 }
 

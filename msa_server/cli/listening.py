@@ -126,7 +126,7 @@ async def _start_up(gateway: "Gateway", corpus: Corpus | None, bank: BankOptions
     await gateway.await_shards()
     if corpus:
         await loading.preload(gateway, corpus, bank)
-    await gateway.warmer.warm()
+    await gateway.models.current.warmer.warm()
     gateway.starting = False
     named = f" --bank {bank.given_bank}" if bank.given_bank else ""
     say(f'Ready. Try: msa ask --server {gateway.address}{named} "your question"')
@@ -138,8 +138,8 @@ async def _report_health(gateway: "Gateway", server: Server) -> None:
     while True:
         gap = gateway.cluster.gap()
         await server.set_healthy(gap is None)
-        problems = [member.status.problem for member in gateway.cluster.members if member.mismatched]
-        problems += gateway.cluster.warnings()
+        problems = [member.status.problem for member in gateway.models.members if member.mismatched]
+        problems += gateway.warnings()
         if (news := [str(gap)] if gap else problems) != reported:
             for problem in news:
                 say(f"warning: {problem}")

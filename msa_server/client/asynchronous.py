@@ -26,7 +26,18 @@ from msa_server.client.options import (
     search_request,
     struct_option,
 )
-from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, event_of, result_of
+from msa_server.client.results import (
+    Added,
+    Answer,
+    Bank,
+    DailyUsage,
+    Document,
+    Event,
+    SearchResult,
+    Status,
+    event_of,
+    result_of,
+)
 from msa_server.client.retries import repeating
 from msa_server.client.uploading import streamed, warn_of
 from msa_server.files.corpus import Corpus
@@ -245,6 +256,15 @@ class AsyncClient:
     async def status(self, *, timeout: float | None = None) -> Status:
         async with self._link.calling(timeout) as gateway:
             return result_of(Status, await gateway.status(api.StatusRequest()))
+
+    async def usage(
+        self, *, key: str = "", bank: str = "", since: str = "", until: str = "", timeout: float | None = None
+    ) -> list[DailyUsage]:
+        """Of every bank unless one is named. Days are as 2026-01-31, in UTC. Only an admin sees other keys'."""
+        with fitting("the request"):
+            request = api.ListUsageRequest(key=key, bank=bank, since=since, until=until)
+        pages = self._link.streaming(lambda gateway: gateway.list_usage(request), timeout)
+        return [result_of(DailyUsage, row) async for page in pages for row in page.usage]
 
     @classmethod
     def _over(cls, link: Link, bank: str = DEFAULT_BANK) -> Self:

@@ -70,6 +70,7 @@ class Client:
     banks = _waiting(AsyncClient.banks)
     delete_bank = _waiting(AsyncClient.delete_bank)
     status = _waiting(AsyncClient.status)
+    usage = _waiting(AsyncClient.usage)
     close = _waiting(AsyncClient.close)
 
     def __enter__(self) -> Self:

@@ -15,7 +15,7 @@ SILENCE_SECONDS = 20
 
 @contextlib.asynccontextmanager
 async def connect(address: str, key: str = "", tls: Tls | None = None, attempts: int = 3) -> AsyncIterator[Api]:
-    channel = Channel(address, api.DESCRIPTOR.services_by_name.values(), tls, key, SILENCE_SECONDS)
+    channel = Channel(address, api.DESCRIPTOR.services_by_name.values(), tls, key, SILENCE_SECONDS, public=True)
     try:
         yield RemoteGateway(channel, Retries(attempts))
     finally:
@@ -30,6 +30,8 @@ class RemoteGateway:
         self.batch_ask = retries.until_begun(channel.server_streaming(api.BatchAskRequest, api.BatchAskResponse))
         self.search = retries.always(channel.unary(api.SearchRequest, api.SearchResponse))
         self.generate = retries.until_begun(channel.server_streaming(api.GenerateRequest, api.GenerateResponse))
+        self.tokenize = retries.always(channel.unary(api.TokenizeRequest, api.TokenizeResponse))
+        self.detokenize = retries.always(channel.unary(api.DetokenizeRequest, api.DetokenizeResponse))
 
         self.put_documents = channel.client_streaming(api.PutDocumentsRequest, api.PutDocumentsResponse)
         self.get_document = retries.always(channel.unary(api.GetDocumentRequest, api.GetDocumentResponse))
@@ -55,6 +57,12 @@ class RemoteGateway:
         self.drain_shard = retries.always(channel.unary(api.DrainShardRequest, api.DrainShardResponse))
         self.profile_node = channel.server_streaming(api.ProfileNodeRequest, api.ProfileNodeResponse)
 
+        self.get_models = retries.always(channel.unary(api.GetModelsRequest, api.GetModelsResponse))
+        self.add_model = retries.if_refused(channel.unary(api.AddModelRequest, api.AddModelResponse))
+        self.shift_traffic = retries.always(channel.unary(api.ShiftTrafficRequest, api.ShiftTrafficResponse))
+        self.retire_model = retries.if_refused(channel.unary(api.RetireModelRequest, api.RetireModelResponse))
+        self.cancel_model = retries.if_refused(channel.unary(api.CancelModelRequest, api.CancelModelResponse))
+
         self.get_cache_stats = retries.always(channel.unary(api.GetCacheStatsRequest, api.GetCacheStatsResponse))
         self.reset_cache = retries.always(channel.unary(api.ResetCacheRequest, api.ResetCacheResponse))
         self.evict_session = retries.always(channel.unary(api.EvictSessionRequest, api.EvictSessionResponse))
@@ -62,3 +70,10 @@ class RemoteGateway:
         self.create_key = retries.if_refused(channel.unary(api.CreateKeyRequest, api.CreateKeyResponse))
         self.list_keys = retries.always(channel.unary(api.ListKeysRequest, api.ListKeysResponse))
         self.delete_key = retries.if_refused(channel.unary(api.DeleteKeyRequest, api.DeleteKeyResponse))
+        self.update_key = retries.always(channel.unary(api.UpdateKeyRequest, api.UpdateKeyResponse))
+        self.rotate_key = retries.if_refused(channel.unary(api.RotateKeyRequest, api.RotateKeyResponse))
+        self.export_accounts = retries.until_begun(
+            channel.server_streaming(api.ExportAccountsRequest, api.ExportAccountsResponse)
+        )
+        self.import_accounts = channel.client_streaming(api.ImportAccountsRequest, api.ImportAccountsResponse)
+        self.list_usage = retries.until_begun(channel.server_streaming(api.ListUsageRequest, api.ListUsageResponse))

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TypeVar
 
 from msa_core.errors import DeadlineExceeded, Unavailable
+from msa_core.rpc import deadlines
 from msa_core.rpc.services import Stream
 from msa_server.services import Api
 
@@ -44,10 +45,12 @@ class Link:
     @contextlib.asynccontextmanager
     async def calling(self, timeout: float | None, began: float | None = None) -> AsyncIterator[Api]:
         gateway, seconds = await self.open(), self._timeout if timeout is None else timeout
-        began = asyncio.get_running_loop().time() if began is None else began
+        spent = 0.0 if began is None else asyncio.get_running_loop().time() - began
+        left = None if seconds is None else seconds - spent
         try:
-            async with asyncio.timeout_at(None if seconds is None else began + seconds) as deadline:
-                yield gateway
+            async with asyncio.timeout(left) as deadline:
+                with deadlines.within(left) if left is not None else contextlib.nullcontext():
+                    yield gateway
         except TimeoutError:
             if not deadline.expired():
                 raise

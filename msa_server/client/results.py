@@ -135,6 +135,20 @@ class Timings:
     handoff_bytes: int = 0
     handoff_seconds: float = 0.0
     handoff_overlapped_seconds: float = 0.0
+    paused_seconds: float = 0.0
+    held_up_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class DailyUsage:
+    """What one key has used of one bank on one day."""
+
+    key: str
+    bank: str
+    day: str
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
 
 
 @dataclass(frozen=True)
@@ -198,6 +212,7 @@ class Answer:
     claims: list[Claim] = field(default_factory=list, repr=False)
     unsupported: list[str] = field(default_factory=list)
     relevance: float | None = field(default=None, repr=False)
+    model_fingerprint: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         return self.text
@@ -300,6 +315,7 @@ class Node:
     kv_transport: str = ""
     load_tokens: int = 0
     kv_tokens_total: int = 0
+    model: str = ""
 
 
 @dataclass(frozen=True)
@@ -321,6 +337,7 @@ class Status:
     shards: list[Shard]
     adapters: list[str]
     warnings: list[str] = field(default_factory=list)
+    next_model: str = ""
 
 
 def result_of(kind: type[Result], message: Message, **more: object) -> Result:

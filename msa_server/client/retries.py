@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, wait_exponential
 
-from msa_core.errors import Abandoned, Exhausted, MsaError, Unavailable
+from msa_core.errors import Abandoned, Exhausted, MsaError, OverQuota, Unavailable
 from msa_core.rpc.services import Request, Response, SingleCall, Stream, StreamedCall
 
 Result = TypeVar("Result")
@@ -49,9 +49,8 @@ class Retries:
 
 async def repeating(call: Callable[[], Awaitable[Result]], attempts: int, retried: _Kinds = _RETRIED) -> Result:
     def is_worth_repeating(error: BaseException) -> bool:
-        return (
-            isinstance(error, retried) and not isinstance(error, Abandoned) and _hint(error) <= _LONGEST_PAUSE_SECONDS
-        )
+        is_final = isinstance(error, Abandoned | OverQuota)
+        return isinstance(error, retried) and not is_final and _hint(error) <= _LONGEST_PAUSE_SECONDS
 
     async def attempt() -> Result:
         return await call()

@@ -5,8 +5,8 @@ import math
 import torch
 
 from msa_core.checkpoint.config import DecoderConfig
-from msa_core.engine.sizing import free_host_memory
 from msa_core.runtime.device import dtype_name, memory_budget, pick_precision
+from msa_core.runtime.memory import free_host_memory
 from msa_core.settings import NodeSettings
 from msa_server.doctor.check import Failure
 

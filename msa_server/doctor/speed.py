@@ -53,13 +53,16 @@ async def _measure(checkpoint: Checkpoint, device: torch.device) -> Speeds:
         embedding = Embedding(None, Path(data), str(checkpoint.folder), None, str(device), "auto")
         async with embedding.open(DEFAULT_BANK) as gateway:
             work = _Work(gateway, checkpoint)
+            batch = _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ON_GPU
             return Speeds(
                 model=checkpoint.name,
                 shape=shape_of(checkpoint),
                 device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
                 encode=await _rate(work.encode),
                 prefill=await _rate(work.prefill),
-                decode=await _rate(partial(work.decode, _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ON_GPU)),
+                decode=await _rate(partial(work.decode, batch)),
+                decode_batch=batch,
+                decode_alone=await _rate(partial(work.decode, 1)),
                 search_seconds=0 if checkpoint.native else 1 / await _rate(work.search),
                 scan=scan,
             )

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from msa_core.errors import MsaError
+from msa_core.rpc import deadlines
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +17,9 @@ _SECONDS = tuple(round(digit * 10.0**power, 6) for power in range(-3, 3) for dig
 # Progress bars and the web page send these all the time.
 _POLLS = ("ListBanks", "Status")
 _OUR_FAULTS = ("INTERNAL", "UNAVAILABLE", "DATA_LOSS", "DEADLINE_EXCEEDED")
+
+# What the log line of the current call is to say.
+_FIELDS: ContextVar[dict[str, object] | None] = ContextVar("fields", default=None)
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -47,17 +52,35 @@ class Monitor:
         self._rounds.observe(rounds)
 
     @contextlib.contextmanager
-    def calling(self, call: str) -> Iterator[dict[str, object]]:
-        """What the block puts into the dict is logged too. An error's message never is."""
-        began, code, fields = time.perf_counter(), "CANCELLED", dict[str, object](call=call)
+    def calling(self, call: str, counted: bool = True) -> Iterator[None]:
+        """Logs one line when the block ends, with all that was noted in it. An error's message never is logged."""
+        began = time.perf_counter()
+        fields: dict[str, object] = {"call": call}
+        code = ""
+        _FIELDS.set(fields)
         try:
-            yield fields
+            yield
             code = "OK"
         except Exception as error:
             code = (error if isinstance(error, MsaError) else MsaError).code.name
             raise
         finally:
-            self._calls.labels(call, code).inc()
+            code = code or ("DEADLINE_EXCEEDED" if deadlines.has_passed() else "CANCELLED")
+            if counted:
+                self._calls.labels(call, code).inc()
             level = logging.DEBUG if call in _POLLS and code not in _OUR_FAULTS else logging.INFO
-            fields |= {"code": code, "seconds": round(time.perf_counter() - began, 4)}
-            log.log(level, "a call ended", extra={"fields": fields})
+            ending = {"code": code, "seconds": round(time.perf_counter() - began, 4)}
+            log.log(level, "a call ended", extra={"fields": fields | ending})
+
+
+def note(**values: object) -> None:
+    """For the log line of the current call, if there is one."""
+    if (fields := _FIELDS.get()) is not None:
+        fields.update(values)
+
+
+def note_node(role: str, address: str) -> None:
+    """A node that the current call uses."""
+    if (fields := _FIELDS.get()) is not None:
+        known = str(fields.get(f"{role}_nodes", "")).split(",")
+        fields[f"{role}_nodes"] = ",".join(filter(None, dict.fromkeys([*known, address])))

@@ -31,19 +31,24 @@ class ProbedGateway:
         gateway = self._gateway
         if gateway.owns_nodes:
             with contextlib.suppress(TimeoutError):  # A silent node keeps its last report.
-                await asyncio.wait_for(gateway.cluster.probe(), _PROBE_SECONDS)
-        nodes = [member.status for member in gateway.cluster.members] if gateway.owns_nodes else []
+                await asyncio.wait_for(gateway.models.probe(), _PROBE_SECONDS)
+        nodes = [member.status for member in gateway.models.members] if gateway.owns_nodes else []
         return generate_latest(gateway.monitor.registry) + generate_latest(self) + exposition(nodes)
 
     def collect(self) -> Iterator[Metric]:
         gateway, cluster = self._gateway, self._gateway.cluster
         shards = [shard for shard, record in cluster.shards.items() if record.state != State.DRAINED]
-        lags = sum((Counter(state.lags) for state in gateway.bank_states()), Counter[int]())
+        lags = sum((Counter(state.lags) for state in gateway.models.current.indexer.active()), Counter[int]())
         yield GaugeMetricFamily("msa_gateway_ready", "1 while every role and shard can serve.", gateway.ready)
         yield GaugeMetricFamily(
             "msa_requests_in_flight", "Of those that --max-requests limits.", gateway.requests.count
         )
-        stuck = sum(bool(state.trouble.error or state.repair_trouble.error) for state in gateway.bank_states())
+        states = [state for serving in gateway.models.all for state in serving.indexer.active()]
+        stuck = sum(bool(state.trouble.error or state.repair_trouble.error) for state in states)
+        new = gateway.models.next
+        change = gateway.models.change
+        is_down = bool(change and change.is_under_way and (not new or new.cluster.gap()))
+        yield GaugeMetricFamily("msa_next_model_down", "1 while a model that was added can't answer.", is_down)
         yield GaugeMetricFamily("msa_banks_stuck", "Banks whose encoding or repair is failing.", stuck)
         yield _by("role", "healthy_nodes", "Nodes that it can use.", {r: len(cluster.healthy(r)) for r in _ROLES})
         replicas = {str(shard): len(cluster.healthy("memory", shard)) for shard in shards}

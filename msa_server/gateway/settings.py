@@ -1,8 +1,10 @@
 """What an operator can set on a gateway."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from msa_core.proto import api
 
 
 @dataclass(frozen=True)
@@ -31,3 +33,7 @@ class GatewaySettings:
     encoders: Mapping[str, str] = field(default_factory=dict)
     # The longest wait for an upload's next message.
     upload_seconds: float = 60.0
+    # Keys that the operator has declared, each with its secret. None leaves the catalog's declared keys as they are.
+    keys: Sequence[tuple[api.Key, str]] | None = field(default=None, repr=False)
+    # What the OpenAI API calls the model, in place of the checkpoint's name.
+    served_names: tuple[str, ...] = ()

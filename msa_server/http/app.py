@@ -21,7 +21,9 @@ from msa_server.gateway.probed import ProbedGateway
 from msa_server.http.edge import Edge
 from msa_server.http.failures import Failure, invalid, refusal
 from msa_server.http.openai.memory import Memories
+from msa_server.http.openai.names import ModelNames
 from msa_server.http.openai.routes import openai_routes
+from msa_server.http.openai.tokenizing import tokenizer_routes
 from msa_server.http.rest import bank_routes, document_routes, question_routes
 
 _PAGE = Path(__file__).parent / "page"
@@ -39,12 +41,14 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests, gateway.upload_seconds)
+    upload_seconds = gateway.settings.upload_seconds
+    app.add_middleware(Edge, gateway.keyring, {host.lower() for host in hosts}, requests, upload_seconds)
     guard = gateway.guarded()
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
     rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.catalog))
-    for routes in (openai_routes(guard, gateway.model, gateway.cluster, Memories(gateway)), *rest):
+    names = ModelNames(gateway.models, gateway.settings.served_names)
+    for routes in (openai_routes(guard, names, Memories(gateway)), tokenizer_routes(guard, names), *rest):
         app.include_router(
             routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
         )
@@ -53,6 +57,11 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     async def health() -> JSONResponse:
         """200 once every role serves and the corpus given at start-up is in, else 503. It needs no key."""
         return JSONResponse({"ready": gateway.ready}, status_code=200 if gateway.ready else 503)
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        """It needs no key."""
+        return {"version": app.version}
 
     @app.get("/metrics", dependencies=[key], response_class=PlainTextResponse)
     async def metrics() -> Response:

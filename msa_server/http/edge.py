@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from msa_core.errors import DeadlineExceeded, MsaError, reported
-from msa_core.rpc import server
+from msa_core.rpc import handling
 from msa_core.rpc.services import MESSAGE_BYTES
 from msa_core.runtime.fairness import CALLER
 from msa_core.runtime.tasks import running
@@ -21,9 +21,11 @@ from msa_server.http.events import event
 from msa_server.http.failures import TooLarge, failure_of, refusal
 from msa_server.http.origins import require_own_name, require_same_origin
 
-_ROUTE_WORDS = frozenset(
-    ("", "v1", "chat", "completions", "models", "status", "banks", "ask", "search", "document", "documents", "files")
-)
+_CALLS = ("/v1/", "/tokenize", "/detokenize")
+_ROUTE_WORDS = {
+    *("", "v1", "chat", "completions", "models", "tokenize", "detokenize"),
+    *("status", "usage", "banks", "ask", "search", "document", "documents", "files"),
+}
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -45,7 +47,8 @@ class Edge:
         exchange = _Exchange(scope, receive, send, self._upload_seconds)
         # A client opens a connection for each request that it has under way, so only its host tells it from others.
         CALLER.set(f"http:{(scope.get('client') or [''])[0]}")
-        is_call, name = scope["path"].startswith("/v1/"), f"{scope['method']} {_route_of(scope['path'])}"
+        tracing.keep_request_id(exchange.headers.get(tracing.REQUEST_ID_HEADER, ""))
+        is_call, name = scope["path"].startswith(_CALLS), f"{scope['method']} {_route_of(scope['path'])}"
         parents = tracing.parents_of([exchange.headers.get(tracing.HEADER, "")]) if is_call else ()
         with contextlib.suppress(MsaError), tracing.span(name, parents, begins=is_call):
             try:
@@ -61,7 +64,7 @@ class Edge:
     def _admit(self, headers: Headers) -> None:
         """Before any of the body is read. The page and /health hold nothing of anybody's, and need none of this."""
         require_same_origin(headers)
-        server.BEARER.set(secret := server.bearer_of(headers.get("authorization", "")))
+        handling.BEARER.set(secret := handling.bearer_of(headers.get("authorization", "")))
         if self._keyring.identify(secret) is None:
             require_own_name(headers, self._hosts)
 
@@ -125,7 +128,7 @@ class _Exchange:
         else:
             self._finished = not message.get("more_body")
         try:
-            async with asyncio.timeout(server.STALLED_READER_SECONDS):
+            async with asyncio.timeout(handling.STALLED_READER_SECONDS):
                 await self._send(message)
         except TimeoutError:
             raise _Stalled from None

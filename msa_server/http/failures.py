@@ -43,12 +43,13 @@ _STATUSES: dict[type[MsaError], int] = {
 }
 # A union's members show in a fault's path by their types' names.
 _MEMBER = re.compile(r"str|bool|Memory|.*\[.*\]")
+_CODES: dict[type[MsaError], str] = {ModelNotFound: "model_not_found", errors.OverQuota: "insufficient_quota"}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`code` is the gRPC status's name in lower case, or `model_not_found`."""
+    """`code` is the gRPC status's name in lower case, `model_not_found` or `insufficient_quota`."""
 
     message: str
     type: str
@@ -64,13 +65,15 @@ class Failure:
 def failure_of(error: MsaError, status: int = 0) -> Failure:
     status = status or _status_of(error)
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    code = "model_not_found" if isinstance(error, ModelNotFound) else error.code.name.lower()
+    code = _CODES.get(type(error), error.code.name.lower())
     return Failure(Problem(str(error), kind, getattr(error, "param", None), code))
 
 
 def refusal(error: MsaError, status: int = 0, headers: Mapping[str, str] | None = None) -> Response:
     status, headers = status or _status_of(error), dict(headers or {})
-    if isinstance(error, Exhausted):
+    if isinstance(error, errors.OverQuota):
+        headers["x-should-retry"] = "false"
+    elif isinstance(error, Exhausted):
         headers["retry-after"] = str(max(1, math.ceil(error.retry_seconds)))
         headers["retry-after-ms"] = str(round(1000 * error.retry_seconds))
     elif isinstance(error, Unauthenticated):

@@ -14,7 +14,7 @@ from msa_core.rpc.services import Stream
 from msa_server.client import sourcing
 from msa_server.client.asynchronous import client_of
 from msa_server.client.options import AskOptions, BankOptions, SearchOptions, fitting
-from msa_server.client.results import Added, Answer, Bank, Document, Event, SearchResult, Status, result_of
+from msa_server.client.results import Added, Answer, Bank, DailyUsage, Document, Event, SearchResult, Status, result_of
 from msa_server.files.reading import Reading
 from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
@@ -53,6 +53,11 @@ class DocumentsBody(TypedDict):
 @dataclass(frozen=True)
 class Banks:
     banks: list[Bank]
+
+
+@dataclass(frozen=True)
+class Usages:
+    usage: list[DailyUsage]
 
 
 @dataclass(frozen=True)
@@ -196,6 +201,11 @@ def bank_routes(guard: Guard, catalog: Database) -> APIRouter:
         if not force:
             await require_bank_is_meant(catalog, bank)
         await client.delete_bank(bank)
+
+    @routes.get("/usage")
+    async def usage(key: str = "", bank: str = "", since: str = "", until: str = "") -> Usages:
+        """By day, key and bank. Days are as 2026-01-31, in UTC. Only an admin sees other keys'."""
+        return Usages(await client.usage(key=key, bank=bank, since=since, until=until))
 
     @routes.get("/status")
     async def status() -> Status:

@@ -1,8 +1,6 @@
 """What is used when the user names no model."""
 
-import contextlib
 import json
-import os
 import subprocess
 import sys
 from importlib import metadata
@@ -10,19 +8,20 @@ from pathlib import Path
 
 from msa_core.errors import Unsupported
 from msa_core.runtime.cards import warn_of_idle_card
+from msa_core.runtime.memory import total_host_memory
 
 CUDA_MODEL = "EverMind-AI/MSA-4B"
 CPU_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SMALL_CPU_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # What a machine that is sold with 16 GB reports, less what its graphics take.
 _CPU_MODEL_BYTES = 14 << 30
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 def default_model(device: str) -> str:
     if device.startswith("cuda") or (device == "auto" and _has_cuda()):
         return CUDA_MODEL
-    return CPU_MODEL if _host_memory() >= _CPU_MODEL_BYTES else SMALL_CPU_MODEL
+    # All of it, and not what is free, so that the choice is the same at every start.
+    return CPU_MODEL if total_host_memory() >= _CPU_MODEL_BYTES else SMALL_CPU_MODEL
 
 
 def stored_model(catalog: Path | str) -> str:
@@ -34,15 +33,8 @@ def stored_model(catalog: Path | str) -> str:
         return ""
     stored: list[banks.Bank] = []
     Database(catalog, lambda db: stored.extend(banks.every(db))).close()
-    return max(stored, key=lambda bank: bank.documents).fingerprint.model if stored else ""
-
-
-def _host_memory() -> int:
-    """All of it, and not what is free, so that the choice is the same at every start."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # Without a limit, the file says "max".
-        return min(total, int(_CONTAINER_LIMIT.read_text()))
-    return total
+    serving = [bank for bank in stored if bank.stage == banks.Stage.SERVING]
+    return max(serving, key=lambda bank: bank.documents).fingerprint.model if serving else ""
 
 
 def _has_cuda() -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msa_core.checkpoint import Checkpoint
+
 
 class Span(NamedTuple):
     """As in NodeSettings."""
@@ -47,6 +49,9 @@ class Nodes:
     addresses: list[str]
     # Starts another shard's replicas, and returns their addresses.
     start_shard: Callable[[int], Awaitable[list[str]]]
+    # Start a model's prefill and decode nodes, and stop them. Both return their addresses.
+    start_model: Callable[[Checkpoint], Awaitable[list[str]]]
+    stop_model: Callable[[Checkpoint], Awaitable[list[str]]]
     # For nodes that nothing restarts: raises once they can never serve again.
     failure: Callable[[], Coroutine[Any, Any, None]] | None = None
 

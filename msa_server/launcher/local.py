@@ -31,7 +31,7 @@ async def local_cluster(
             starting = node_processes(checkpoint, data, settings, layout, shards)
         async with (
             starting as nodes,
-            open_gateway(checkpoint, gateway_settings, peers, nodes.addresses, nodes.start_shard) as gateway,
+            open_gateway(checkpoint, gateway_settings, peers, nodes.addresses, nodes.start_shard, nodes) as gateway,
         ):
             if gap := gateway.cluster.gap():
                 raise gap

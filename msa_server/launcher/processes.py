@@ -7,7 +7,8 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from contextvars import Context
 from dataclasses import dataclass, replace
 from itertools import chain, cycle
 from pathlib import Path
@@ -84,36 +85,93 @@ async def node_processes(
     checkpoint: Checkpoint, data: Path, settings: NodeSettings, layout: Layout, shards: list[int]
 ) -> AsyncIterator[Nodes]:
     """Yields once all of them serve."""
-    model = [f"--model={checkpoint.name}", *([f"--revision={checkpoint.revision}"] if checkpoint.revision else [])]
-    # The launcher's own flags, given as variables, aren't meant for its nodes.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MSA_") or k == "MSA_CACHE_DIR"}
-    plans = plan(model, data, settings, layout, shards)
-    processes: set[asyncio.subprocess.Process] = set()
-    keepers: list[asyncio.Task[None]] = []
+    plans = plan(_flags_of(checkpoint), data, settings, layout, shards)
+    memory = _Processes(layout)
+    models = {checkpoint: _Processes(layout)}
 
-    async def spawn(node: NodePlan, port: str = "0") -> asyncio.subprocess.Process:
+    async def start_shard(shard: int) -> list[str]:
+        return await memory.start(replace(plans[-1], arguments=flags) for flags in _replicas(data, layout, shard))
+
+    async def start_model(model: Checkpoint) -> list[str]:
+        """On the devices of the first model's nodes."""
+        alike = [
+            NodePlan(node.role, _flags_of(model), node.settings.for_another_model())
+            for node in plans
+            if node.role != "memory"
+        ]
+        models[model] = _Processes(layout)
+        try:
+            return await models[model].start(alike)
+        except BaseException:
+            await stop_model(model)
+            raise
+
+    async def stop_model(model: Checkpoint) -> list[str]:
+        addresses = await models[model].stop() if model in models else []
+        models.pop(model, None)
+        return addresses
+
+    try:
+        started = await all_of(
+            (memory if node.role == "memory" else models[checkpoint]).start([node]) for node in plans
+        )
+        yield Nodes(list(chain(*started)), start_shard, start_model, stop_model)
+    finally:
+        await all_of(group.stop() for group in (memory, *models.values()))
+
+
+def _flags_of(checkpoint: Checkpoint) -> list[str]:
+    return [f"--model={checkpoint.name}", *([f"--revision={checkpoint.revision}"] if checkpoint.revision else [])]
+
+
+class _Processes:
+    """Nodes that are kept alive until they are stopped together."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._addresses: list[str] = []
+        self._processes: set[asyncio.subprocess.Process] = set()
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def start(self, nodes: Iterable[NodePlan]) -> list[str]:
+        return await all_of(map(self._start, nodes))
+
+    async def stop(self) -> list[str]:
+        await cancel(*self._keepers)
+        await all_of(map(_stop, self._processes))
+        return self._addresses
+
+    async def _start(self, node: NodePlan) -> str:
+        address = await _address(node.role, process := await self._spawn(node))
+        self._keepers.append(asyncio.create_task(self._keep_alive(node, process, address), context=Context()))
+        self._addresses.append(address)
+        return address
+
+    async def _spawn(self, node: NodePlan, port: str = "0") -> asyncio.subprocess.Process:
+        # The launcher's own flags, given as variables, aren't meant for its nodes.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MSA_") or k == "MSA_CACHE_DIR"}
         process = await asyncio.create_subprocess_exec(
             *node.command(),
-            *layout.flags,
+            *self._layout.flags,
             f"--grpc-port={port}",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=_BRIEF_SPINNING | inherited | node.variables() | {"MSA_NODE_SECRET": layout.secret},
+            env=_BRIEF_SPINNING | inherited | node.variables() | {"MSA_NODE_SECRET": self._layout.secret},
             # Ctrl-C is for the launcher, which then ends them. In a session of their own, Linux would ignore niceness.
             process_group=0,
         )
-        processes.add(process)
+        self._processes.add(process)
         with contextlib.suppress(OSError):  # It may have exited already.
             os.setpriority(os.PRIO_PROCESS, process.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
         return process
 
-    async def keep_alive(node: NodePlan, process: asyncio.subprocess.Process, address: str) -> None:
+    async def _keep_alive(self, node: NodePlan, process: asyncio.subprocess.Process, address: str) -> None:
         """On the same port, so that it rejoins by itself. One that keeps dying is started ever more slowly."""
         pause = 0.0
         while True:
             began = time.monotonic()
             await process.wait()
-            processes.discard(process)
+            self._processes.discard(process)
             await _stop(process)
             pause = min(2 * pause + 0.25, _LONGEST_PAUSE_SECONDS) if time.monotonic() - began < _STEADY_SECONDS else 0.0
             log.warning(
@@ -121,24 +179,10 @@ async def node_processes(
             )
             await asyncio.sleep(pause)
             try:
-                process = await spawn(node, address.rpartition(":")[2])
+                process = await self._spawn(node, address.rpartition(":")[2])
                 await _address(node.role, process)
             except (Unavailable, OSError) as error:
                 log.warning("%s", error)
-
-    async def start(node: NodePlan) -> str:
-        address = await _address(node.role, process := await spawn(node))
-        keepers.append(asyncio.create_task(keep_alive(node, process, address)))
-        return address
-
-    async def start_shard(shard: int) -> list[str]:
-        return await all_of(start(replace(plans[-1], arguments=flags)) for flags in _replicas(data, layout, shard))
-
-    try:
-        yield Nodes(await all_of(map(start, plans)), start_shard)
-    finally:
-        await cancel(*keepers)
-        await all_of(map(_stop, processes))
 
 
 async def _address(role: str, process: asyncio.subprocess.Process) -> str:

@@ -30,13 +30,19 @@ from prefill_node.service import PrefillNode
 class Host:
     """A process's nodes. They share one worker thread and one copy of the weights."""
 
-    def __init__(self, settings: NodeSettings, peers: Peers, site: Site, stack: contextlib.AsyncExitStack) -> None:
+    def __init__(
+        self, settings: NodeSettings, peers: Peers, site: Site, worker: Worker, stack: contextlib.AsyncExitStack
+    ) -> None:
         self._settings = settings
         self._peers = peers
         self._site = site
         self._transports = TransportOptions.of(settings, peers, site.is_loopback)
+        self._worker = worker
         self._stack = stack
-        self._worker = stack.enter_context(contextlib.closing(Worker(settings.threads, settings.stall_seconds)))
+
+    def guest(self, settings: NodeSettings, stack: contextlib.AsyncExitStack) -> "Host":
+        """For nodes on the same thread that end with `stack`, while the others go on."""
+        return Host(settings, self._peers, self._site, self._worker, stack)
 
     async def load(self, checkpoint: Checkpoint) -> Model:
         load: Callable[[Checkpoint, NodeSettings], Model] = load_model
@@ -100,4 +106,5 @@ class Host:
 @contextlib.asynccontextmanager
 async def hosting(settings: NodeSettings, peers: Peers, site: Site | None = None) -> AsyncIterator[Host]:
     async with contextlib.AsyncExitStack() as stack:
-        yield Host(settings, peers, site or Site(), stack)
+        worker = stack.enter_context(contextlib.closing(Worker(settings.threads, settings.stall_seconds)))
+        yield Host(settings, peers, site or Site(), worker, stack)

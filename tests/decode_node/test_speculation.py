@@ -126,7 +126,7 @@ async def test_sampling_under_speculation_keeps_the_targets_distribution(draft_m
             await generate(cluster.api, sampling={"temperature": 1.5, "seed": seed}, decoding={"choices": 7}, **request)
             for seed in range(0, 49, 7)
         ]
-        counts, prompt = (await stats(cluster.api)).decode, cluster.gateway.model.tokenizer.ids("Once")
+        counts, prompt = (await stats(cluster.api)).decode, cluster.gateway.models.current.model.tokenizer.ids("Once")
     ids = torch.tensor([[*prompt, *choice.token_ids] for completion in completions for choice in completion.choices])
     with torch.no_grad():
         odds = (tiny_backbone()(ids).logits[:, len(prompt) - 1 : -1] / 1.5).softmax(-1).flatten(0, 1)

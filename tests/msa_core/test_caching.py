@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from msa_core.engine.policy import PRIORITY_SECONDS, Policy
-from msa_core.engine.sizing import free_host_memory
 from msa_core.kernels.quantization import dequantize, quantize
 from msa_core.kv import retention
 from msa_core.kv.keys import Chain
 from msa_core.kv.retention import Retention, Session
 from msa_core.proto import node
 from msa_core.runtime import worker as worker_module
+from msa_core.runtime.memory import free_host_memory
 from msa_core.runtime.worker import Worker
 from tests.support.files import write
 
@@ -86,7 +86,7 @@ def test_free_memory_heeds_a_containers_limit(limit, free, tmp_path):
     write(tmp_path / "proc/meminfo", "MemTotal: 99999 kB\nMemAvailable:    8192 kB\nHugePages_Total: 0\n")
     write(tmp_path / "sys/fs/cgroup/memory.max", limit + "\n")
     write(tmp_path / "sys/fs/cgroup/memory.stat", "anon 1000000\nfile 500\n")
-    assert free_host_memory(tmp_path) == free
+    assert free_host_memory(root=tmp_path) == free
 
 
 async def test_a_background_job_lets_others_in_where_it_pauses_and_is_not_starved(monkeypatch):

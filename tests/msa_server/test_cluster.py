@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, Unavailable
 from msa_core.proto import api
 from msa_core.rpc.peers import Peers
+from msa_core.runtime.memory import total_host_memory
 from msa_core.settings import NodeSettings
 from msa_server.gateway.nodes import cluster as cluster_module
 from msa_server.gateway.nodes.cluster import Cluster
@@ -18,6 +20,7 @@ from msa_server.launcher.processes import plan
 from msa_server.launcher.roles import hosting
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, start_cluster
+from tests.support.files import write
 
 CASE = tiny.CASES[0]
 
@@ -122,7 +125,8 @@ def test_the_default_model_follows_the_device(device, has_cuda, model, monkeypat
 
 @pytest.mark.parametrize(("limit", "model"), [(8 << 30, "360M"), (15 << 30, "1.7B"), ("max", "1.7B")])
 def test_the_default_model_follows_the_memory_that_a_container_may_use(limit, model, monkeypatch, tmp_path):
-    monkeypatch.setattr(defaults.os, "sysconf", lambda name: 1 << 18)
-    monkeypatch.setattr(defaults, "_CONTAINER_LIMIT", tmp_path / "memory.max")
-    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(os, "sysconf", lambda name: 1 << 18)
+    write(tmp_path / "sys/fs/cgroup/memory.max", f"{limit}\n")
+    write(tmp_path / "sys/fs/cgroup/memory.stat", "anon 0\n")
+    monkeypatch.setattr(defaults, "total_host_memory", lambda: total_host_memory(tmp_path))
     assert model in defaults.default_model("cpu")

@@ -137,6 +137,6 @@ async def test_a_gateway_that_stops_finishes_a_purge_that_the_catalog_has_done(t
         gateway, pool = cluster.gateway, cluster.decode[0].engine.core.scheduler.pool
         await ask(cluster.api, CASE["question"])
         await delete(cluster.api, "0")
-        await gateway._keeper.until(purged, "can't purge")
+        await gateway.models.current.keeper.until(purged, "can't purge")
         await gateway.purge_before_stopping()
         assert 0 not in stored_numbers(tmp_path) and not pool.cached

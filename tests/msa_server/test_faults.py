@@ -321,7 +321,7 @@ async def test_a_caller_that_stops_reading_stalls_only_itself_and_is_dropped(loa
 
     ended, service, server = asyncio.Event(), loaded.gateway.guarded(), Server("127.0.0.1", 0)
     service.generate = flood
-    monkeypatch.setattr("msa_core.rpc.server.STALLED_READER_SECONDS", 1.0)
+    monkeypatch.setattr("msa_core.rpc.handling.STALLED_READER_SECONDS", 1.0)
     async with (
         server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), service)),
         connect(server.address) as client,

@@ -71,7 +71,7 @@ async def test_a_cached_system_prompt_serves_each_key(tmp_path):
         start_cluster(tmp_path, corpus=tiny.CORPUS[:3], gateway={"system_prompts": (SECRET,)}) as cluster,
         connect(cluster.address, await new_key(cluster.api, "ann")) as ann,
     ):
-        await cluster.gateway.warmer.warm()
+        await cluster.gateway.models.current.warmer.warm()
         assert (await ask(ann, "Who?", system=SECRET, stopping={"max_tokens": 1})).usage.cached_tokens
 
 

@@ -77,7 +77,7 @@ async def test_idle_banks_are_left_alone_whatever_happens_to_another(tmp_path, m
     async with start_cluster(tmp_path, grpc=False) as cluster:
         await all_of(put(cluster.api, ["One."], bank=f"idle-{n}") for n in range(40))
         idle = set(cluster.memory[0].replicas)
-        compactor = cluster.gateway._keeper._compactor
+        compactor = cluster.gateway.models.current.keeper._compactor
         await eventually(
             lambda: all(compactor._tended.get(uuid) and compactor._tended[uuid].settled[0] for uuid in idle)
         )
@@ -111,7 +111,7 @@ async def test_nothing_is_kept_of_deleted_banks_but_a_record_that_expires(tmp_pa
             await gateway.catalog.write(erasing.SCOPE, age)
             await cluster.api.delete_bank(api.DeleteBankRequest(name=bank))
         assert not await gateway.catalog.read(rows) and len(await gateway.catalog.read(erasing.deleted_since, 0.0)) == 1
-        indexer, keeper = gateway._indexer, gateway._keeper
+        indexer, keeper = gateway.models.current.indexer, gateway.models.current.keeper
         await eventually(
             lambda: (
                 not (

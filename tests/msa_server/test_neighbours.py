@@ -236,7 +236,7 @@ async def test_a_keys_rate_holds_over_all_gateways_together(tmp_path, catalog):
 
 
 async def test_a_batchs_filters_may_be_larger_together_than_any_message(loaded):
-    view = (await loaded.gateway.strategies.open(Scope())).view
+    view = (await loaded.gateway.models.current.strategies.open(Scope())).view
     message = memory_message(view.memory())
     await view.shards.locate(message)
     config = loaded.prefill[0].engine.model.decoder.config

@@ -51,7 +51,7 @@ async def test_upload_watch_ask_and_follow_a_citation(page, web, loaded, monkeyp
     page.on("request", lambda request: requested.append(request.url))
     await page.goto(web.url)
     await page.get_by_label("Bank").fill("page")
-    _, encoding = hold(monkeypatch, loaded.gateway.nodes, "encode")
+    _, encoding = hold(monkeypatch, loaded.gateway.models.current.nodes, "encode")
     await page.locator("#files").set_input_files(tiny.CORPUS_FILE)
     await expect(page.locator("#upload-report")).to_contain_text("40 documents added")
     await expect(page.locator("#loading")).to_be_visible()

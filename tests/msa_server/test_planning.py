@@ -85,7 +85,7 @@ async def test_it_matches_what_a_real_bank_holds(plan, adapted, tmp_path, reques
         texts = [prose()[100 * count :][:1000] for count in range(30)]
     async with start_cluster(tmp_path, checkpoint, grpc=False) as cluster:
         await put(cluster.api, texts)
-        tokens = sum(len(cluster.gateway.model.tokenizer.ids(text)) for text in texts)
+        tokens = sum(len(cluster.gateway.models.current.model.tokenizer.ids(text)) for text in texts)
     flags = (f"--model={checkpoint.folder}", f"--tokens={tokens}", f"--document-tokens={tokens // 30}", "--json")
     result, stored = (
         plan(*flags),

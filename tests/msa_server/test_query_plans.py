@@ -29,7 +29,7 @@ from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.dialects import EVERYTHING
 from msa_server.gateway.catalog.filters import parse_filter
-from msa_server.gateway.catalog.rows import Draft
+from msa_server.gateway.catalog.rows import Author, Draft
 from msa_server.gateway.text.outline import Place
 from tests.support import tiny
 
@@ -60,7 +60,7 @@ def documents(numbers, text="textmore", **metadata):
 def load(db, name, count):
     bank = banks.create(db, name, FINGERPRINT, SETTINGS, Stage.SERVING)
     for first in range(0, count, 500):
-        writing.put(db, bank, documents(range(first, min(count, first + 500))), split, False)
+        writing.put(db, bank, documents(range(first, min(count, first + 500))), split, Author())
     return show(db, bank)
 
 
@@ -85,7 +85,7 @@ def show(db, bank):
 
 def write_and_purge(db, bank):
     writing.preview(db, bank, documents([5, 6]))
-    writing.put(db, bank, documents([DOCUMENTS + 1, 5], "othermore") + documents([6], tag="new"), split, False)
+    writing.put(db, bank, documents([DOCUMENTS + 1, 5], "othermore") + documents([6], tag="new"), split, Author())
     writing.delete(db, bank, ["d5000", "d5001"])
     pending = banks.again(db, bank)
     log.pending(db, pending)
@@ -126,7 +126,7 @@ def filter_by_a_rare_value(db, bank):
 def refresh_a_broad_filter(db, bank):
     filter = parse_filter({"all": "same", "n": {"$gt": 0}})
     earlier = labels.Allowed(b"\0", bank, history.mark_at(db, bank.uuid, bank.version))
-    writing.put(db, bank, documents([DOCUMENTS + 1]) + documents([6], tag="new"), split, False)
+    writing.put(db, bank, documents([DOCUMENTS + 1]) + documents([6], tag="new"), split, Author())
     labels.allowed(db, bank, filter, earlier)
 
 

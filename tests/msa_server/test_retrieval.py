@@ -222,7 +222,7 @@ async def test_an_invented_name_is_marked_in_every_interface(cluster):
 async def test_a_summary_reads_the_whole_document_in_parts(cluster, monkeypatch):
     monkeypatch.setattr(summary, "_PART_TOKENS", 128)
     read, aside = [], Run.aside
-    decode = cluster.gateway.model.tokenizer.decode
+    decode = cluster.gateway.models.current.model.tokenizer.decode
     monkeypatch.setattr(Run, "aside", lambda *a: read.append(decode(a[1].token_ids)) or aside(*a))
     paragraphs = [f"Room {n} of the inn has {n % 3 + 1} beds and looks on to the harbour." for n in range(20)]
     await put(cluster.api, {"inn.txt": "\n\n".join(paragraphs)}, "one", passage_tokens=64)

@@ -153,7 +153,7 @@ async def test_the_gateway_prefers_the_nodes_that_hold_a_prefix_until_they_are_b
 
 
 async def test_a_pool_takes_its_share_of_the_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(sizing, "free_host_memory", lambda: 64 << 20)
+    monkeypatch.setattr(sizing, "free_host_memory", lambda _: 64 << 20)
     async with start_cluster(tmp_path, grpc=False, kv_utilization=0.25) as cluster:
         seen = await stats(cluster.api)
         assert seen.decode.cache_capacity_bytes == 16 << 20

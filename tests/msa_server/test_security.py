@@ -30,7 +30,7 @@ from tests.support.cluster import ask, eventually, generate, put, restore, searc
 from tests.support.command import daemon, msa, msa_json
 
 METHODS = {m.name: m for service in api.DESCRIPTOR.services_by_name.values() for m in service.methods}
-ANY_KEY = {"ListBanks", "Status", "EvictSession"}
+ANY_KEY = {"ListBanks", "Status", "EvictSession", "Tokenize", "Detokenize", "ListUsage"}
 READ = ANY_KEY | {"Ask", "BatchAsk", "Search", "Generate", "GetDocument", "ListDocuments"}
 WRITE = READ | {"PutDocuments", "DeleteDocuments", "CreateBank"}
 ADMIN = WRITE | {"DeleteBank", "CompactBank", "ReindexBank", "SnapshotBank", "RestoreBank"}
@@ -82,7 +82,9 @@ async def test_each_scope_opens_exactly_its_calls_on_its_banks(tmp_path, catalog
         expected[await new_key(cluster.api, "wide", ("read", "*"), ("write", "default"))] = [READ, READ, WRITE]
 
         server = Server("127.0.0.1", 0)
-        guard = Guard(Anything(), cluster.gateway.keyring, cluster.gateway._rates, Monitor(), 60)
+        guard = Guard(
+            Anything(), cluster.gateway.keyring, cluster.gateway._rates, cluster.gateway._ledger, Monitor(), 60
+        )
         async with server.serving(dict.fromkeys(api.DESCRIPTOR.services_by_name.values(), guard)):
             for secret, calls in expected.items():
                 async with connect(server.address, secret) as client:

@@ -84,7 +84,7 @@ async def test_a_round_that_began_before_a_drains_end_does_not_fill_the_shard_ag
             return not bank.shards[1].chunks and bank.horizon == bank.version
 
         await eventually(emptied)
-        began, gate = hold(monkeypatch, cluster.gateway._indexer._steps._replicas, "of")
+        began, gate = hold(monkeypatch, cluster.gateway.models.current.indexer._steps._replicas, "of")
         writing = asyncio.create_task(put(cluster.api, {"new": "text"}))
         await asyncio.wait([draining], timeout=1)
         gate.set()

@@ -59,7 +59,7 @@ def assert_answers(answer, case):
 
 
 async def assert_scores(gateway, prompt, tensors, name):
-    selections = await gateway.nodes.route(prompt, len(tiny.CORPUS), Urgency())
+    selections = await gateway.models.current.nodes.route(prompt, len(tiny.CORPUS), Urgency())
     assert list(selections) == [2, 3]
     for layer, hits in selections.items():
         scores = torch.tensor([hit.score for hit in sorted(hits)])

@@ -40,6 +40,8 @@ class Cluster:
     # These return the new node's address, which no gateway knows yet.
     start_replica: Callable
     start_decode: Callable
+    # Another checkpoint's prefill and decode nodes. It returns their addresses, and what stops them.
+    start_model: Callable
 
     @property
     def blocks_in_use(self):
@@ -122,8 +124,15 @@ async def start_cluster(
             other = await ports.enter_async_context(hosting(replace(settings, **changes), peers))
             return await start("Decode", await other.decode(await other.load(checkpoint)))
 
-        def another_gateway(start_shard=None):
-            return open_gateway(checkpoint, gateway_settings, peers, addresses, start_shard)
+        async def start_model(other):
+            own = await ports.enter_async_context(contextlib.AsyncExitStack())
+            guest = host.guest(settings, own)
+            services = await guest.prefill_and_decode(await guest.load(other), alone=False)
+            roles = zip(services, ("PrefillService", "DecodeService"), strict=True)
+            return [await own.enter_async_context(behind_port(*role)) for role in roles], own.aclose
+
+        def another_gateway(start_shard=None, model=checkpoint, **changes):
+            return open_gateway(model, replace(gateway_settings, **changes), peers, addresses, start_shard)
 
         for replica, shard in itertools.product(range(replicas), await shards_to_start(gateway_settings)):
             await start_replica(replica, shard)
@@ -147,7 +156,9 @@ async def start_cluster(
             client = await stack.enter_async_context(connect(address, attempts=1))
         if corpus:
             await put(client, corpus)
-        yield Cluster(client, gateway, address, *nodes.values(), another_gateway, start_replica, start_decode)
+        yield Cluster(
+            client, gateway, address, *nodes.values(), another_gateway, start_replica, start_decode, start_model
+        )
 
 
 async def put(client, texts, bank="", background=False, **settings):

@@ -13,7 +13,7 @@ GREEDY = Sampling()
 
 
 async def open_strategy(gateway, bank="", **routing):
-    return await gateway.strategies.open(read_scope(api.Memory(bank=bank, routing=routing), ""))
+    return await gateway.models.current.strategies.open(read_scope(api.Memory(bank=bank, routing=routing), ""))
 
 
 async def memory_prompt(gateway, golden_round, bank="", **routing):
@@ -45,7 +45,7 @@ class Steps:
 @contextlib.asynccontextmanager
 async def stepping(gateway, prompt, max_tokens, sampling=GREEDY):
     decoding = Decoding(sampling, Stopping(max_tokens), report=Report(logits=True))
-    async with gateway.generations.start(prompt, decoding, {}) as generation:
+    async with gateway.models.current.generations.start(prompt, decoding, {}) as generation:
         yield Steps(generation)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Annotated, Any
 from msa_core.errors import InvalidArgument, quoted
 from msa_server.bench.grpc_backend import GrpcBackend
 from msa_server.bench.outcome import Backend
-from msa_server.bench.workload import Lengths, Work, Workload
+from msa_server.bench.words import Words
+from msa_server.bench.workload import Lengths, Traced, Work, Workload, read_trace
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import Target, count
 from msa_server.cli.target import open_target, or_default_server
@@ -48,7 +49,7 @@ class Load:
     burstiness: Annotated[float, flag("1 is Poisson, less is burstier, and inf is even.")] = 1.0
     max_concurrency: Annotated[int | None, count("The most in flight. With no rate, this is a closed loop.")] = None
     input_len: Annotated[
-        int, flag("Words in a synthetic question.", "--random-input-len", "--input-len", min=1, max=500_000)
+        int, flag("Tokens in a synthetic question.", "--random-input-len", "--input-len", min=1, max=500_000)
     ] = 32
     output_len: Annotated[
         int, flag("The most tokens in an answer.", "--random-output-len", "--output-len", min=1, max=2**23)
@@ -69,14 +70,12 @@ class Load:
         if self.trace and (self.questions or not math.isinf(self.request_rate)):
             raise InvalidArgument("--trace gives the requests and their times, so it takes no --questions or rate")
 
-    def planner(self) -> Callable[[float], list[Work]]:
-        """Makes a plan for a rate. Files are read now, so that a bad one shows before a model loads."""
-        workload = Workload(self.seed, self._lengths, self.write_share)
-        if self.trace:
-            plan = workload.replayed(self.trace, self.num_prompts)
-            return lambda _: plan
-        questions = [case.question for case in read_questions(self.questions)] if self.questions else []
-        return lambda rate: workload.paced(self.num_prompts or _PROMPTS, rate, self.burstiness, questions)
+    def planner(self) -> "Planner":
+        """Files are read now, so that a bad one shows before a model loads."""
+        trace = read_trace(self.trace, self.num_prompts) if self.trace else []
+        return Planner(
+            self, trace, [case.question for case in read_questions(self.questions)] if self.questions else []
+        )
 
     def at(self, rate: float) -> dict[str, Any]:
         """For a result. JSON has no infinity."""
@@ -84,13 +83,35 @@ class Load:
         shown = {name: "inf" if value == math.inf else value for name, value in given.items()}
         return shown | {"max_concurrency": self.max_concurrency}
 
-    def warm_up(self) -> list[Work]:
-        """Of other text than the run's."""
-        return Workload(hash((self.seed, 1)), Lengths(self.input_len, 8)).paced(self.num_warmups, math.inf, 1)
+
+class Planner:
+    """Makes the runs' plans."""
+
+    def __init__(self, load: Load, trace: list[Traced], questions: list[str]) -> None:
+        self._load = load
+        self._trace = trace
+        self._questions = questions
+        self.use(Words())
 
     @property
-    def _lengths(self) -> Lengths:
-        return Lengths(self.input_len, self.output_len, self.random_range_ratio)
+    def has_synthetic_questions(self) -> bool:
+        return any(row.input_length for row in self._trace) if self._trace else not self._questions
+
+    def use(self, words: Words) -> None:
+        load = self._load
+        self._workload = Workload(
+            load.seed, words, Lengths(load.input_len, load.output_len, load.random_range_ratio), load.write_share
+        )
+        # Of other text than the runs'.
+        self._warming = Workload(hash((load.seed, 1)), words, Lengths(load.input_len, 8))
+
+    def warm_up(self) -> list[Work]:
+        return self._warming.paced(self._load.num_warmups, math.inf, 1)
+
+    def at(self, rate: float) -> list[Work]:
+        if self._trace:
+            return self._workload.replayed(self._trace)
+        return self._workload.paced(self._load.num_prompts or _PROMPTS, rate, self._load.burstiness, self._questions)
 
 
 @dataclass(frozen=True)

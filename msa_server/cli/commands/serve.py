@@ -12,12 +12,14 @@ from msa_core.rpc.peers import Peers
 from msa_server.cli import loading
 from msa_server.cli.listening import Listening
 from msa_server.cli.options.flags import flag
+from msa_server.cli.options.keys import declared_keys
 from msa_server.cli.options.reading import FileOptions
 from msa_server.cli.options.security import NodeSecret, NodeSecurity
 from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, StageLayers, count
 from msa_server.files.decoding import text_at
 from msa_server.gateway.settings import GatewaySettings
 from msa_server.launcher.layout import Layout, Span, catalog_file
+from msa_server.progress import open_checkpoint
 from msa_server.terminal import say
 
 
@@ -47,12 +49,30 @@ class GatewayOptions:
     admin_key: Annotated[
         str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
     ] = ""
+    keys: Annotated[
+        str | None, flag("Keep these keys in the catalog, and delete those that were declared before.", metavar="JSON")
+    ] = None
+    served_model_name: Annotated[
+        list[str] | None, flag("What the OpenAI API calls the model. May be repeated.", metavar="NAME")
+    ] = None
 
     def settings(self, catalog: Path | str, shards: int | None, bank: BankOptions) -> GatewaySettings:
-        prompts = tuple(map(_read_prompt, self.cache_system_prompt or ()))
-        limits = (self.max_requests, self.attempts, self.stage_seconds, self.stream_tokens, self.split_tokens)
-        key = self.admin_key.strip()
-        return GatewaySettings(catalog, shards, self.reindex, prompts, *limits, key, bank.encoders, self.upload_seconds)
+        return GatewaySettings(
+            catalog,
+            shards,
+            other_models=self.reindex,
+            system_prompts=tuple(map(_read_prompt, self.cache_system_prompt or ())),
+            max_requests=self.max_requests,
+            attempts=self.attempts,
+            stage_seconds=self.stage_seconds,
+            stream_tokens=self.stream_tokens,
+            split_tokens=self.split_tokens,
+            admin_key=self.admin_key.strip(),
+            encoders=bank.encoders,
+            upload_seconds=self.upload_seconds,
+            keys=None if self.keys is None else declared_keys(self.keys),
+            served_names=tuple(self.served_model_name or ()),
+        )
 
 
 @dataclass(frozen=True)
@@ -157,12 +177,24 @@ def migrate(
     data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
     catalog: Catalog = None,
     shards: Annotated[int | None, count("First make sure that every shard from N up has been drained.")] = None,
+    model: Annotated[str | None, flag("First make sure that a gateway could start with this model.")] = None,
+    revision: Annotated[str | None, flag("Its hub branch, tag or commit.")] = None,
 ) -> None:
     """Bring a catalog to this release's format, as a gateway does when it starts."""
-    from msa_server.gateway.catalog import schema, topology
+    from sqlalchemy import Connection
+
+    from msa_core.checkpoint.fingerprint import Fingerprint
+    from msa_server.gateway.catalog import schema, topology, twins
     from msa_server.gateway.catalog.database import Database
 
-    Database(_catalog_at(catalog, data), lambda db: topology.require_drained(db, shards)).close()
+    fingerprint = Fingerprint.of(open_checkpoint(model, revision)) if model else None
+
+    def check(db: Connection) -> None:
+        topology.require_drained(db, shards)
+        if fingerprint:
+            twins.require_current(db, fingerprint)
+
+    Database(_catalog_at(catalog, data), check).close()
     say(f"The catalog has format {schema.FORMAT_VERSION}")
 
 

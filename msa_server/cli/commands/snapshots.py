@@ -13,6 +13,7 @@ import typer
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_core.transport.frames import FRAME_BYTES
+from msa_server.cli.commands.backups import restore_backup
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import Json, Target
 from msa_server.cli.output.binary import reading, writing
@@ -47,20 +48,28 @@ async def snapshot(
 
 async def restore(
     *,
-    file: Annotated[Path, typer.Argument(help="A file that `msa snapshot` wrote, or - for standard input.")],
+    source: Annotated[
+        str, typer.Argument(help="A file of `msa snapshot`, - for standard input, or a folder or URL of `msa backup`.")
+    ],
     replace: Annotated[
         bool, flag("Take the place of a bank that holds documents, and delete it.", "--replace")
     ] = False,
     as_json: Json = False,
     target: Target,
 ) -> None:
-    """Make a bank from a snapshot, on any number of shards. It keeps its name, unless --bank gives another."""
-    with reading(file.expanduser()) as source, contextlib.closing(Bars()) as bars:
+    """Make a bank from a snapshot, or all banks and keys from the newest backup, on any number of shards.
+
+    A snapshot's bank keeps its name, unless --bank gives another. Of a backup, --bank takes only that bank.
+    """
+    if "://" in source or Path(source).expanduser().is_dir():
+        await restore_backup(source, replace, as_json, target)
+        return
+    with reading(Path(source).expanduser()) as file, contextlib.closing(Bars()) as bars:
 
         async def requests() -> AsyncIterator[api.RestoreBankRequest]:
             yield api.RestoreBankRequest(name=target.local.bank.given_bank, replace=replace)
-            done, total = 0, os.fstat(source.fileno()).st_size
-            while piece := await asyncio.to_thread(source.read, FRAME_BYTES):
+            done, total = 0, os.fstat(file.fileno()).st_size
+            while piece := await asyncio.to_thread(file.read, FRAME_BYTES):
                 if total > FRAME_BYTES:
                     bars.show("Restoring", done := done + len(piece), total)
                 yield api.RestoreBankRequest(data=piece)

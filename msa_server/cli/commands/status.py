@@ -26,7 +26,8 @@ async def status(*, as_json: Json = False, target: Target) -> None:
         print_json(fields(response))
         return
 
-    print(f"{safe(response.model)}: {'ready' if response.ready else 'not ready'}\n")
+    changing = f", changing to {safe(response.next_model)}" if response.next_model else ""
+    print(f"{safe(response.model)}{changing}: {'ready' if response.ready else 'not ready'}\n")
     print_nodes(response.nodes)
     for warning in response.warnings:
         print(f"\nwarning: {safe(warning)}")

@@ -101,6 +101,10 @@ class NodeOptions:
     memory_fraction: Annotated[float, flag("The share of each GPU's memory to use.", min=0, max=1)] = (
         NodeSettings.memory_fraction
     )
+    memory_budget: Annotated[
+        int | None,
+        flag("Host memory that a process sizes its pools within. Default: what is free.", min=1, metavar="BYTES"),
+    ] = None
     max_waiting: Annotated[int, count("Requests that may wait on a node.")] = NodeSettings.max_waiting
     stall_seconds: Annotated[float, flag("A node whose step takes longer is unhealthy.", min=0.001)] = (
         NodeSettings.stall_seconds

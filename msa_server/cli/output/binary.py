@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO
 
 from msa_core.errors import InvalidArgument, NotFound
-from msa_core.runtime.folders import PRIVATE_FILE, private_opener
+from msa_core.runtime.folders import PRIVATE_FILE, writing_whole
 from msa_server.files.opening import STDIN
 
 
@@ -24,18 +24,11 @@ def writing(path: Path, force: bool) -> Iterator[IO[bytes]]:
         return
     if path.exists() and not (force and path.is_file()):
         raise InvalidArgument(f"{path} exists; --force overwrites it" if path.is_file() else f"{path} isn't a file")
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
-        with open(draft, "wb", opener=private_opener) as file:
+        with writing_whole(path) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
     except OSError as error:
         raise InvalidArgument(f"can't write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def reading(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:

@@ -53,6 +53,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "notices": list(answer.notices),
         **({"refusal": answer.refusal} if answer.refusal else {}),
         "missing_shards": list(answer.missing_shards),
+        "model_fingerprint": answer.model_fingerprint,
     } | {name: values[name] for name in _WHERE_SET if values[name]}
 
 

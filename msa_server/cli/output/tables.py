@@ -48,10 +48,40 @@ def print_stats(stats: api.GetCacheStatsResponse) -> None:
 
 
 def print_keys(keys: Iterable[api.Key]) -> None:
-    def grants(key: api.Key) -> str:
-        return " ".join(f"{fields(grant)['scope']}:{grant.bank}" for grant in key.grants)
+    def row(key: api.Key) -> tuple[object, ...]:
+        values = fields(key)
+        grants = " ".join(f"{grant['scope']}:{grant['bank']}" for grant in values["grants"])
+        tokens = f"{key.tokens_used:,}" + (f" of {key.token_quota:,}" if key.token_quota else "")
+        stored = f"{key.bytes_stored:,}" + (f" of {key.storage_quota:,}" if key.storage_quota else "")
+        period = "this month" if key.quota_period == api.PERIOD_MONTH else "today"
+        times = (values["expires"] or "never", values["last_used"] or "never")
+        return key.name, grants, key.rate or "no limit", f"{tokens} {period}", stored, *times
 
-    print_table(("key", "grants", "requests a second"), [(k.name, grants(k), k.rate or "no limit") for k in keys])
+    headers = ("key", "grants", "requests a second", "tokens", "bytes stored", "expires", "last used")
+    print_table(headers, list(map(row, keys)))
+
+
+def print_usage(rows: Iterable[api.DailyUsage]) -> None:
+    print_table(
+        ("day", "key", "bank", "requests", "prompt tokens", "completion tokens"),
+        [(r.day, r.key, r.bank, f"{r.requests:,}", f"{r.prompt_tokens:,}", f"{r.completion_tokens:,}") for r in rows],
+    )
+
+
+def print_models(models: api.Models) -> None:
+    if not models.next:
+        print(f"{safe(models.current)} serves, and no change is under way")
+        return
+    states = ("being retired" if models.retiring else "current", models.problem or "next")
+    shares = (1 - models.share, models.share)
+    rows = zip((models.current, models.next), (f"{share:.1%}" for share in shares), states, strict=True)
+    print_table(("model", "traffic", "state"), list(rows))
+    if models.banks:
+        print()
+        print_table(
+            ("bank", "traffic to the next", "state"),
+            [(b.name, f"{b.share:.1%}", b.problem or ("ready" if b.ready else "being encoded")) for b in models.banks],
+        )
 
 
 def _requests(node: api.NodeStatus) -> tuple[object, object]:

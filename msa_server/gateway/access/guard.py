@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -10,11 +11,13 @@ from google.protobuf.message import Message
 from msa_core.errors import DeadlineExceeded, InvalidArgument, PermissionDenied, quoted
 from msa_core.kv.keys import digest
 from msa_core.proto import api
-from msa_core.rpc.server import BEARER
+from msa_core.rpc.handling import BEARER
 from msa_core.rpc.services import Response, SingleCall, Stream, StreamedCall
 from msa_core.runtime.fairness import CALLER
 from msa_server import limits
-from msa_server.gateway.access.keyring import Keyring
+from msa_server.gateway import monitoring
+from msa_server.gateway.access.keyring import KEY, Keyring
+from msa_server.gateway.access.ledger import Ledger
 from msa_server.gateway.access.rates import Rates
 from msa_server.gateway.catalog.keys import EVERY_BANK, allows
 from msa_server.gateway.monitoring import Monitor
@@ -32,7 +35,10 @@ _ADMIN = api.SCOPE_ADMIN
 class Guard:
     """Has each of the API's calls, with the scope that it needs. The caller's secret comes from `BEARER`."""
 
-    def __init__(self, gateway: Api, keyring: Keyring, rates: Rates, monitor: Monitor, upload_seconds: float) -> None:
+    def __init__(
+        self, gateway: Api, keyring: Keyring, rates: Rates, ledger: Ledger, monitor: Monitor, upload_seconds: float
+    ) -> None:
+        self._ledger = ledger
         self._keyring = keyring
         self._rates = rates
         self._upload_seconds = upload_seconds
@@ -46,6 +52,9 @@ class Guard:
         self.generate = self._streamed(
             "Generate", gateway.generate, _READ, lambda r: [r.memory.bank] if r.HasField("memory") else []
         )
+
+        self.tokenize = self._single("Tokenize", gateway.tokenize, _READ, _no_bank)
+        self.detokenize = self._single("Detokenize", gateway.detokenize, _READ, _no_bank)
 
         self.put_documents = self._upload("PutDocuments", gateway.put_documents, _WRITE, lambda r: [r.bank])
         self.get_document = self._single("GetDocument", gateway.get_document, _READ, lambda r: [r.bank])
@@ -66,13 +75,24 @@ class Guard:
         self.drain_shard = self._single("DrainShard", gateway.drain_shard, _ADMIN, _every_bank)
         self.profile_node = self._streamed("ProfileNode", gateway.profile_node, _ADMIN, _every_bank)
 
+        self.get_models = self._single("GetModels", gateway.get_models, _ADMIN, _every_bank)
+        self.add_model = self._single("AddModel", gateway.add_model, _ADMIN, _every_bank)
+        self.shift_traffic = self._single("ShiftTraffic", gateway.shift_traffic, _ADMIN, _every_bank)
+        self.retire_model = self._single("RetireModel", gateway.retire_model, _ADMIN, _every_bank)
+        self.cancel_model = self._single("CancelModel", gateway.cancel_model, _ADMIN, _every_bank)
+
         self.get_cache_stats = self._single("GetCacheStats", gateway.get_cache_stats, _ADMIN, _every_bank)
         self.reset_cache = self._single("ResetCache", gateway.reset_cache, _ADMIN, _every_bank)
         self.evict_session = self._single("EvictSession", gateway.evict_session, _READ, _no_bank)
 
         self.create_key = self._single("CreateKey", gateway.create_key, _ADMIN, _every_bank)
         self.list_keys = self._single("ListKeys", gateway.list_keys, _ADMIN, _every_bank)
+        self.update_key = self._single("UpdateKey", gateway.update_key, _ADMIN, _every_bank)
+        self.rotate_key = self._single("RotateKey", gateway.rotate_key, _ADMIN, _every_bank)
         self.delete_key = self._single("DeleteKey", gateway.delete_key, _ADMIN, _every_bank)
+        self.export_accounts = self._streamed("ExportAccounts", gateway.export_accounts, _ADMIN, _every_bank)
+        self.import_accounts = self._upload("ImportAccounts", gateway.import_accounts, _ADMIN, _every_bank)
+        self.list_usage = self._streamed("ListUsage", gateway.list_usage, _READ, _no_bank)
 
     def require(self, scope: "api.Scope", bank: str) -> None:
         """For work that comes before a call."""
@@ -129,19 +149,24 @@ class Guard:
     @contextlib.contextmanager
     def _identified(self, name: str) -> Iterator[api.Key | None]:
         """Counts and logs the call. None is the key of a server that has none."""
-        with self._monitor.calling(name) as fields:
-            if key := self._keyring.identify(BEARER.get()):
-                fields["key"] = key.name
+        with self._monitor.calling(name):
+            KEY.set(key := self._keyring.identify(BEARER.get()))
+            if key:
+                monitoring.note(key=key.name)
+                self._ledger.note_use(key)
                 CALLER.set(key.name)
             yield key
 
     def _admit(self, key: api.Key | None, request: Message, scope: "api.Scope", banks: Iterable[str]) -> None:
         """Checks the key's scope and rate, and makes the request's caches and sessions that key's own."""
         _salt_caches(self._keyring, request)
+        names = [bank or DEFAULT_BANK for bank in banks]
+        if len(names) == 1 and re.fullmatch(limits.NAME_PATTERN, names[0]):
+            monitoring.note(bank=names[0])
         if key is None:
             return
-        for bank in banks:
-            _require(key, scope, bank or DEFAULT_BANK)
+        for name in names:
+            _require(key, scope, name)
         self._rates.charge(key, _cost(request))
         _own_sessions(key, request)
 

@@ -15,7 +15,7 @@ class Choice:
         self.opening: list[int] = []
         self.tokens_left = run.tokens_left
         self._run = run
-        self._detokenizer = Detokenizer(run.model.tokenizer.decode)
+        self._detokenizer = Detokenizer(run.decode)
         self._text = (AnswerText if stripped else StopStrings)(run.modes.stop_strings)
         self._texts: list[str] = []
 

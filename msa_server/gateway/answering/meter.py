@@ -2,13 +2,13 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msa_core.runtime.precedence import Precedence
 from msa_server.gateway.monitoring import Monitor
 from msa_server.gateway.nodes.requests import Prompt
-from msa_server.gateway.nodes.results import Prefilled
+from msa_server.gateway.nodes.results import Delays, Prefilled
 
 
 @dataclass
@@ -39,17 +39,19 @@ class Timings:
     handoff_bytes: int = 0
     handoff_seconds: float = 0.0
     handoff_overlapped_seconds: float = 0.0
+    paused_seconds: float = 0.0
+    held_up_seconds: float = 0.0
 
 
 class Meter:
     """Made when the request arrives."""
 
-    def __init__(self, monitor: Monitor, questions: Precedence, layers: int) -> None:
+    def __init__(self, monitor: Monitor, questions: Precedence) -> None:
         self.usage = Usage()
         self.rounds: list[RoundTimings] = []
+        self.has_finished = False
         self._monitor = monitor
         self._questions = questions
-        self._layers = layers
         self._timings = Timings()
         self._cached_slots = 0
         self._began = time.perf_counter()
@@ -70,10 +72,12 @@ class Meter:
         """Counts the block as prefill, during which documents wait. What it yields has the block's time afterwards."""
         began = time.perf_counter()
         timings = RoundTimings()
-        with self._questions.urgent():
-            yield timings
-        timings.prefill_seconds = time.perf_counter() - began
-        self._timings.prefill_seconds += timings.prefill_seconds
+        try:
+            with self._questions.urgent():
+                yield timings
+        finally:
+            timings.prefill_seconds = time.perf_counter() - began
+            self._timings.prefill_seconds += timings.prefill_seconds
 
     @contextlib.contextmanager
     def decoding(self, timings: RoundTimings) -> Iterator[None]:
@@ -83,7 +87,7 @@ class Meter:
         finally:
             timings.decode_seconds = time.perf_counter() - began
 
-    def count_prefill(self, prompt: Prompt, prefilled: Prefilled, timings: RoundTimings) -> None:
+    def count_prefill(self, prompt: Prompt, prefilled: Prefilled, timings: RoundTimings, layers: int) -> None:
         """Adds a round, whose wait for the prefill is in `timings`."""
         timings.routing_seconds = min(prefilled.routing_seconds, timings.prefill_seconds)
         timings.prefill_seconds -= timings.routing_seconds
@@ -94,7 +98,7 @@ class Meter:
 
         self.count_prompt(prompt)
         self._cached_slots += prefilled.cached_slots
-        self.usage.cached_tokens = self._cached_slots // self._layers
+        self.usage.cached_tokens = self._cached_slots // layers
 
         if not self.has_first_token:
             self._timings.first_token_seconds = self.age_seconds
@@ -132,10 +136,28 @@ class Meter:
         self.usage.moves += moves
         self._monitor.migrations.inc(moves)
 
-    def finish(self) -> Timings:
+    def count_delays(self, delays: Sequence[Delays]) -> None:
+        """Of a round's streams. Those of several choices overlap, so the worst counts."""
+        self._timings.paused_seconds += max((each.paused_seconds for each in delays), default=0)
+        self._timings.held_up_seconds += max((each.held_up_seconds for each in delays), default=0)
+
+    def timings(self) -> Timings:
+        """As of its end, or else of now."""
         timings = self._timings
-        timings.total_seconds = self.age_seconds
-        timings.routing_seconds = sum(each.routing_seconds for each in self.rounds)
-        timings.decode_seconds = timings.total_seconds - timings.prefill_seconds
+        if not self.has_finished:
+            timings.total_seconds = self.age_seconds
+            timings.routing_seconds = sum(each.routing_seconds for each in self.rounds)
+            timings.decode_seconds = timings.total_seconds - timings.prefill_seconds
+        return timings
+
+    def finish_search(self) -> None:
+        """All of a search is routing, and it is no part of the answers' metrics."""
+        timings = self.timings()
+        timings.routing_seconds = timings.prefill_seconds
+        self.has_finished = True
+
+    def finish(self) -> Timings:
+        timings = self.timings()
+        self.has_finished = True
         self._monitor.finished(timings.total_seconds, timings.queue_seconds, timings.routing_seconds, len(self.rounds))
         return timings

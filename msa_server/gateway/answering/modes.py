@@ -40,6 +40,8 @@ class Modes:
     priority: int
     session: Session | None
     cache_salt: str
+    skip_special_tokens: bool = False
+    show_retrieval: bool = False
     # Set where the answer follows a marker on the same line, so that a constraint allows a space first.
     after_marker: bool = False
 

@@ -20,7 +20,7 @@ from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.generation import Generation
 from msa_server.gateway.nodes.requests import Prompt, Urgency
 from msa_server.gateway.text.interleave import Interleave, Marker, Step
-from msa_server.gateway.text.streaming import AnswerText
+from msa_server.gateway.text.streaming import AnswerText, Detokenizer
 from msa_server.gateway.text.templates import Passage
 
 # Hits that each layer reports to a search. Beyond them a passage's score is only bounded, so go well past top-k.
@@ -74,6 +74,7 @@ class _Loop:
         self._question = question
         self._interleave = Interleave(view.model.tokenizer, question.flattened)
         self._answer = AnswerText(run.modes.stop_strings)
+        self._retrieval = Detokenizer(run.decode)
         # True if the answer is written by forks of the generation that retrieves.
         self._forks = not run.modes.plain
         self._cited: dict[int, Passage] = {}
@@ -109,7 +110,9 @@ class _Loop:
             yield Routed(generation.prefilled.selections)
             async for batch in generation.batches():
                 token_ids = run.text_ids(batch)
-                step = self._read(token_ids)
+                step, thought = self._read(token_ids)
+                if thought:
+                    yield Delta(reasoning=thought)
                 for passage in await self._cite(step.numbers):
                     yield Cited(passage)
                 if step.marker is Marker.ANSWER:
@@ -133,20 +136,30 @@ class _Loop:
                     interleave.inject_question(question_ids)
         self._finish = Finish.LENGTH
 
-    def _read(self, token_ids: list[int]) -> Step:
-        """What the tokens complete, as far as the first marker or stop string. Those after it are dropped."""
+    def _read(self, token_ids: list[int]) -> tuple[Step, str]:
+        """What the tokens complete, as far as the first marker or stop string. Those after it are dropped.
+
+        Also the text of those that come before the answer, if the request wants to see it.
+        """
+        modes = self._run.modes
+        retrieval = []
         numbers: list[int] = []
         texts = []
         marker = None
         for token in token_ids:
+            if modes.show_retrieval and not self._interleave.answering:
+                retrieval.append(token)
             step = self._interleave.feed(token)
+            if modes.skip_special_tokens and not self._run.decode([token]):
+                step = replace(step, answer="")
             numbers += step.numbers
             marker = Marker.ANSWER if self._forks and self._interleave.has_reached_answer else step.marker
             texts.append("" if marker else self._answer.feed(step.answer))
             if marker or self._answer.stopped:
                 break
         self._run.spend(len(texts))
-        return Step(numbers, "".join(texts), marker)
+        self._run.meter.usage.reasoning_tokens += len(retrieval)
+        return Step(numbers, "".join(texts), marker), self._retrieval.feed_all(retrieval) if retrieval else ""
 
     async def _branch(self, generation: Generation) -> Stream[Event]:
         """Writes the choices. The transcript and the citations follow the first."""

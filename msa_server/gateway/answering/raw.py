@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.rpc.services import Stream
@@ -21,17 +21,26 @@ class RawPrompt:
     content: str | list[int] | Question
     parse_control_tokens: bool
     # The (start, end) of the parts that route, in characters of text or in token ids. None at all is the whole.
-    spans: Sequence[tuple[int, int]]
+    spans: Sequence[tuple[int, int]] = ()
+    # Only its last so many tokens are kept. -1 is as many as leave room for the answer.
+    truncation: int | None = None
+    # Without what the tokenizer puts before any text.
+    bare: bool = False
+
+    @property
+    def text(self) -> str:
+        """Empty for token ids."""
+        content = self.content.flattened if isinstance(self.content, Question) else self.content
+        return content if isinstance(content, str) else ""
 
 
 async def generate(given: RawPrompt, view: View | None, run: Run) -> Stream[Event]:
     """`view` is the bank that the prompt attends to, if any."""
-    content = given.content.flattened if isinstance(given.content, Question) else given.content
-    if isinstance(content, str):
+    if given.truncation is None:
         # A control token's spelling is longer than the one token that it becomes.
-        pieces = run.model.tokenizer.parse(content) if given.parse_control_tokens else [content]
+        pieces = run.model.tokenizer.parse(given.text) if given.parse_control_tokens else [given.text]
         await run.model.require_within_context("the prompt", "".join(p for p in pieces if isinstance(p, str)))
-    prompt = await run.model.text_work.run(lambda: _prompt(given, view, run), len(content))
+    prompt = await run.model.text_work.run(lambda: _prompt(given, view, run), len(given.text))
     for notice in view.notices if view else ():
         yield Notice(notice)
     writing = Writing(run, stripped=False)
@@ -43,14 +52,7 @@ async def generate(given: RawPrompt, view: View | None, run: Run) -> Stream[Even
     yield Finished(writing.first.completion.finish, completions=writing.completions)
 
 
-def _prompt(given: RawPrompt, view: View | None, run: Run) -> Prompt:
-    tokens = _tokenize(run.model.tokenizer, given, view is not None, run.modes.thinks)
-    run.model.checkpoint.require_tokens(tokens.ids)
-    run.model.checkpoint.require_positions(len(tokens.ids))
-    return _with_memory(tokens, given.spans, view) if view else Prompt(tokens.ids)
-
-
-def _tokenize(tokenizer: Tokenizer, given: RawPrompt, has_memory: bool, thinks: bool) -> Tokens:
+def tokenize(tokenizer: Tokenizer, given: RawPrompt, thinks: bool = False) -> Tokens:
     content = given.content
     if isinstance(content, list):
         return Tokens(content, [(index, index + 1) for index in range(len(content))])
@@ -58,9 +60,21 @@ def _tokenize(tokenizer: Tokenizer, given: RawPrompt, has_memory: bool, thinks: 
         before, after = tokenizer.chat_frame(content.system, content.history, thinks)
         return tokenizer.encode([*before, content.text, *after])
     pieces: list[Piece] = tokenizer.parse(content) if given.parse_control_tokens else [content]
-    if content and not has_memory and pieces[:1] != tokenizer.opening:
+    if content and not given.bare and pieces[:1] != tokenizer.opening:
         pieces = tokenizer.opening + pieces
     return tokenizer.encode(pieces)
+
+
+def _prompt(given: RawPrompt, view: View | None, run: Run) -> Prompt:
+    checkpoint = run.model.checkpoint
+    tokens = tokenize(run.model.tokenizer, replace(given, bare=view is not None), run.modes.thinks)
+    if given.truncation:
+        taken = run.modes.max_tokens + (view.prompt([], []).first_position if view else 0)
+        kept = given.truncation if given.truncation > 0 else max(1, checkpoint.max_positions - taken)
+        tokens = Tokens(tokens.ids[-kept:], tokens.offsets[-kept:])
+    checkpoint.require_tokens(tokens.ids)
+    checkpoint.require_positions(len(tokens.ids))
+    return _with_memory(tokens, given.spans, view) if view else Prompt(tokens.ids)
 
 
 def _with_memory(tokens: Tokens, spans: Sequence[tuple[int, int]], view: View) -> Prompt:

@@ -57,6 +57,10 @@ class Run:
     def stopping(self, *also_at: int) -> Stopping:
         return Stopping(self.tokens_left, self._end_token_ids.union(also_at))
 
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """As the request wants its text."""
+        return self.model.tokenizer.decode(token_ids, self.modes.skip_special_tokens)
+
     def text_ids(self, batch: TokenBatch) -> list[int]:
         """The batch without its stop token, which is no part of the text. A node sends nothing after one."""
         return batch.ids[:-1] if batch.ids[-1] in self._end_token_ids else batch.ids
@@ -76,7 +80,7 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             with self.meter.prefilling() as timings:
                 generation = await stack.enter_async_context(self._generations.start(prompt, decoding, self._pins))
-            self.meter.count_prefill(prompt, generation.prefilled, timings)
+            self.meter.count_prefill(prompt, generation.prefilled, timings, self.model.checkpoint.depth)
             self.prompt_ids = prompt.token_ids
             self.prompt_scores = generation.prefilled.prompt_scores
             try:
@@ -84,6 +88,7 @@ class Run:
                     yield generation
             finally:
                 self.meter.count_moves(generation.family.moves)
+                self.meter.count_delays(generation.family.delays)
 
     async def aside(self, prompt: Prompt, max_tokens: int) -> str:
         """Greedy text that only goes into a later prompt. It is no round, and takes nothing from `max_tokens`."""

@@ -12,6 +12,7 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import Scope, View, Views
 from msa_server.gateway.banks.directory import BankDirectory
+from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.requests import Prompt
 from msa_server.gateway.text.model import ServedModel
@@ -42,9 +43,9 @@ class Strategies:
         self._nodes = nodes
         self._model = model
 
-    async def open(self, scope: Scope) -> Strategy:
-        """On the bank's version that is visible now."""
-        bank = await self._directory.bank(scope.bank)
+    async def open(self, scope: Scope, bank: Bank | None = None) -> Strategy:
+        """On the visible version of `bank`, or else of the bank that the scope names."""
+        bank = bank or await self._directory.bank(scope.bank)
         self._directory.require_served(bank)
         kind = Adapted if bank.settings.adapted else Native
         routing = kind.routing(scope.routing, self._model.checkpoint, bank.settings)

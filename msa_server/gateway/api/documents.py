@@ -1,7 +1,7 @@
 """The public document calls."""
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,51 +13,45 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.runtime.precedence import Precedence
 from msa_server import limits
+from msa_server.gateway import monitoring
 from msa_server.gateway.access.admission import Admission
+from msa_server.gateway.access.keyring import KEY, key_name
 from msa_server.gateway.api.responses import citation_message
-from msa_server.gateway.banks.directory import BankDirectory
 from msa_server.gateway.banks.drafting import Drafter
 from msa_server.gateway.banks.filtering import Filters
 from msa_server.gateway.catalog import banks, listing, reading, writing
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.listing import Detail, Listing
-from msa_server.gateway.indexing.indexer import Indexer
-from msa_server.gateway.text.model import ServedModel
+from msa_server.gateway.catalog.rows import Author
+from msa_server.gateway.changing.models import ServedModels
+from msa_server.gateway.serving import Serving
 from msa_server.metadata import plain
 from msa_server.services import DEFAULT_BANK
 
 
 class DocumentCalls:
     def __init__(
-        self,
-        catalog: Database,
-        directory: BankDirectory,
-        model: ServedModel,
-        filters: Filters,
-        indexer: Indexer,
-        writes: Admission,
-        questions: Precedence,
+        self, catalog: Database, models: ServedModels, filters: Filters, writes: Admission, questions: Precedence
     ) -> None:
         self._catalog = catalog
-        self._directory = directory
-        self._model = model
+        self._models = models
         self._filters = filters
-        self._indexer = indexer
         self._writes = writes
         self._questions = questions
 
     async def put_documents(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
-        with self._writes.admitting():
-            bank, first, outcome = await self._store(requests, preloaded=False)
+        with self._writes.admitting(), self._models.held():
+            bank, first, outcome = await self._store(requests, Author(owner=key_name()))
             if not first.background and not first.dry_run:
-                await self._indexer.wait(bank, outcome.version)
+                await self._await_visible(bank, outcome.version)
         return outcome
 
     async def put_corpus(self, requests: AsyncIterator[api.PutDocumentsRequest]) -> api.PutDocumentsResponse:
         """As `put_documents`, for a --corpus."""
-        bank, _, outcome = await self._store(requests, preloaded=True)
-        await self._indexer.wait(bank, outcome.version)
+        with self._models.held():
+            bank, _, outcome = await self._store(requests, Author(preloaded=True))
+            await self._await_visible(bank, outcome.version)
         return outcome
 
     async def corpus_sources(self, name: str) -> set[str]:
@@ -65,12 +59,12 @@ class DocumentCalls:
         return await self._catalog.read(reading.corpus_sources, bank) if bank else set()
 
     async def get_document(self, request: api.GetDocumentRequest) -> api.GetDocumentResponse:
-        bank = await self._directory.bank(request.bank)
+        bank = await self._models.current.directory.bank(request.bank)
         document, numbers = await self._catalog.read(reading.document, bank, request.id)
         return api.GetDocumentResponse(document=document, numbers=numbers)
 
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
-        bank, after = await self._directory.bank(request.bank), request.after
+        bank, after = await self._models.current.directory.bank(request.bank), request.after
         left = limits.require_between("limit", request.limit, 0, limits.BATCH) or sys.maxsize
         wanted = await self._listing_of(bank, request)
         only_ids = replace(wanted, detail=Detail.IDS)
@@ -90,12 +84,12 @@ class DocumentCalls:
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)
-        with self._writes.admitting():
-            bank, ids = await self._directory.bank(request.bank), list(dict.fromkeys(request.ids))
+        with self._writes.admitting(), self._models.held():
+            bank, ids = await self._models.current.directory.bank(request.bank), list(dict.fromkeys(request.ids))
             bank, version = await self._catalog.write(bank.name, writing.delete, bank, ids)
-            self._indexer.rounds.wake()
+            self._models.wake()
             if not request.background:
-                await self._indexer.wait(bank, version)
+                await self._await_visible(bank, version)
         return api.DeleteDocumentsResponse(deleted=len(ids))
 
     async def _listing_of(self, bank: Bank, request: api.ListDocumentsRequest) -> Listing:
@@ -109,35 +103,50 @@ class DocumentCalls:
             allowed=await self._filters.allowed(bank, plain(request.filter)),
         )
 
+    async def _await_visible(self, bank: Bank, version: int) -> None:
+        serving = self._models.holder_of(bank) or self._models.current
+        with serving.held():
+            await serving.indexer.wait(bank, version)
+
     async def _store(
-        self, requests: AsyncIterator[api.PutDocumentsRequest], preloaded: bool
+        self, requests: AsyncIterator[api.PutDocumentsRequest], author: Author
     ) -> tuple[Bank, api.PutDocumentsRequest, api.PutDocumentsResponse]:
         request = first = await anext(requests, None)
         if first is None:
             raise InvalidArgument("PutDocuments needs at least one message")
+        models, name, settings = self._models, first.bank or DEFAULT_BANK, first.settings
         if first.dry_run:
-            bank = await self._directory.bank_or_empty(first.bank or DEFAULT_BANK)
+            bank = await models.current.directory.bank_or_empty(name)
         else:
-            bank = await self._directory.create(first.bank, first.settings)
-        catalog, outcome = self._catalog, api.PutDocumentsResponse()
+            bank = await models.writing(name, lambda serving: serving.directory.create(name, settings))
+        outcome = api.PutDocumentsResponse()
         while request is not None:
             limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
-            await self._model.text_work.run(partial(_require_documents, request))
-            part, texts = await catalog.read(writing.preview, bank, request.documents)
-            if not first.dry_run:
-                drafter = Drafter(self._model)
-                await drafter.draft_ahead(await catalog.read(banks.current, bank), texts, self._questions)
-                bank, part = await catalog.write(
-                    bank.name, writing.put, bank, request.documents, drafter.split, preloaded
-                )
-                self._indexer.rounds.wake()
+            await models.current.model.text_work.run(partial(_require_documents, request))
+            if first.dry_run:
+                part, _ = await self._catalog.read(writing.preview, bank, request.documents)
+            else:
+                bank, part = await models.writing(name, partial(self._put, bank, request.documents, author))
+                models.wake()
             outcome.added += part.added
             outcome.replaced += part.replaced
             outcome.unchanged += part.unchanged
             outcome.conflicts.extend(part.conflicts)
             outcome.version = part.version
             request = await anext(requests, None)
+        monitoring.note(added=outcome.added, replaced=outcome.replaced, unchanged=outcome.unchanged)
         return bank, first, outcome
+
+    async def _put(
+        self, bank: Bank, documents: Sequence[api.Document], author: Author, serving: Serving
+    ) -> tuple[Bank, api.PutDocumentsResponse]:
+        bank = await self._catalog.read(banks.current, bank)
+        serving.directory.require_served(bank)
+        _, texts = await self._catalog.read(writing.preview, bank, documents)
+        drafter = Drafter(serving.model)
+        await drafter.draft_ahead(bank, texts, self._questions)
+        quota = key.storage_quota if (key := KEY.get()) else 0
+        return await self._catalog.write(bank.name, writing.put, bank, documents, drafter.split, author, quota)
 
 
 def _require_documents(request: api.PutDocumentsRequest) -> None:

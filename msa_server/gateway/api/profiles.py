@@ -6,14 +6,14 @@ from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api, node
 from msa_core.rpc.peers import Peers
 from msa_core.rpc.services import Stream
-from msa_server.gateway.nodes.cluster import Cluster
+from msa_server.gateway.changing.models import ServedModels
 
 _DEFAULT_SECONDS = 5.0
 
 
 class ProfileCalls:
-    def __init__(self, cluster: Cluster, peers: Peers) -> None:
-        self._cluster = cluster
+    def __init__(self, models: ServedModels, peers: Peers) -> None:
+        self._models = models
         self._peers = peers
 
     async def profile_node(self, request: api.ProfileNodeRequest) -> Stream[api.ProfileNodeResponse]:
@@ -24,7 +24,7 @@ class ProfileCalls:
                 yield api.ProfileNodeResponse(data=piece.data)
 
     def _address_of(self, name: str) -> str:
-        members = self._cluster.members
+        members = self._models.members
         addresses = sorted(
             {member.address for member in members if name and name in (member.address, member.status.role)}
         )

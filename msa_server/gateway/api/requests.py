@@ -17,8 +17,10 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.raw import RawPrompt
 from msa_server.gateway.answering.routing import AskedRouting, GivenSelections
 from msa_server.gateway.answering.view import Scope
+from msa_server.gateway.changing.traffic import Wish
 from msa_server.gateway.nodes.requests import Report, Session
 from msa_server.gateway.text.constraints import Constraint
+from msa_server.gateway.text.model import ServedModel
 from msa_server.gateway.text.tokenizer import Turn
 from msa_server.metadata import plain
 
@@ -38,20 +40,42 @@ def read_question(request: api.AskRequest) -> Question:
 
 
 def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint) -> RawPrompt:
+    truncation = _optional(request, "truncate_prompt_tokens")
+    if truncation is not None and truncation != -1:
+        limits.require_between("truncate_prompt_tokens, unless it is -1,", truncation, 1, checkpoint.max_positions)
     content: str | list[int] | Question
     if request.HasField("token_ids"):
-        checkpoint.require_positions(len(request.token_ids.ids))
-        content = list(request.token_ids.ids)
-    elif request.HasField("chat"):
-        if request.HasField("memory"):
-            raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
-        content = Question(request.chat.message, system=request.chat.system, history=_read_turns(request.chat.history))
+        token_ids = request.token_ids.ids
+        if truncation is None:
+            checkpoint.require_positions(len(token_ids))
+        content = list(token_ids[-checkpoint.max_positions :])
+    elif request.HasField("chat") and request.HasField("memory"):
+        raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
     else:
-        limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
-        content = request.text
+        content = _read_text(request)
     limits.require_between("the number of routing spans", len(request.memory.spans), 0, limits.SPANS)
     spans = [(span.start, span.end) for span in request.memory.spans]
-    return RawPrompt(content, request.parse_control_tokens, spans)
+    return RawPrompt(content, request.parse_control_tokens, spans, truncation)
+
+
+def read_text_to_tokenize(request: api.TokenizeRequest) -> RawPrompt:
+    return RawPrompt(_read_text(request), request.parse_control_tokens, bare=request.bare)
+
+
+def read_wish(request: api.AskRequest | api.SearchRequest | api.GenerateRequest) -> Wish:
+    if isinstance(request, api.SearchRequest):
+        return Wish(request.bank)
+    is_raw = isinstance(request, api.GenerateRequest)
+    memory = request.memory if isinstance(request, api.GenerateRequest) else request
+    stopping = request.stopping
+    names_tokens = stopping.stop_token_ids or stopping.stop_sequences or request.sampling.logit_bias
+    return Wish(
+        bank=None if is_raw and not request.HasField("memory") else memory.bank,
+        session=request.session.id,
+        adapter=request.decoding.adapter,
+        names_tokens=bool(names_tokens or (is_raw and request.HasField("token_ids"))),
+        names_passages=memory.routing.HasField("selections"),
+    )
 
 
 def read_scope(request: api.AskRequest | api.SearchRequest | api.Memory, cache_salt: str) -> Scope:
@@ -72,20 +96,21 @@ def read_scope(request: api.AskRequest | api.SearchRequest | api.Memory, cache_s
     return Scope(request.bank, asked, plain(request.filter), cache_salt)
 
 
-def read_modes(request: api.AskRequest | api.GenerateRequest, checkpoint: Checkpoint) -> Modes:
+def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel) -> Modes:
     decoding = request.decoding
     stopping = request.stopping
     limits.require_between("the size of logit_bias", len(request.sampling.logit_bias), 0, limits.BIASED_TOKENS)
     default_max_tokens = max(_DEFAULT_MAX_TOKENS, stopping.min_tokens) + decoding.thinking_budget
+    stop_strings, stop_token_ids = _read_stops(stopping, model)
     constraint_kind = decoding.WhichOneof("constraint")
     return Modes(
         sampling=_read_sampling(request.sampling, decoding),
-        penalties=Penalties.from_proto(request.sampling, checkpoint.vocabulary),
+        penalties=Penalties.from_proto(request.sampling, model.checkpoint.vocabulary),
         max_tokens=_optional(stopping, "max_tokens", min(default_max_tokens, limits.TOKENS)),
         max_round_tokens=_optional(stopping, "max_round_tokens"),
         min_tokens=stopping.min_tokens,
-        stop_strings=stopping.stop,
-        stop_token_ids=stopping.stop_token_ids,
+        stop_strings=stop_strings,
+        stop_token_ids=stop_token_ids,
         ignore_eos=stopping.ignore_eos,
         choices=_optional(decoding, "choices"),
         beams=decoding.beams,
@@ -99,6 +124,8 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, checkpoint: Checkp
         priority=request.priority,
         session=_read_session(request.session),
         cache_salt=request.cache_salt,
+        skip_special_tokens=decoding.skip_special_tokens,
+        show_retrieval=decoding.show_retrieval,
     )
 
 
@@ -108,6 +135,27 @@ def session_name(id: str) -> str:
         raise InvalidArgument("a session needs an id")
     limits.require_short("a session's id", id, limits.NAME_CHARACTERS)
     return f"caller:{id}"
+
+
+def _read_text(request: api.GenerateRequest | api.TokenizeRequest) -> str | Question:
+    if request.HasField("chat"):
+        return Question(request.chat.message, system=request.chat.system, history=_read_turns(request.chat.history))
+    limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
+    return request.text
+
+
+def _read_stops(stopping: api.Stopping, model: ServedModel) -> tuple[list[str], list[int]]:
+    """The strings, and the single tokens."""
+    strings, token_ids = list(stopping.stop), list(stopping.stop_token_ids)
+    limits.require_between("the number of stop sequences", len(stopping.stop_sequences), 0, limits.STOP_TOKENS)
+    for sequence in stopping.stop_sequences:
+        limits.require_between("the length of a stop sequence", len(sequence.ids), 1, limits.STOP_TOKENS)
+        model.checkpoint.require_tokens(sequence.ids)
+        if len(sequence.ids) == 1:
+            token_ids += sequence.ids
+        else:
+            strings.append(model.tokenizer.decode(list(sequence.ids)))
+    return strings, token_ids
 
 
 def _read_session(session: api.Session) -> Session | None:

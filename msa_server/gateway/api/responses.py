@@ -209,6 +209,7 @@ async def _ending(finished: Finished, view: View | None, run: Run) -> dict[str, 
         "prompt": await asyncio.to_thread(_prompt_scores, run) if has_prompt_scores else None,
         "missing_shards": sorted(view.shards.missing) if view else [],
         "usage": _usage(run),
+        "model_fingerprint": run.model.fingerprint.digest,
         "timings": api.Timings(**vars(run.meter.finish())),
     }
 
@@ -231,7 +232,8 @@ def _choice(run: Run, completion: Completion) -> api.Choice:
 def _prompt_scores(run: Run) -> api.PromptScores:
     logprobs = [token.logprob for token in run.prompt_scores]
     tokens = _spelled(run, [api.ScoredToken(id=run.prompt_ids[0]), *run.prompt_scores])
-    return api.PromptScores(tokens=tokens, loss=-sum(logprobs) / len(logprobs) if logprobs else None)
+    loss = -sum(logprobs) / len(logprobs) if logprobs else None
+    return api.PromptScores(tokens=tokens, loss=loss, text=run.model.tokenizer.decode([token.id for token in tokens]))
 
 
 def _spelled(run: Run, tokens: Sequence[Scores]) -> Sequence[Scores]:

@@ -11,7 +11,7 @@ from msa_server.gateway.catalog import topology
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.dialects import EVERYTHING
 from msa_server.gateway.catalog.topology import State
-from msa_server.gateway.maintenance.keeper import Keeper
+from msa_server.gateway.changing.models import ServedModels
 from msa_server.gateway.nodes.cluster import Cluster
 
 # Starts a shard's memory nodes, and returns their addresses.
@@ -19,13 +19,16 @@ StartShard: TypeAlias = Callable[[int], Awaitable[list[str]]]
 
 
 class ShardCalls:
-    def __init__(self, catalog: Database, cluster: Cluster, keeper: Keeper, start_shard: StartShard | None) -> None:
+    def __init__(self, catalog: Database, models: ServedModels, start_shard: StartShard | None) -> None:
         """`start_shard` is given by a launcher that can start nodes."""
         self._catalog = catalog
-        self._cluster = cluster
-        self._keeper = keeper
+        self._models = models
         self._start_shard = start_shard
         self._adding_shard = asyncio.Lock()
+
+    @property
+    def _cluster(self) -> Cluster:
+        return self._models.current.cluster
 
     async def add_shard(self, request: api.AddShardRequest) -> api.AddShardResponse:
         async with self._adding_shard:
@@ -60,10 +63,11 @@ class ShardCalls:
             return state == goal
 
         await self._cluster.probe()
-        self._keeper.rounds.wake()
-        if not background:
-            await self._keeper.until(done, f"shard {shard} is still {passing}")
-            await self._cluster.probe()
+        with self._models.held() as serving:
+            serving.keeper.rounds.wake()
+            if not background:
+                await serving.keeper.until(done, f"shard {shard} is still {passing}")
+                await self._cluster.probe()
         return next(status for status in self.statuses() if status.shard == shard)
 
     async def _shard_of(self, addresses: Sequence[str]) -> int:

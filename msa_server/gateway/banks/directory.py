@@ -4,13 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
+from sqlalchemy import Connection
+
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_server import limits
 from msa_server.gateway.banks.encoders import EncoderPins
-from msa_server.gateway.catalog import banks
+from msa_server.gateway.catalog import banks, model_change, rebuilding
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
@@ -58,7 +60,15 @@ class BankDirectory:
                 return bank
             banks.require_unused(bank, choose(bank.settings))
         fingerprint, settings = await self.pinned(choose(bank.settings if bank else self.defaults))
-        return await self._catalog.write(name, banks.ensure, name, fingerprint, settings, choose)
+
+        def ensure(db: Connection) -> Bank:
+            model_change.require_unretired(db, fingerprint)
+            before, after = banks.find(db, name), banks.ensure(db, name, fingerprint, settings, choose)
+            if before and before.settings != after.settings:
+                rebuilding.abandon(db, before)
+            return after
+
+        return await self._catalog.write(name, ensure)
 
     async def pinned(
         self, settings: BankSettings, known: Mapping[str, str] | None = None

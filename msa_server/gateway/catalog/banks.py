@@ -12,7 +12,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
 from msa_server.gateway.catalog.bank_settings import BankSettings
-from msa_server.gateway.catalog.schema import banks, deleted_banks, leases, rebuilds, shards
+from msa_server.gateway.catalog.schema import banks, deleted_banks, holdings, leases, rebuilds, shards
 
 
 class Stage(StrEnum):
@@ -179,7 +179,7 @@ def require_model(bank: Bank, fingerprint: Fingerprint) -> None:
     try:
         bank.fingerprint.require(fingerprint, f"the bank {quoted(bank.name)}", "this model")
     except Mismatch as error:
-        raise Mismatch(f"{error}; `msa reindex` encodes a bank again") from None
+        raise Mismatch(f"{error}; `msa reindex` encodes a bank again, or `msa model add` while serving") from None
 
 
 def update(db: Connection, bank: Bank, **values: Any) -> None:
@@ -202,7 +202,7 @@ def discard(db: Connection, bank: Bank) -> None:
     """Quick at any size: its documents are left for `erasing`."""
     if not db.execute(banks.delete().where(banks.c.uuid == bank.uuid)).rowcount:
         return
-    for table in (shards, leases, rebuilds):
+    for table in (shards, leases, rebuilds, holdings):
         db.execute(table.delete().where(table.c.bank == bank.uuid))
     db.execute(deleted_banks.insert().values(uuid=bank.uuid))
 

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
-from sqlalchemy import Connection, exc
+from sqlalchemy import Connection, exc, make_url
 
-from msa_core.errors import Corrupt, Unavailable
+from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.runtime.fairness import CALLER, FairQueue
 from msa_core.runtime.waits import Waits
-from msa_server.gateway.catalog.dialects import EVERYTHING, READERS, dialect_of
+from msa_server.gateway.catalog.dialects import EVERYTHING, READERS, URL_FORMS, Dialect
 from msa_server.gateway.catalog.migrations import migrate
+from msa_server.gateway.catalog.postgresql import PostgreSQL
+from msa_server.gateway.catalog.sqlite import SQLite
 
 Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
@@ -23,12 +25,13 @@ Arguments = TypeVarTuple("Arguments")
 _WATCH_SECONDS = 1.0
 # How long a write that failed, and wasn't made again, stays among the warnings.
 _WARNING_SECONDS = 600
+_TROUBLE = "can't use the catalog"
 
 
 class Database:
     def __init__(self, location: Path | str, check: Callable[[Connection], None] = lambda _: None) -> None:
         """`location` is a SQLite file, or a URL. An earlier format is migrated, unless `check` then raises."""
-        self._dialect = dialect_of(location)
+        self._dialect = _dialect_of(location)
         self.name = self._dialect.name
         # Writers that wait for their turn mustn't use up the readers' threads.
         self._writers = ThreadPoolExecutor(self._dialect.writers, "msa-catalog")
@@ -69,8 +72,9 @@ class Database:
                 result = await self._run(
                     self._writers, lambda: self._transact(scope, lambda db: change(db, *arguments))
                 )
-        except Unavailable as error:
-            self._failed_write = (scope, str(error), time.monotonic())
+        except (Unavailable, Mismatch) as error:
+            if str(error).startswith(_TROUBLE):
+                self._failed_write = (scope, str(error), time.monotonic())
             raise
         if self._failed_write and self._failed_write[0] == scope:
             self._failed_write = None
@@ -89,13 +93,15 @@ class Database:
         return []
 
     async def watch(self) -> None:
-        """Fails the callers of a server that has gone silent. One that is only slow keeps them."""
+        """Fails the callers of a server that has gone silent, or of one connection that has. A slow one keeps them."""
         while True:
             finished, waiting = self._finished, len(self._waits)
             await asyncio.sleep(_WATCH_SECONDS)
             if waiting and finished == self._finished and await asyncio.to_thread(self._dialect.is_silent):
-                self._waits.give_up(f"can't use the catalog {self.name}: it doesn't answer")
+                self._waits.give_up(f"{_TROUBLE} {self.name}: it doesn't answer")
                 self._dialect.hang_up()
+            elif waiting:
+                await asyncio.to_thread(self._dialect.hang_up_on_silent)
 
     def close(self) -> None:
         self._readers.shutdown(wait=False, cancel_futures=True)
@@ -117,6 +123,17 @@ class Database:
         try:
             yield
         except exc.DBAPIError as error:
-            transient = isinstance(error, exc.OperationalError) or error.connection_invalidated
             cause = str(error.orig).partition("\n")[0]
-            raise (Unavailable if transient else Corrupt)(f"can't use the catalog {self.name}: {cause}") from None
+            raise self._dialect.kind_of(error)(f"{_TROUBLE} {self.name}: {cause}") from None
+
+
+def _dialect_of(location: Path | str) -> Dialect:
+    if isinstance(location, Path):
+        return SQLite(location)
+    if location.startswith(("postgres://", "postgresql://", "postgresql+psycopg://")):
+        return PostgreSQL(location)
+    with contextlib.suppress(exc.ArgumentError, ValueError):
+        url = make_url(location)
+        if url.drivername == "sqlite" and url.database not in (None, "", ":memory:"):
+            return SQLite(Path(url.database))
+    raise InvalidArgument(URL_FORMS)

@@ -9,11 +9,11 @@ from sqlalchemy import Connection, bindparam, select
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import AlreadyExists, Corrupt, quoted
 from msa_core.proto import snapshot
-from msa_server.gateway.catalog import banks, leases, listing, purging, reading, rebuilding
+from msa_server.gateway.catalog import banks, leases, listing, model_change, purging, reading, rebuilding
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.banks import Bank, Stage
-from msa_server.gateway.catalog.rows import Draft, Rows, outline_of, place_in
+from msa_server.gateway.catalog.rows import Author, Draft, Rows, outline_of, place_in
 from msa_server.gateway.catalog.schema import IS_LIVE, passages
 
 # The shard of a restored passage until it is logged.
@@ -44,6 +44,7 @@ def dump(db: Connection, bank: Bank, write: Callable[[snapshot.Record], object])
             document = snapshot.Document(
                 document=reading.document_with_origin(row),
                 preloaded=row.preloaded,
+                owner=row.owner,
                 first_number=own[0].number,
                 passages=[snapshot.Passage(start=piece.start, page=piece.page, chunks=piece.chunks) for piece in own],
             )
@@ -81,7 +82,8 @@ def store(db: Connection, bank: Bank, batch: Sequence[snapshot.Document]) -> Non
         for piece, (start, end) in zip(pieces, pairwise(edges), strict=True):
             place = place_in(record.document, outline, start, text[start:end])
             drafts.append(Draft(text[start:end], start, piece.page or None, place, 0, piece.chunks))
-        rows.add(record.document, record.preloaded, version, record.first_number, [(d, _UNPLACED) for d in drafts])
+        author = Author(record.preloaded, record.owner)
+        rows.add(record.document, author, version, record.first_number, [(d, _UNPLACED) for d in drafts])
     rows.flush()
     count = sum(len(record.passages) for record in batch)
     banks.update(db, bank, documents=bank.documents + len(batch), passages=bank.passages + count)
@@ -110,6 +112,7 @@ def place(db: Connection, bank: Bank, numbers: Sequence[int] | None, chunk_token
 
 def publish(db: Connection, bank: Bank, replace: bool) -> tuple[Bank, Bank | None]:
     """Returns it as it now is, and the bank that it retired."""
+    model_change.require_unretired(db, bank.fingerprint)
     if old := _occupant(db, bank.name, replace):
         rebuilding.abandon(db, old)
         purging.retire(db, old)

@@ -4,20 +4,37 @@ import hashlib
 import math
 import re
 import secrets
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from google.protobuf.timestamp_pb2 import Timestamp
+from sqlalchemy import Connection, Row, func, select
 
 from msa_core.errors import AlreadyExists, InvalidArgument, NotFound, quoted
 from msa_core.proto import api
 from msa_server import limits
+from msa_server.gateway.catalog import holdings, usage
 from msa_server.gateway.catalog.schema import api_keys
 
 EVERY_BANK = "*"
 SCOPE = "keys:"
+OVERLAP_SECONDS = 86_400.0
 _INSTALLED = "operator"
 _SHORTEST_SECRET = 16
 _NAME = re.compile(limits.NAME_PATTERN)
+# The end of the year 9999.
+_LATEST_SECONDS = 253_402_300_799
+
+
+class Credential(NamedTuple):
+    """What one secret opens, and until when."""
+
+    key: api.Key
+    # Of the key's newest secret.
+    digest: str
+    expires: float
 
 
 def secret_digest(secret: str) -> str:
@@ -29,14 +46,30 @@ def allows(key: api.Key, scope: "api.Scope", bank: str) -> bool:
     return any(grant.scope >= scope and grant.bank in (bank, EVERY_BANK) for grant in key.grants)
 
 
-def every(db: Connection) -> dict[str, api.Key]:
+def period_start(key: api.Key, now: float) -> str:
+    """The first day that counts towards its token quota."""
+    today = datetime.fromtimestamp(now, UTC).date()
+    return (today.replace(day=1) if key.quota_period == api.PERIOD_MONTH else today).isoformat()
+
+
+def credentials(db: Connection) -> dict[str, Credential]:
     """By their secrets' digests."""
-    return {
-        row.digest: api.Key(
-            name=row.name, grants=[api.Grant(bank=bank, scope=scope) for bank, scope in row.grants], rate=row.rate
-        )
-        for row in db.execute(select(api_keys).order_by(api_keys.c.name))
-    }
+    found = {}
+    for row in db.execute(select(api_keys)):
+        key, expires = _key_of(row), math.inf if row.expires is None else row.expires
+        found[row.digest] = Credential(key, row.digest, expires)
+        if row.old_digest:
+            found.setdefault(row.old_digest, Credential(key, row.digest, min(expires, row.old_expires)))
+    return found
+
+
+def listing(db: Connection) -> list[api.Key]:
+    """With what each has used."""
+    keys, stored = list(map(_key_of, db.execute(select(api_keys).order_by(api_keys.c.name)))), holdings.by_owner(db)
+    for key in keys:
+        key.tokens_used = usage.tokens_since(db, key.name, period_start(key, time.time()))
+        key.bytes_stored = stored.get(key.name, 0)
+    return keys
 
 
 def spent(db: Connection) -> dict[str, int]:
@@ -52,8 +85,104 @@ def spend(db: Connection, requests: Mapping[str, int]) -> dict[str, int]:
     return spent(db)
 
 
+def note_uses(db: Connection, moments: Mapping[str, float]) -> None:
+    for name, moment in moments.items():
+        is_later = func.coalesce(api_keys.c.last_used, 0) < moment
+        db.execute(api_keys.update().where(api_keys.c.name == name, is_later).values(last_used=moment))
+
+
 def create(db: Connection, key: api.Key) -> str:
     """Returns the secret."""
+    columns = _columns_of(key)
+    if _find(db, key.name):
+        raise AlreadyExists(f"there is already a key {quoted(key.name)}")
+    secret = _new_secret()
+    db.execute(api_keys.insert().values(digest=secret_digest(secret), **columns))
+    require_an_admin(db, "the first key must have admin on every bank, since all calls need a key from then on")
+    return secret
+
+
+def update(db: Connection, key: api.Key) -> None:
+    _set(db, _get(db, key.name).name, **_columns_of(key))
+    require_an_admin(db, f"{quoted(key.name)} is the last key with admin on every bank")
+
+
+def rotate(db: Connection, name: str, overlap_seconds: float) -> str:
+    """Returns the new secret. One from before the last stops working."""
+    if not 0 <= overlap_seconds <= limits.OVERLAP_SECONDS:
+        raise InvalidArgument(f"the overlap must be between 0 and {limits.OVERLAP_SECONDS} s, not {overlap_seconds:g}")
+    secret = _new_secret()
+    _replace_secret(db, _get(db, name), secret_digest(secret), overlap_seconds)
+    return secret
+
+
+def install(db: Connection, secret: str) -> None:
+    """Makes or replaces the admin key whose secret the operator chose."""
+    digest, grants = _chosen_digest("an admin key", secret), [[EVERY_BANK, api.Scope.Name(api.SCOPE_ADMIN)]]
+    db.execute(api_keys.delete().where((api_keys.c.name == _INSTALLED) | (api_keys.c.digest == digest)))
+    db.execute(api_keys.insert().values(name=_INSTALLED, digest=digest, grants=grants, rate=0))
+
+
+def declare(db: Connection, declared: Sequence[tuple[api.Key, str]]) -> None:
+    """Makes the declared keys these, each with its secret. Another secret than before is a rotation."""
+    names = [key.name for key, _ in declared]
+    if len({*names, _INSTALLED}) <= len(names):
+        raise InvalidArgument(f"each of --keys needs a name of its own, other than {_INSTALLED!r}")
+    db.execute(api_keys.delete().where(api_keys.c.declared, api_keys.c.name.not_in(names)))
+    for key, secret in declared:
+        columns, digest = _columns_of(key), _chosen_digest(f"the secret of {quoted(key.name)}", secret)
+        if other := db.scalar(select(api_keys.c.name).where(api_keys.c.digest == digest, api_keys.c.name != key.name)):
+            raise InvalidArgument(f"the keys {quoted(key.name)} and {quoted(other)} have the same secret")
+        if row := _find(db, key.name):
+            _set(db, key.name, declared=True, **columns)
+            if row.digest != digest:
+                _replace_secret(db, row, digest, OVERLAP_SECONDS)
+        else:
+            db.execute(api_keys.insert().values(digest=digest, declared=True, **columns))
+    require_an_admin(db, "no key has admin on every bank; declare one, or give MSA_ADMIN_KEY")
+
+
+def delete(db: Connection, name: str) -> None:
+    db.execute(api_keys.delete().where(api_keys.c.name == _get(db, name).name))
+    require_an_admin(db, f"{quoted(name)} is the last key with admin on every bank; delete the others first")
+
+
+def require_an_admin(db: Connection, otherwise: str) -> None:
+    keys = [credential.key for credential in credentials(db).values()]
+    if keys and not any(allows(key, api.SCOPE_ADMIN, EVERY_BANK) for key in keys):
+        raise InvalidArgument(otherwise)
+
+
+def _new_secret() -> str:
+    return f"msa_{secrets.token_urlsafe(32)}"
+
+
+def _chosen_digest(what: str, secret: str) -> str:
+    if len(secret) < _SHORTEST_SECRET or not (secret.isascii() and secret.isprintable()):
+        raise InvalidArgument(f"{what} has at least {_SHORTEST_SECRET} characters, all printable ASCII")
+    return secret_digest(secret)
+
+
+def _replace_secret(db: Connection, row: Row[Any], digest: str, overlap_seconds: float) -> None:
+    _set(db, row.name, digest=digest, old_digest=row.digest, old_expires=time.time() + overlap_seconds)
+
+
+def _set(db: Connection, name: str, /, **values: object) -> None:
+    db.execute(api_keys.update().where(api_keys.c.name == name).values(values))
+
+
+def _find(db: Connection, name: str) -> Row[Any] | None:
+    return db.execute(select(api_keys).where(api_keys.c.name == name)).first() if _NAME.fullmatch(name) else None
+
+
+def _get(db: Connection, name: str) -> Row[Any]:
+    if row := _find(db, name):
+        return row
+    raise NotFound(f"there is no key {quoted(name)}")
+
+
+def _columns_of(key: api.Key) -> dict[str, Any]:
+    """What an operator chooses of a key, checked."""
     limits.require_between("the number of a key's grants", len(key.grants), 1, limits.GRANTS)
     for name in (key.name, *(grant.bank for grant in key.grants if grant.bank != EVERY_BANK)):
         if not _NAME.fullmatch(name):
@@ -62,31 +191,36 @@ def create(db: Connection, key: api.Key) -> str:
             )
     if not all(api.SCOPE_READ <= grant.scope <= api.SCOPE_ADMIN for grant in key.grants):
         raise InvalidArgument("a grant's scope is read, write or admin")
-    if not 0 <= key.rate < math.inf:
-        raise InvalidArgument(f"a key's rate must be 0 or more, not {key.rate:g}")
-    if key.name in [other.name for other in every(db).values()]:
-        raise AlreadyExists(f"there is already a key {quoted(key.name)}")
-    secret, grants = f"msa_{secrets.token_urlsafe(32)}", [[g.bank, api.Scope.Name(g.scope)] for g in key.grants]
-    db.execute(api_keys.insert().values(name=key.name, digest=secret_digest(secret), grants=grants, rate=key.rate))
-    _require_an_admin(db, "the first key must have admin on every bank, since all calls need a key from then on")
-    return secret
+    for name, amount in (("rate", key.rate), ("token quota", key.token_quota), ("storage quota", key.storage_quota)):
+        if not 0 <= amount < math.inf:
+            raise InvalidArgument(f"a key's {name} must be 0 or more, not {amount:g}")
+    if key.quota_period not in api.Period.values():
+        raise InvalidArgument("a quota's period is a day or a month")
+    limits.require_between("a key's expiry, in seconds since 1970,", key.expires.seconds, 0, _LATEST_SECONDS)
+    return {
+        "name": key.name,
+        "grants": [[grant.bank, api.Scope.Name(grant.scope)] for grant in key.grants],
+        "rate": key.rate,
+        "token_quota": key.token_quota,
+        "quota_period": api.Period.Name(key.quota_period or api.PERIOD_DAY),
+        "storage_quota": key.storage_quota,
+        "expires": key.expires.seconds if key.HasField("expires") else None,
+    }
 
 
-def install(db: Connection, secret: str) -> None:
-    """Makes or replaces the key whose secret the operator chose."""
-    if len(secret) < _SHORTEST_SECRET or not (secret.isascii() and secret.isprintable()):
-        raise InvalidArgument(f"an admin key has at least {_SHORTEST_SECRET} characters, all printable ASCII")
-    digest, grants = secret_digest(secret), [[EVERY_BANK, api.Scope.Name(api.SCOPE_ADMIN)]]
-    db.execute(api_keys.delete().where((api_keys.c.name == _INSTALLED) | (api_keys.c.digest == digest)))
-    db.execute(api_keys.insert().values(name=_INSTALLED, digest=digest, grants=grants, rate=0))
+def _key_of(row: Row[Any]) -> api.Key:
+    return api.Key(
+        name=row.name,
+        grants=[api.Grant(bank=bank, scope=scope) for bank, scope in row.grants],
+        rate=row.rate,
+        token_quota=row.token_quota,
+        quota_period=row.quota_period,
+        storage_quota=row.storage_quota,
+        expires=_timestamp(row.expires),
+        last_used=_timestamp(row.last_used),
+        old_secret_expires=_timestamp(row.old_expires),
+    )
 
 
-def delete(db: Connection, name: str) -> None:
-    if not _NAME.fullmatch(name) or not db.execute(api_keys.delete().where(api_keys.c.name == name)).rowcount:
-        raise NotFound(f"there is no key {quoted(name)}")
-    _require_an_admin(db, f"{quoted(name)} is the last key with admin on every bank; delete the others first")
-
-
-def _require_an_admin(db: Connection, otherwise: str) -> None:
-    if (keys := every(db).values()) and not any(allows(key, api.SCOPE_ADMIN, EVERY_BANK) for key in keys):
-        raise InvalidArgument(otherwise)
+def _timestamp(seconds: float | None) -> Timestamp | None:
+    return None if seconds is None else Timestamp(seconds=int(seconds))

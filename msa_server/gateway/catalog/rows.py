@@ -1,11 +1,13 @@
 """The rows that store a document, gathered so that many documents take few statements."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Table
 
 from msa_core.proto import api
+from msa_server.gateway.catalog import holdings
 from msa_server.gateway.catalog.labels import label_rows
 from msa_server.gateway.catalog.schema import documents, labels, passages
 from msa_server.gateway.text.outline import Outline, Place
@@ -22,6 +24,15 @@ class Draft(NamedTuple):
     place: Place
     tokens: int = 0
     chunks: int = 0
+
+
+class Author(NamedTuple):
+    """Who has written a document."""
+
+    # It came from --corpus.
+    preloaded: bool = False
+    # The name of its key.
+    owner: str = ""
 
 
 def outline_of(document: api.Document) -> Outline:
@@ -48,15 +59,19 @@ class Rows:
         self._db = db
         self._uuid = uuid
         self._pending: dict[Table, list[dict[str, Any]]] = {documents: [], passages: [], labels: []}
+        # By owner, the bytes gained or lost since the last flush.
+        self.held: Counter[str] = Counter()
 
     def add(
-        self, document: api.Document, preloaded: bool, version: int, first: int, placed: Sequence[tuple[Draft, int]]
+        self, document: api.Document, author: Author, version: int, first: int, placed: Sequence[tuple[Draft, int]]
     ) -> None:
         """`placed` has each passage with its shard. They are numbered from `first`."""
         metadata = plain(document.metadata)
         common = {"bank": self._uuid, "title": document.title, "metadata": metadata}
         content = {"text": document.text, "page_starts": list(document.page_starts), "digest": content_digest(document)}
-        origin = {"id": document.id, "version": version, "source": document.source, "preloaded": preloaded}
+        size = len(document.title.encode()) + len(document.text.encode()) if author.owner else 0
+        self.held[author.owner] += size
+        origin = {"id": document.id, "version": version, "source": document.source, "size": size, **author._asdict()}
         self._pending[documents].append(common | content | origin | origin_columns(document))
         for number, (draft, shard) in enumerate(placed, first):
             stored = {"number": number, "shard": shard, "chunks": draft.chunks, "added": version}
@@ -72,3 +87,5 @@ class Rows:
             if rows:
                 self._db.execute(table.insert(), rows)
                 rows.clear()
+        holdings.add(self._db, self._uuid, self.held)
+        self.held.clear()

@@ -16,11 +16,12 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    false,
     func,
 )
 from sqlalchemy.types import TypeEngine
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 class UserText(TypeDecorator[str]):
@@ -90,6 +91,54 @@ api_keys = Table(
     Column("rate", Double, nullable=False),
     # The requests that all gateways have counted towards its rate.
     Column("spent", BigInteger, nullable=False, server_default="0"),
+    Column("token_quota", BigInteger, nullable=False, server_default="0"),
+    Column("quota_period", Text, nullable=False, server_default="PERIOD_DAY"),
+    Column("storage_quota", BigInteger, nullable=False, server_default="0"),
+    Column("expires", Double),
+    Column("last_used", Double),
+    # After a rotation: the secret before, and until when it works.
+    Column("old_digest", Text),
+    Column("old_expires", Double),
+    # It comes from the gateways' --keys, and goes when they no longer name it.
+    Column("declared", Boolean, nullable=False, server_default=false()),
+)
+
+# Each run of a gateway keeps its own totals, so that writing them twice counts nothing twice.
+usage = Table(
+    "usage",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("day", Text, primary_key=True),
+    Column("bank", Text, primary_key=True),
+    Column("gateway", Text, primary_key=True),
+    Column("requests", BigInteger, nullable=False),
+    Column("prompt_tokens", BigInteger, nullable=False),
+    Column("completion_tokens", BigInteger, nullable=False),
+)
+
+# The sum of `size` over a bank's documents, for each key that owns some.
+holdings = Table(
+    "holdings",
+    metadata,
+    Column("bank", Text, primary_key=True),
+    Column("owner", Text, primary_key=True),
+    Column("bytes", BigInteger, nullable=False),
+    Index("holdings_by_owner", "owner"),
+)
+
+# The latest change of model, if there has been one. It has at most one row.
+model_change = Table(
+    "model_change",
+    metadata,
+    Column("stage", Text, primary_key=True),
+    # Each is a fingerprint, with the model's `revision`.
+    Column("old", JSON, nullable=False),
+    Column("new", JSON, nullable=False),
+    # The addresses that were given for the new model's nodes.
+    Column("nodes", JSON, nullable=False),
+    # Of the traffic, for the new model: by default, and by bank's name.
+    Column("share", Double, nullable=False),
+    Column("bank_shares", JSON, nullable=False),
 )
 
 # The cluster's shards.
@@ -134,6 +183,9 @@ documents = Table(
     Column("file_keys", JSON, nullable=False),
     # Those of a Document's `markdown`, `slides` and `sheet` that are set.
     Column("layout", JSON, nullable=False),
+    # The name of the key that wrote it, if any, and then the bytes of its title and text.
+    Column("owner", Text, nullable=False, server_default=""),
+    Column("size", Integer, nullable=False, server_default="0"),
     Index("documents_in_order", "bank", "version"),
 )
 
@@ -246,6 +298,9 @@ rebuilds = Table(
     Column("source_target", BigInteger),
     # Until then the source's visible version stays at or below `source_target`.
     Column("held_until", Double, nullable=False, default=0),
+    # Recent pairs of a version of the bank, and the version of the source that it then held all of.
+    Column("matches", JSON, nullable=False, server_default="[]"),
+    Index("rebuilds_by_source", "source"),
 )
 
 for _name, _column, _condition in (

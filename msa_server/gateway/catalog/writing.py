@@ -6,14 +6,14 @@ from enum import Enum, auto
 
 from sqlalchemy import ColumnElement, Connection, select
 
-from msa_core.errors import NotFound, quoted
+from msa_core.errors import NotFound, OverQuota, quoted
 from msa_core.proto import api
-from msa_server.gateway.catalog import banks, ownership
+from msa_server.gateway.catalog import banks, holdings, ownership
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.ownership import Stored
-from msa_server.gateway.catalog.rows import Draft, Rows, origin_columns
-from msa_server.gateway.catalog.schema import IS_LIVE, documents, labels, passages, relabellings
+from msa_server.gateway.catalog.rows import Author, Draft, Rows, origin_columns
+from msa_server.gateway.catalog.schema import IS_LIVE, documents, labels, passages, rebuilds, relabellings
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
 
@@ -31,24 +31,32 @@ class _Change(Enum):
 
 
 def put(
-    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, preloaded: bool
+    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, author: Author, quota: int = 0
 ) -> tuple[Bank, api.PutDocumentsResponse]:
-    """Also returns the bank that took the write, which is another once this one has been reindexed."""
+    """Also returns the bank that took the write, which is another once this one has been reindexed.
+
+    With a `quota`, it refuses a write that would leave the author with more bytes than that, and than it had.
+    """
     fingerprint, bank, outcome = bank.fingerprint, banks.current(db, bank), api.PutDocumentsResponse()
     banks.require_model(bank, fingerprint)
+    held_before = holdings.of(db, author.owner) if quota else 0
     writer = Writer(db, bank, split)
     for run in _distinct_runs(batch):
         writer.flush()
         for document, change in _changed(db, bank, run, outcome):
             match change:
                 case _Change.ORIGIN:
-                    writer.note_origin(document, preloaded)
+                    writer.note_origin(document, author.preloaded)
                 case _Change.METADATA:
                     writer.relabel(document)
-                    writer.note_origin(document, preloaded)
+                    writer.note_origin(document, author.preloaded)
                 case _:
-                    writer.store(document, preloaded, replacing=change is _Change.TEXT)
+                    writer.store(document, author, replacing=change is _Change.TEXT)
     outcome.version = writer.finish()
+    if quota and (held := holdings.of(db, author.owner)) > max(quota, held_before):
+        raise OverQuota(
+            f"the key {quoted(author.owner)} would have {held} bytes stored, and its storage quota is {quota}"
+        )
     return bank, outcome
 
 
@@ -145,14 +153,14 @@ class Writer:
         self._rows = Rows(db, bank.uuid)
         self._next_number, self.documents, self._passages = bank.next_number, bank.documents, bank.passages
 
-    def store(self, document: api.Document, preloaded: bool, replacing: bool) -> None:
+    def store(self, document: api.Document, author: Author, replacing: bool) -> None:
         first = self._next_number
         drafts = self._split(self._bank, document, first)
         if replacing:
             self.remove([document.id], len(drafts))
         version = self._log.position + len(drafts)
         placed = [(d, self._log.add(number, d.chunks, version, d.tokens)) for number, d in enumerate(drafts, first)]
-        self._rows.add(document, preloaded, version, first, placed)
+        self._rows.add(document, author, version, first, placed)
         self._next_number += len(drafts)
         self.documents += 1
         self._passages += len(drafts)
@@ -165,7 +173,9 @@ class Writer:
         for number, chunks, shard, _ in old:
             self._log.remove(number, chunks, version, shard)
         self._db.execute(passages.update().where(self._live(*ids)).values(removed=version))
-        self._db.execute(documents.delete().where(self._document(*ids)))
+        deletion = documents.delete().where(self._document(*ids)).returning(documents.c.owner, documents.c.size)
+        for owner, size in self._db.execute(deletion):
+            self._rows.held[owner] -= size
         found = {row.document for row in old}
         self.documents -= len(found)
         self._passages -= len(old)
@@ -189,9 +199,11 @@ class Writer:
         self._rows.label(metadata, min(numbers), len(numbers))
 
     def note_origin(self, document: api.Document, preloaded: bool) -> None:
-        """It changes nothing that a request reads, and so takes no version."""
+        """It changes nothing that a request reads, and so takes no version that a rebuild could follow."""
         values = {"source": document.source, **origin_columns(document), **({"preloaded": True} if preloaded else {})}
-        self._db.execute(documents.update().where(self._document(document.id)).values(values))
+        successors = self._db.scalars(select(rebuilds.c.bank).where(rebuilds.c.source == self._bank.uuid))
+        copies = (documents.c.bank.in_([self._bank.uuid, *successors]), documents.c.id == document.id)
+        self._db.execute(documents.update().where(*copies).values(values))
 
     def flush(self) -> None:
         self._rows.flush()

@@ -79,6 +79,18 @@ class Keeper:
         await catalog.erase_deleted()
         return await self._compactor.finish(await catalog.read(banks.again, bank))
 
+    async def purge_successor(self, bank: Bank) -> None:
+        """As `purge`, for what is being built from the bank, once that has heard of the same deletions."""
+
+        async def has_followed() -> bool:
+            successor = await self._catalog.read(rebuilding.successor, bank)
+            shown = await self._catalog.read(rebuilding.shown_version, successor) if successor else None
+            return not successor or (shown is not None and shown >= bank.visible_version)
+
+        await self.until(has_followed, "can't compact", bank.lineage)
+        if successor := await self._catalog.read(rebuilding.successor, bank):
+            await self.purge(successor)
+
     async def purge_all(self) -> None:
         """For a gateway that is about to stop, and may be the last to run for a long time."""
         for uuid in self._compactor.purged | await self._catalog.read(purging.purgeable, 0.0):
@@ -110,7 +122,7 @@ class Keeper:
         return purging.Readers(self._presence.id, self._presence.oldest().get(bank.uuid), self._grace)
 
     async def _round(self) -> bool:
-        shards, heads, purgeable = await self._catalog.read(_survey, self._grace)
+        shards, heads, purgeable, resting = await self._catalog.read(_survey, self._grace)
         self.rounds.pace(len(heads))
         self._compactor.keep_only(heads)
         for uuid in self.troubles.keys() - heads.keys():
@@ -120,19 +132,20 @@ class Keeper:
         busy = False
         all_balanced = True
         for uuid, head in heads.items():
-            has_work = head.stage != Stage.SERVING or uuid in purgeable or self._compactor.is_due(uuid, head)
+            is_settled = head.stage == Stage.SERVING or (head.stage == Stage.BUILDING and uuid in resting)
+            has_work = not is_settled or uuid in purgeable or self._compactor.is_due(uuid, head)
             if not (has_work or moving_shards or self.troubles[uuid].error):
                 continue
             balanced = False
             with self.troubles[uuid].noting():
                 if bank := await self._catalog.read(banks.by_uuid, uuid):
                     balanced = not moving_shards or await self._rebalance(bank, level=State.JOINING in moving_shards)
-                    busy |= await self._tend(bank, uuid in purgeable)
+                    busy |= await self._tend(bank, is_settled, uuid in purgeable)
             all_balanced &= balanced
         await self._settle(shards, list(heads), all_balanced)
         return await self._eraser.step() or busy
 
-    async def _tend(self, bank: Bank, purgeable: bool) -> bool:
+    async def _tend(self, bank: Bank, is_settled: bool, purgeable: bool) -> bool:
         """True if there is more to do at once."""
         catalog = self._catalog
         busy = False
@@ -143,7 +156,7 @@ class Keeper:
             if not await catalog.read(leases.encoder, bank, GRACE_SECONDS):
                 await catalog.write(bank.name, banks.discard, bank)
             return False
-        if bank.stage != Stage.SERVING and self._directory.serves(bank):
+        if not is_settled and self._directory.serves(bank):
             drafter = Drafter(self._model)
             await drafter.draft_ahead(bank, await catalog.read(rebuilding.next_page, bank))
             busy = await catalog.write(bank.name, rebuilding.advance, bank, drafter.split)
@@ -190,5 +203,5 @@ class Keeper:
             await catalog.write(EVERYTHING, topology.set_state, shard, State.DRAINED, State.DRAINING)
 
 
-def _survey(db: Connection, grace: float) -> tuple[dict[int, ShardRecord], dict[str, Head], set[str]]:
-    return topology.read(db), banks.heads(db), purging.purgeable(db, grace)
+def _survey(db: Connection, grace: float) -> tuple[dict[int, ShardRecord], dict[str, Head], set[str], set[str]]:
+    return topology.read(db), banks.heads(db), purging.purgeable(db, grace), rebuilding.resting(db)

@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from msa_core.proto import api
 from msa_server.gateway.banks.directory import BankDirectory
-from msa_server.gateway.catalog import banks, log, reading, rebuilding
+from msa_server.gateway.catalog import banks, log, model_change, reading, rebuilding
 from msa_server.gateway.catalog.banks import Bank, Stage
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.indexing.indexer import Indexer
@@ -18,16 +18,23 @@ class _Backlog(NamedTuple):
     failed: int
     # The UUID of the bank that it is being reindexed into.
     successor: str | None
+    # It has passed to the model that a change under way is to.
+    has_next_model: bool
 
 
 def _with_backlogs(db: Connection, only: Bank | None) -> list[tuple[Bank, _Backlog]]:
     """Of that bank, or of all that serve."""
     chosen = [only] if only else [bank for bank in banks.every(db) if bank.stage == Stage.SERVING]
     failed = reading.failed_passages(db, only)
-    successors = rebuilding.successors(db)
-    return [
-        (bank, _Backlog(log.pending(db, bank), failed.get(bank.uuid, 0), successors.get(bank.uuid))) for bank in chosen
-    ]
+    change = model_change.read(db)
+    change = change if change and change.is_under_way else None
+    successors = {} if change else rebuilding.successors(db)  # `msa model ls` tells of twins.
+
+    def backlog_of(bank: Bank) -> _Backlog:
+        has_next_model = bool(change and change.new.matches(bank.fingerprint))
+        return _Backlog(log.pending(db, bank), failed.get(bank.uuid, 0), successors.get(bank.uuid), has_next_model)
+
+    return [(bank, backlog_of(bank)) for bank in chosen]
 
 
 class BankStatuses:
@@ -67,6 +74,6 @@ class BankStatuses:
             progress=progress,
             problem=next(filter(None, map(str, troubles)), ""),
             model=bank.fingerprint.model,
-            needs_reindex=not self._directory.serves(bank),
+            needs_reindex=not (self._directory.serves(bank) or backlog.has_next_model),
             lagging_replicas=state.lagging,
         )

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Callable
 from typing import TypeAlias
 
 from msa_core.errors import Abandoned, DeadlineExceeded, Exhausted, MsaError, Unavailable
 from msa_core.proto import node
 from msa_core.runtime.watchdog import Watchdog
+from msa_server.gateway import monitoring
 from msa_server.gateway.nodes.affinity import Affinity
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.member import Member
 from msa_server.gateway.settings import GatewaySettings
+
+log = logging.getLogger(__name__)
 
 # By role, the arithmetic of the nodes that a request began on.
 Pins: TypeAlias = dict[str, str]
@@ -53,6 +57,7 @@ class Attempts:
             candidates = untried or members
             chosen = self._affinity.choose(list(filter(prefers, candidates)) or candidates, prompt)
         self._tried.add(chosen)
+        monitoring.note_node(role, chosen.address)
         return chosen
 
     def pin(self, *members: Member) -> None:
@@ -64,6 +69,8 @@ class Attempts:
         """Raises the error if no attempt is left."""
         self._left -= 1
         if self._left:
+            tried = ",".join(sorted({member.address for member in self._tried}))
+            log.warning("a request moves to other nodes", extra={"fields": {"from": tried, "cause": error.code.name}})
             return
         if isinstance(error, Unavailable):
             raise Abandoned(f"{error}; that was attempt {self._settings.attempts}, and the last") from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import random
 import time
 from collections import defaultdict
@@ -18,6 +19,8 @@ from msa_core.runtime.waits import Waits
 from msa_server.gateway.catalog.topology import ShardRecord, State
 from msa_server.gateway.nodes.discovery import Discovery
 from msa_server.gateway.nodes.member import Member
+
+log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 10
 _PROBE_INTERVAL_SECONDS = 1.0
@@ -54,6 +57,12 @@ class Cluster:
         self._read_shards = read_shards
         self._peers = peers
 
+    def for_model(self, fingerprint: Fingerprint) -> "Cluster":
+        """The same nodes as another model finds them: it shares the memory nodes, and the rest are mismatched."""
+        other = Cluster(self._peers, [], fingerprint, self._read_shards)
+        other._discovery = self._discovery
+        return other
+
     async def watch(self) -> None:
         """Each node is probed on its own, so that a silent one delays nobody's verdict."""
 
@@ -81,8 +90,11 @@ class Cluster:
             member.tokens -= tokens
 
     def meet(self, addresses: Sequence[str]) -> None:
-        """Adds nodes for good. The next probe tells what they are."""
-        self._discovery.fixed += addresses
+        """The next probe tells what they are."""
+        self._discovery.add(addresses)
+
+    def forget(self, addresses: Sequence[str]) -> None:
+        self._discovery.remove(addresses)
 
     async def identify(self, address: str) -> api.NodeStatus:
         try:
@@ -114,7 +126,8 @@ class Cluster:
         found: dict[str, str] = {}
         for among in (self._known, self.healthy):
             prefill, decode = (
-                {a for m in among(role, None) for a in m.adapters.items()} for role in ("prefill", "decode")
+                {a for m in among(role, None) if not m.mismatched for a in m.adapters.items()}
+                for role in ("prefill", "decode")
             )
             found.update(sorted(prefill & decode))
         return found
@@ -159,6 +172,9 @@ class Cluster:
         known = {member.address: member for member in self.members if not member.as_prefill}
         members = [known.get(address) or Member(address) for address in addresses]
         self.members = members + [twin for member in members if (twin := self.twin_of(member))]
+        for member in known.values():
+            if member.address not in addresses and member.status.healthy:
+                log.info("a node has left", extra={"fields": member.fields})
 
     async def _begin_probes(self) -> None:
         for member in self.members:
@@ -192,6 +208,10 @@ class Cluster:
         for gauge in () if reply else _GAUGES:  # What it held when it last answered may be long gone.
             member.status.ClearField(gauge)
         member.status.address, member.status.healthy, member.status.problem = (member.address, not problem, problem)
+        if was_healthy and problem:
+            log.warning("a node is lost: %s", problem, extra={"fields": member.fields})
+        elif not was_healthy and not problem:
+            log.info("a node has joined", extra={"fields": member.fields})
         if stuck:
             member.waits.give_up(reason := f"the {member.status.role} node at {member.address} is stuck: {problem}")
             if was_healthy and member.status.role == "memory":
@@ -202,7 +222,9 @@ class Cluster:
 
     def _question_for(self, member: Member) -> node.InfoRequest:
         request = node.InfoRequest(caught_up_epoch=member.caught_up_epoch, as_prefill=member.as_prefill)
-        if member.status.role == "decode":  # One of both roles takes KV only from those of one.
+        if (
+            member.status.role == "decode" and not member.mismatched
+        ):  # One of both roles takes KV only from those of one.
             sources = [other for other in self.healthy("prefill") if not (other.both_roles and member.both_roles)]
             request.prefill_addresses.extend(source.address for source in sources)
         return request
@@ -232,4 +254,5 @@ class Cluster:
         what = f"no {role} node is serving" + ("" if shard is None else f" shard {shard}")
         if not suspects:
             return Unavailable(what)
-        return (Mismatch if suspects[0].mismatched else Unavailable)(f"{what}: {suspects[0].status.problem}")
+        suspect = min(suspects, key=lambda member: member.mismatched)
+        return (Mismatch if suspect.mismatched else Unavailable)(f"{what}: {suspect.status.problem}")

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from msa_core.errors import Unavailable
 from msa_core.proto import node
 from msa_core.runtime.tasks import running
+from msa_server.gateway import monitoring
 from msa_server.gateway.nodes.affinity import slots_of, tokens_of
 from msa_server.gateway.nodes.attempts import Attempts
 from msa_server.gateway.nodes.cluster import Cluster
@@ -42,6 +43,7 @@ class DecodeStreams:
                     stream = await stack.enter_async_context(DecodeStream.open(decode, self._feeds, sent))
                     stream.prefilled = (await stream.next()).prefilled
         attempts.pin(decode, prefill)
+        monitoring.note_node("prefill", prefill.address)
         return stream
 
     async def _place(self, prompt: node.Prompt, colocate: bool, attempts: Attempts) -> tuple[Member, Member]:
@@ -63,6 +65,7 @@ class DecodeStream:
     def __init__(self, member: Member, inbox: Inbox) -> None:
         self.member = member
         self.prefilled = node.Prefilled()
+        self.delays = inbox.delays
         self._inbox = inbox
         self._commands: asyncio.Queue[node.GenerateRequest | None] = asyncio.Queue()
         self._ended = asyncio.Event()

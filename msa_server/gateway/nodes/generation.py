@@ -20,7 +20,7 @@ from msa_server.gateway.nodes.attempts import RETRIED, Attempts, Pins
 from msa_server.gateway.nodes.decode_stream import DecodeStream, DecodeStreams
 from msa_server.gateway.nodes.pacer import Pacer
 from msa_server.gateway.nodes.requests import Decoding, Prompt
-from msa_server.gateway.nodes.results import Beam, Prefilled, TokenBatch
+from msa_server.gateway.nodes.results import Beam, Delays, Prefilled, TokenBatch
 from msa_server.gateway.nodes.shards import ShardLocator
 
 
@@ -63,6 +63,8 @@ class Family:
     # The generations that haven't been closed.
     members: set["Generation"] = field(default_factory=set)
     moves: int = 0
+    # Of each stream that they have had.
+    delays: list[Delays] = field(default_factory=list)
 
     async def close(self) -> None:
         # The stack closes every member, even if this task is cancelled.
@@ -185,6 +187,7 @@ class Generation:
                 await self._lose(error)
                 continue
             self.room = self._stream.prefilled.room
+            self.family.delays.append(self._stream.delays)
             self._watchdog = self._attempts.watchdog("the next token", self._stream.fail)
             self._stack.callback(self._watchdog.close)
             return self._stream

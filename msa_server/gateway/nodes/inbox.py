@@ -5,7 +5,7 @@ from collections import deque
 
 from msa_core.proto import node
 from msa_server.gateway.nodes import wire
-from msa_server.gateway.nodes.results import TokenBatch
+from msa_server.gateway.nodes.results import Delays, TokenBatch
 
 
 class Inbox:
@@ -16,6 +16,7 @@ class Inbox:
         self.items: deque[int | node.Event] = deque()
         # Set once nothing more will be put.
         self.closed = asyncio.Event()
+        self.delays = Delays()
         self._failure: Exception | None = None
         self._reader: asyncio.Future[None] | None = None
         self._wanted = 1
@@ -28,6 +29,10 @@ class Inbox:
     def put(self, event: node.Event) -> None:
         if event.HasField("closed"):
             self.closed.set()
+            return
+        if event.HasField("delayed"):
+            self.delays.paused_seconds += event.delayed.paused_seconds
+            self.delays.held_up_seconds += event.delayed.held_up_seconds
             return
         self.items.append(event)
         if self.has(self._wanted):

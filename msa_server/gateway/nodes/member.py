@@ -34,6 +34,12 @@ class Member:
     waits: Waits = field(default_factory=Waits)
 
     @property
+    def fields(self) -> dict[str, object]:
+        """For the log."""
+        shard = {"shard": self.status.shard} if self.status.HasField("shard") else {}
+        return {"node_role": self.status.role, "node": self.address, **shard}
+
+    @property
     def load(self) -> int:
         """As `NodeStatus.load_tokens`: our own, which are up to date, and the rest as of its last report."""
         return self.tokens + max(0, self.status.load_tokens - self.tokens_then)

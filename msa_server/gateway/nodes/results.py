@@ -34,6 +34,14 @@ class Prefilled:
 
 
 @dataclass
+class Delays:
+    """As in Timings."""
+
+    paused_seconds: float = 0.0
+    held_up_seconds: float = 0.0
+
+
+@dataclass
 class TokenBatch:
     """Consecutive tokens of one generation, which arrived before it next read."""
 

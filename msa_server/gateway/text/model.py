@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import InvalidArgument
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
@@ -16,13 +17,15 @@ class ServedModel:
     tokenizer: Tokenizer
     templates: Templates
     eos_token_ids: frozenset[int]
+    # Without a dtype, which only the nodes know.
+    fingerprint: Fingerprint
     text_work: TextWork = field(default_factory=TextWork)
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Self:
         tokenizer = Tokenizer(checkpoint)
         eos_token_ids = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
-        return cls(checkpoint, tokenizer, Templates(tokenizer), eos_token_ids)
+        return cls(checkpoint, tokenizer, Templates(tokenizer), eos_token_ids, Fingerprint.of(checkpoint))
 
     async def require_within_context(self, what: str, text: str) -> None:
         """Refuses a text that is far too long, before anything tokenises it whole."""

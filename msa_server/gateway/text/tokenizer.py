@@ -110,8 +110,11 @@ class Tokenizer:
         windows = (text[start : start + WINDOW_CHARACTERS] for start in range(0, len(text), WINDOW_CHARACTERS))
         return any(count > limit for count in accumulate(len(self.ids(each)) - _TOKENS_PER_CUT for each in windows))
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._plain.decode(token_ids, skip_special_tokens=False))
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._plain.decode(token_ids, skip_special_tokens=skip_special_tokens))
+
+    def vocabulary_entries(self, token_ids: Sequence[int]) -> list[str]:
+        return [self._plain.id_to_token(id) or "" for id in token_ids]
 
     def pieces_of(self, token_ids: Sequence[int]) -> list[Piece]:
         """Generated tokens as pieces, to be tokenised afresh."""

@@ -1,1 +1,1 @@
-"""The OpenAI API: `bodies` reads its requests, `replies` writes its responses, and `routes` joins them."""
+"""The OpenAI API: `bodies` reads its requests, `pieces` and `replies` write its responses, and `routes` joins them."""

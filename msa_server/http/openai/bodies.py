@@ -9,6 +9,7 @@ from msa_core.errors import quoted
 from msa_core.proto import api
 from msa_server.client.options import AskOptions, Turn, ask_request, fitting
 from msa_server.http.failures import BadParameter
+from msa_server.limits import PROMPTS
 
 # Parameters that we lack, with the values besides null that ask for nothing. Libraries send those unasked.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -82,9 +83,13 @@ class Body(BaseModel):
     memory: Memory | bool | None = None
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | list[str | list[int]] | list[int] | None = Field(
+        default=None, description="Strings or token sequences."
+    )
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = Field(default=None, description="By default control tokens are spelled out.")
+    truncate_prompt_tokens: int | None = Field(default=None, description="Keeps the prompt's end. -1 is what fits.")
     temperature: float | None = Field(default=None, description="Default 0, which is greedy, or 1 with `n`.")
     top_p: float | None = None
     top_k: int | None = Field(default=None, ge=-1, description="How many tokens to sample from. 0 and -1 are all.")
@@ -121,13 +126,16 @@ class Body(BaseModel):
     def _ask(self, question: str, adapter: str, more: AskOptions) -> api.AskRequest:
         memory = self.memory if isinstance(self.memory, Memory) else Memory()
         limits = (self.max_completion_tokens, self.max_tokens, self.default_max_tokens)
+        stops: list[Any] = [self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop or ())
+        if stops and isinstance(stops[0], int):
+            stops = [stops]
         options = AskOptions(
             filter=memory.filter,
             top_k=memory.top_k,
             allow_partial=memory.allow_partial,
             min_relevance=memory.min_relevance,
             max_tokens=next((limit for limit in limits if limit is not None), None),
-            stop=self.stop or None,
+            stop=[stop for stop in stops if isinstance(stop, str)],
             ignore_eos=bool(self.ignore_eos),
             choices=None if self.n == 1 else self.n,
             json_schema=self.response_format.constraint() if self.response_format else None,
@@ -139,9 +147,22 @@ class Body(BaseModel):
         )
         same: Any = {name: getattr(self, name) for name in _AS_THEY_ARE}
         request = ask_request(question, memory.bank, options | same | more)
-        with fitting("'stop_token_ids'"):
+        request.decoding.skip_special_tokens = bool(self.skip_special_tokens)
+        with fitting("'stop' or 'stop_token_ids'"):
             request.stopping.stop_token_ids.extend(self.stop_token_ids or ())
+            request.stopping.stop_sequences.extend(api.TokenIds(ids=stop) for stop in stops if isinstance(stop, list))
         return request
+
+    def _generation(self, ask: api.AskRequest) -> api.GenerateRequest:
+        with fitting("'truncate_prompt_tokens'"):
+            return api.GenerateRequest(
+                sampling=ask.sampling,
+                stopping=ask.stopping,
+                decoding=ask.decoding,
+                priority=ask.priority,
+                cache_salt=ask.cache_salt,
+                truncate_prompt_tokens=self.truncate_prompt_tokens,
+            )
 
 
 class Part(BaseModel):
@@ -172,7 +193,15 @@ class ChatBody(Body):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
     thinking_budget: int | None = Field(default=None, description="In tokens, in place of `reasoning_effort`.")
 
-    def ask(self, adapter: str) -> api.AskRequest:
+    def with_memory(self, adapter: str) -> api.AskRequest:
+        """A native checkpoint retrieves before it answers, and a client is shown that as reasoning."""
+        if self.truncate_prompt_tokens not in (None, -1):
+            raise BadParameter("truncate_prompt_tokens", "'truncate_prompt_tokens' needs 'memory': false in a chat")
+        request = self._chat(adapter)
+        request.decoding.show_retrieval = True
+        return request
+
+    def _chat(self, adapter: str) -> api.AskRequest:
         system = [message.text for message in takewhile(lambda m: m.role in ("system", "developer"), self.messages)]
         turns: list[Turn] = []
         for index, message in enumerate(self.messages):
@@ -201,8 +230,8 @@ class ChatBody(Body):
         return self._ask(turns[-1]["content"], adapter, more)
 
     def without_memory(self, adapter: str) -> api.GenerateRequest:
-        ask = self.ask(adapter)
-        request = _generation(ask)
+        ask = self._chat(adapter)
+        request = self._generation(ask)
         request.chat.CopyFrom(api.Chat(system=ask.system, history=ask.history, message=ask.question))
         return request
 
@@ -217,34 +246,27 @@ class CompletionBody(Body):
     logprobs: StrictInt | Literal[False] | None = None
     echo: bool | None = Field(default=None, description="With `logprobs`, the prompt's too. Not in a stream.")
 
-    def generation(self, adapter: str) -> api.GenerateRequest:
-        prompt: Any = self.prompt
-        if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            if len(prompt) > 1:
-                raise BadParameter("prompt", "several prompts aren't supported; send a request for each")
-            [prompt] = prompt
+    def generations(self, adapter: str) -> list[api.GenerateRequest]:
+        """One for each prompt."""
+        is_list = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts: Any = self.prompt if is_list else [self.prompt]
+        if len(prompts) > PROMPTS:
+            raise BadParameter("prompt", f"'prompt' has {len(prompts)} prompts, and the limit is {PROMPTS}")
+        return [self._continuation(prompt, adapter) for prompt in prompts]
+
+    def _continuation(self, prompt: Any, adapter: str) -> api.GenerateRequest:
         if self.echo and self.stream:
             raise BadParameter("echo", "'echo' isn't supported in a stream")
         logprobs = None if self.logprobs is False else self.logprobs
         # The prompt's tokens come with their scores.
         ask = self._ask("", adapter, {"logprobs": logprobs, "prompt_logprobs": logprobs or 0 if self.echo else None})
-        request = _generation(ask)
+        request = self._generation(ask)
         with fitting("'prompt'"):
             given = {"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
             request.MergeFrom(api.GenerateRequest(parse_control_tokens=self.parse_control_tokens, **given))
         if self.memory:
             request.memory.CopyFrom(api.Memory(bank=ask.bank, routing=ask.routing, filter=ask.filter))
         return request
-
-
-def _generation(ask: api.AskRequest) -> api.GenerateRequest:
-    return api.GenerateRequest(
-        sampling=ask.sampling,
-        stopping=ask.stopping,
-        decoding=ask.decoding,
-        priority=ask.priority,
-        cache_salt=ask.cache_salt,
-    )
 
 
 def _same(value: object, other: object) -> bool:

@@ -1,0 +1,34 @@
+"""How many bytes of documents each key owns. A document is the key's that last wrote its text."""
+
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, func, select
+
+from msa_server.gateway.catalog.banks import Stage
+from msa_server.gateway.catalog.schema import banks, holdings
+
+_SERVED = (
+    select(holdings.c.owner, func.sum(holdings.c.bytes).label("bytes"))
+    .join(banks, banks.c.uuid == holdings.c.bank)
+    .where(banks.c.stage == Stage.SERVING)
+    .group_by(holdings.c.owner)
+)
+
+
+def add(db: Connection, uuid: str, changes: Mapping[str, int]) -> None:
+    """`changes` has, by owner, the bytes that the bank has gained or lost."""
+    for owner, change in changes.items():
+        if not owner or not change:
+            continue
+        own = (holdings.c.bank == uuid, holdings.c.owner == owner)
+        if not db.execute(holdings.update().where(*own).values(bytes=holdings.c.bytes + change)).rowcount:
+            db.execute(holdings.insert().values(bank=uuid, owner=owner, bytes=change))
+
+
+def of(db: Connection, owner: str) -> int:
+    row = db.execute(_SERVED.where(holdings.c.owner == owner)).first()
+    return int(row.bytes) if row else 0
+
+
+def by_owner(db: Connection) -> dict[str, int]:
+    return {row.owner: int(row.bytes) for row in db.execute(_SERVED)}
