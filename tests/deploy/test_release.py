@@ -9,8 +9,10 @@ import sys
 
 import pytest
 
+from msa_core.proto import api
 from msa_core.runtime.tasks import running
 from msa_server import AsyncClient, Unauthenticated
+from msa_server.client.connection import connect
 from tests.support import tiny
 from tests.support.chart import of_kind, render
 from tests.support.pods import Release
@@ -93,4 +95,30 @@ async def test_a_rolling_restart_of_every_pod_under_load_fails_no_request(postgr
 async def test_the_default_values_answer_and_pass_their_upgrade_hook(tmp_path):
     async with installed(render(**QUICK, prefill=ONE_CORE, decode=ONE_CORE), tmp_path) as (release, client):
         assert (await client.ask(tiny.CASES[0]["question"])).text == "Orla Venn"
-        assert (await release.run_hook(of_kind(release.manifests, "Job")["msa-migrate"]))[0] == 0
+        assert (await release.run_hook(of_kind(render(**QUICK, upgrade=True), "Job")["msa-migrate"]))[0] == 0
+
+
+@pytest.mark.long
+async def test_the_next_models_pods_take_over_and_the_hook_refuses_any_other_way(tmp_path):
+    other = tiny.variant(tmp_path / "model", rms_norm_eps=1.1e-6)
+    hook = of_kind(render(model={"name": other.name}, upgrade=True), "Job")["msa-migrate"]
+    team = {"name": "team", "secret": {"name": "team", "key": "key"}, "grants": ["read"], "tokenQuota": 2_000_000}
+    values = {"nextModel": {"name": other.name}, "auth": {"keys": [team]}}
+    manifests = render(**QUICK, **values, prefill=ONE_CORE, decode=ONE_CORE)
+    secret = "a-secret-of-the-teams-own"
+    manifests.append(
+        {"kind": "Secret", "metadata": {"name": "team"}, "data": {"key": base64.b64encode(secret.encode())}}
+    )
+    async with installed(manifests, tmp_path) as (release, client), release.service("grpc") as address:
+        status, log = await release.run_hook(hook)
+        assert status and "msa model add" in log
+        async with connect(address, release.secret("msa-auth", "admin-key")) as operator:
+            await operator.add_model(api.AddModelRequest(model=other.name))
+            await operator.retire_model(api.RetireModelRequest())
+        assert (await release.run_hook(hook))[0] == 0
+        for pod in release.pods:
+            if pod.labels["app.kubernetes.io/component"] in ("prefill", "decode"):
+                await pod.terminate()
+        async with AsyncClient(address, api_key=secret) as member:
+            assert (await member.ask(tiny.CASES[0]["question"])).text == "Orla Venn"
+        assert [(row.key, row.requests) for row in await client.usage()] == [("team", 1)]

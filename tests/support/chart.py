@@ -17,8 +17,9 @@ def helm(*arguments, **values):
     return subprocess.run([program("helm"), *map(str, arguments), *given], capture_output=True, text=True, timeout=100)
 
 
-def render(*files, **values):
-    result = helm("template", "msa", CHART, *(f"--values={file}" for file in files), **values)
+def render(*files, upgrade=False, chart=CHART, **values):
+    flags = (f"--is-upgrade={upgrade}", *(f"--values={file}" for file in files))
+    result = helm("template", "msa", chart, *flags, **values)
     assert result.returncode == 0, result.stderr
     return [manifest for manifest in yaml.safe_load_all(result.stdout) if manifest]
 

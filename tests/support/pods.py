@@ -2,7 +2,8 @@
 
 Commands, variables, probes and update strategies are the chart's. Only addresses and paths are
 mapped: each pod has a loopback address of its own, a headless Service's name becomes its pods'
-addresses, volumes become folders, and a relay stands for the gateways' Service.
+addresses, volumes become folders, and a relay stands for the gateways' Service. The Secrets that
+the chart's Job would ask an API server for are made here by the same code.
 """
 
 import asyncio
@@ -17,6 +18,8 @@ from pathlib import Path
 
 import httpx
 
+from msa_server.cli.options.amounts import bytes_in
+from msa_server.launcher import kubernetes
 from tests.support.chart import of_kind
 from tests.support.cluster import eventually
 from tests.support.files import write
@@ -65,16 +68,26 @@ class Release:
             for name, workload in self.workloads.items()
         }
         self._running = {}
+        self._secrets = {
+            name: {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+            for name, secret in of_kind(manifests, "Secret").items()
+        }
 
     def secret(self, name, key):
-        return base64.b64decode(of_kind(self.manifests, "Secret")[name]["data"][key]).decode()
+        return self._secrets[name][key]
 
     async def run_hook(self, job):
+        """Or any other Job."""
         pod = await self._spawn(job["spec"]["template"], "", job["metadata"]["name"])
         return await pod.process.wait(), pod.log.read_text()
 
     async def install(self):
-        for job in of_kind(self.manifests, "Job").values():
+        jobs = of_kind(self.manifests, "Job")
+        [making] = jobs.pop("msa-secrets")["spec"]["template"]["spec"]["containers"]
+        names = {entry["name"]: entry["value"] for entry in making["env"]}
+        self._secrets[names["MSA_AUTH_SECRET"]] = kubernetes.admin_key()["stringData"]
+        self._secrets[names["MSA_NODE_TLS_SECRET"]] = kubernetes.node_certificates()["stringData"]
+        for job in jobs.values():
             if "pre-install" in job["metadata"]["annotations"]["helm.sh/hook"]:
                 status, log = await self.run_hook(job)
                 assert status == 0, log
@@ -118,7 +131,8 @@ class Release:
             if not surges:
                 await old.terminate()
             await self._start(name, index, 1)
-            await asyncio.sleep(spec.get("minReadySeconds", 0))
+            if self.workloads[name]["kind"] == "Deployment":  # Older StatefulSets ignore it.
+                await asyncio.sleep(spec.get("minReadySeconds", 0))
             if surges:
                 await old.terminate()
 
@@ -129,6 +143,10 @@ class Release:
         pod = self._running[name, index] = await self._spawn(spec["template"], address, f"{name}-{index}", claims)
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
             await eventually(lambda: pod.passes(probe), 200)  # noqa: B023
+        readiness = pod.container["readinessProbe"]
+        for _ in range(readiness.get("successThreshold", 1) - 1):
+            await asyncio.sleep(readiness["periodSeconds"])
+            assert await pod.passes("readinessProbe")
         pod.serving = True
 
     async def _spawn(self, template, address, name, claims=()):
@@ -137,7 +155,7 @@ class Release:
         volumes = {claim: self._folder / f"{claim}-{name}" for claim in claims}
         volumes |= {volume["name"]: self._volume(volume, own) for volume in pod.spec["volumes"]}
         mounts = {mount["mountPath"]: volumes[mount["name"]] for mount in pod.container["volumeMounts"]}
-        variables = {entry["name"]: self._value(entry, address, mounts) for entry in pod.container["env"]}
+        variables = {entry["name"]: self._value(entry, pod, mounts) for entry in pod.container["env"]}
         with pod.log.open("w") as log:
             pod.process = await asyncio.create_subprocess_exec(
                 *pod.container["command"], env={"PATH": str(Path(sys.executable).parent)} | variables, stderr=log
@@ -150,21 +168,26 @@ class Release:
             assert claim["claimName"] in of_kind(self.manifests, "PersistentVolumeClaim")
             return self._folder / claim["claimName"]
         name = volume.get("secret", {}).get("secretName")
-        for key in of_kind(self.manifests, "Secret")[name]["data"] if name else ():
+        for key in self._secrets[name] if name else ():
             write(own / volume["name"] / key, self.secret(name, key))
         return own / volume["name"]
 
-    def _value(self, entry, address, mounts):
+    def _value(self, entry, pod, mounts):
+        if secret := entry.get("valueFrom", {}).get("secretKeyRef"):
+            return self.secret(**secret)
         if "valueFrom" in entry:
-            return self.secret(**entry["valueFrom"]["secretKeyRef"])
+            assert entry["valueFrom"]["resourceFieldRef"]["resource"] == "requests.memory"
+            return str(bytes_in(pod.container["resources"]["requests"]["memory"], "memory"))
         value = entry["value"]
         if entry["name"] != "MSA_MODEL":
             for path, folder in mounts.items():
                 if value == path or value.startswith(f"{path}/"):
                     return f"{folder}{value.removeprefix(path)}"
-        return address if value == "0.0.0.0" else re.sub(r"dns://([\w-]+):(\d+)", self._resolve, value)
+        return pod.address if value == "::" else re.sub(r"dns://([\w-]+):(\d+)", self._resolve, value)
 
     def _resolve(self, match):
+        if match[1] not in of_kind(self.manifests, "Service"):
+            return ""
         service = of_kind(self.manifests, "Service")[match[1]]["spec"]
         assert service["clusterIP"] == "None"
         return ",".join(

@@ -177,7 +177,7 @@ def migrate(
     data: Annotated[Path | None, flag("Where the SQLite catalog is kept.")] = None,
     catalog: Catalog = None,
     shards: Annotated[int | None, count("First make sure that every shard from N up has been drained.")] = None,
-    model: Annotated[str | None, flag("First make sure that a gateway could start with this model.")] = None,
+    model: Annotated[str | None, flag("First make sure that this is the model that the banks are served by.")] = None,
     revision: Annotated[str | None, flag("Its hub branch, tag or commit.")] = None,
 ) -> None:
     """Bring a catalog to this release's format, as a gateway does when it starts."""

@@ -65,8 +65,9 @@ def require_current(db: Connection, fingerprint: Fingerprint) -> None:
     change = model_change.read(db)
     if change and change.is_under_way and not change.old.matches(fingerprint):
         raise Mismatch(f"{change.old.name} is still in use; run `msa model retire` first")
-    if not change or not change.old.matches(fingerprint):
-        require_servable(db, fingerprint, follows=False)
+    if change and not change.is_under_way and change.old.matches(fingerprint):
+        raise Mismatch(f"{change.old.name} has been retired; name {change.new.name} in its place")
+    require_servable(db, fingerprint, follows=False)
 
 
 def on_trial(db: Connection) -> ModelChange:

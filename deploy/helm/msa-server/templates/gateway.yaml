@@ -18,6 +18,6 @@ spec:
     matchLabels:
       {{- include "msa.selector" $own | nindent 6 }}
   template:
-    {{- include "msa.pod" $own | nindent 4 }}
+    {{- include "msa.serverPod" $own | nindent 4 }}
 ---
 {{ include "msa.budget" $own }}

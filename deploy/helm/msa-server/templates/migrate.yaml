@@ -1,50 +1,41 @@
-{{- $own := dict "root" $ "role" "migrate" }}
 {{- $sqlite := eq .Values.catalog.kind "sqlite" }}
-# Runs before anything else changes, and stops an upgrade that would remove a shard that hasn't been drained.
+{{- /* Tools built on `helm template` run a hook at the first install too, when SQLite's volume isn't there yet. */}}
+{{- if or (not $sqlite) .Release.IsUpgrade }}
+{{- $own := dict "root" $ "role" "migrate" }}
+{{- $events := ternary "pre-upgrade,pre-rollback" "pre-install,pre-upgrade,pre-rollback" $sqlite }}
+{{- $placed := pick (include "msa.values" (dict "root" $ "role" "gateway") | fromYaml) "nodeSelector" "tolerations" }}
+{{- $values := merge (include "msa.values" (dict "root" $ "role" "hooks") | fromYaml) $placed }}
+{{- $variables := printf "%s\n%s" (include "msa.catalogVariables" $) (include "msa.modelVariables" $own) | fromYaml }}
+
+{{- /* Of what the chart itself makes, it uses only what is there. */}}
+{{- $claim := include "msa.modelClaim" $ }}
+{{- if and .Values.model.cache.size (not (lookup "v1" "PersistentVolumeClaim" .Release.Namespace $claim)) }}
+{{- $claim = "" }}
+{{- end }}
+{{- $volumes := list (include "msa.modelVolume" $claim | fromYaml) }}
+{{- $spec := dict "restartPolicy" "Never" }}
+{{- if and .Values.serviceAccount.create (not (lookup "v1" "ServiceAccount" .Release.Namespace (include "msa.serviceAccount" $))) }}
+{{- $_ := set $spec "serviceAccountName" "" }}
+{{- end }}
+{{- if $sqlite }}
+{{- $volumes = append $volumes (dict "name" "data" "mountPath" "/data" "persistentVolumeClaim" (dict "claimName" (printf "%s-catalog" (include "msa.name" $)))) }}
+{{- $gateway := dict "matchLabels" (include "msa.selector" (dict "root" $ "role" "gateway") | fromYaml) }}
+{{- /* Beside the gateway if there is one, because the volume is there. */}}
+{{- $near := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $gateway) }}
+{{- $_ := set $spec "affinity" (dict "podAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $near))) }}
+{{- end }}
+# Runs before anything else changes. It stops an upgrade that would remove a shard that hasn't been drained, or
+# replace the model that encoded the banks.
 apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "msa.metadata" $own | nindent 2 }}
   annotations:
-    helm.sh/hook: {{ if not $sqlite }}pre-install,{{ end }}pre-upgrade,pre-rollback
+    helm.sh/hook: {{ $events }}
     helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
 spec:
   backoffLimit: 1
   template:
-    metadata:
-      labels:
-        {{- include "msa.selector" $own | nindent 8 }}
-    spec:
-      restartPolicy: Never
-      {{- include "msa.podBasics" . | nindent 6 }}
-      nodeSelector: {{ toJson .Values.gateway.nodeSelector }}
-      tolerations: {{ toJson .Values.gateway.tolerations }}
-      {{- if $sqlite }}
-      # Beside the gateway, where the volume is.
-      affinity:
-        podAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            - topologyKey: kubernetes.io/hostname
-              labelSelector:
-                matchLabels:
-                  {{- include "msa.selector" (dict "root" $ "role" "gateway") | nindent 18 }}
-      {{- end }}
-      containers:
-        - name: migrate
-          {{- include "msa.containerBasics" $own | nindent 10 }}
-          command: [msa, migrate]
-          env:
-            - {name: MSA_SHARDS, value: {{ .Values.memory.shards | quote }}}
-            {{- include "msa.catalogEnv" . | nindent 12 }}
-          resources:
-            requests: {cpu: 100m, memory: 256Mi}
-          volumeMounts:
-            - {name: scratch, mountPath: /tmp}
-            {{- if $sqlite }}
-            - {name: data, mountPath: /data}
-            {{- end }}
-      volumes:
-        - {name: scratch, emptyDir: {}}
-        {{- if $sqlite }}
-        - {name: data, persistentVolumeClaim: {claimName: {{ include "msa.name" . }}-catalog}}
-        {{- end }}
+    {{- $container := dict "name" "migrate" "command" (list "msa" "migrate") }}
+    {{- include "msa.pod" (merge (dict "values" $values "container" $container "variables" $variables "volumes" $volumes "spec" $spec) $own) | nindent 4 }}
+{{- end }}

@@ -31,9 +31,11 @@ spec:
   ingress:
     - ports: [{port: grpc}, {port: http}]
       from: {{ toJson .Values.networkPolicy.clients }}
-{{- $prefill := .Values.prefill }}
-{{- $decode := .Values.decode }}
-{{- $ranks := max (mul $prefill.tensorParallel $prefill.pipelineParallel) (mul $decode.tensorParallel $decode.pipelineParallel) }}
+{{- $ranks := 1 }}
+{{- range include "msa.engines" . | fromJsonArray }}
+{{- $values := include "msa.values" (set . "root" $) | fromYaml }}
+{{- $ranks = max $ranks (mul $values.tensorParallel $values.pipelineParallel) }}
+{{- end }}
 {{- if or (gt $ranks 1) (eq .Values.transport.kv "nixl") }}
 ---
 # Further ranks, NCCL and NIXL listen on ports of their own choosing. Only the nodes reach those.
@@ -46,7 +48,7 @@ spec:
     matchLabels:
       {{- include "msa.release" . | nindent 6 }}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [memory, prefill, prefill-worker, decode, decode-worker]}
+      - {key: app.kubernetes.io/component, operator: NotIn, values: [gateway, backup, migrate, secrets]}
   policyTypes: [Ingress]
   ingress:
     - from: [podSelector: *nodes]
