@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.reduction import sendfds
 from typing import NamedTuple
@@ -45,6 +46,8 @@ class Report(NamedTuple):
     items: list[Item]
     notes: Notes | None = None
     failure: MsaError | None = None
+    # Memory that the reader takes whatever the file's size.
+    room_bytes: int = 0
 
 
 class Parser:
@@ -72,9 +75,11 @@ class Parser:
             sendfds(self._files, [file.data.fileno()])
             # The first report comes before any parsing.
             yield self._next_report(file, patience_seconds, lambda: False)
-            ceiling = self._memory() + allowance
+            ceiling = usual_ceiling = self._memory() + allowance
             while True:
-                yield self._next_report(file, patience_seconds, lambda: self._memory() > ceiling)
+                report = self._next_report(file, patience_seconds, partial(self._exceeds, ceiling))
+                ceiling = max(ceiling, usual_ceiling + report.room_bytes)
+                yield report
         except (EOFError, OSError, psutil.Error):
             raise InvalidArgument(f"can't read {file.name}: its parser crashed, or ran out of memory") from None
 
@@ -97,6 +102,9 @@ class Parser:
                 )
         report: Report = self._connection.recv()
         return report
+
+    def _exceeds(self, ceiling: int) -> bool:
+        return self._memory() > ceiling
 
     def _memory(self) -> int:
         return int(psutil.Process(self.process.pid).memory_info().rss)

@@ -32,6 +32,8 @@ class File:
     notes: Notes = field(default_factory=Notes)
     # A reader that may take long calls this as it goes, so as not to be taken for hung.
     show_progress: Callable[[], None] = lambda: None
+    # A reader whose memory doesn't depend on the file's size says first how many bytes it takes.
+    make_room: Callable[[int], None] = lambda _: None
     # How many files it is within.
     depth: int = 0
     # Its size before it was unpacked, if it is a gzip.

@@ -84,10 +84,10 @@ def _serve(job: Job, descriptor: int, parent: Connection) -> None:
     batch: list[Item] = []
     sent_at = time.monotonic()
 
-    def send() -> None:
+    def send(room_bytes: int = 0) -> None:
         nonlocal sent_at
         signal.alarm(0)
-        parent.send(Report(batch))
+        parent.send(Report(batch, room_bytes=room_bytes))
         batch.clear()
         sent_at = time.monotonic()
         # The parent ends a parser that hangs. This is for one that has outlived its parent.
@@ -99,7 +99,7 @@ def _serve(job: Job, descriptor: int, parent: Connection) -> None:
 
     failure = None
     with open(descriptor, "rb") as data:
-        file = File(job.name, job.kind, data, job.reading, show_progress=send_if_due)
+        file = File(job.name, job.kind, data, job.reading, show_progress=send_if_due, make_room=send)
         send()
         try:
             with _parsing(file):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import random
 import selectors
 import statistics
 from itertools import pairwise
@@ -14,13 +15,15 @@ from aiohttp import web as aioweb
 
 from msa_core.errors import Exhausted, InvalidArgument, Mismatch
 from msa_core.proto import api
+from msa_server.bench.comparison import compare
 from msa_server.bench.grpc_backend import GrpcBackend
 from msa_server.bench.openai_backend import OpenAiBackend, http_session
 from msa_server.bench.report import read_result
 from msa_server.bench.runner import Runner
 from msa_server.bench.summary import percentile, summarize
 from msa_server.bench.sweep import sweep
-from msa_server.bench.workload import Lengths, Work, Workload
+from msa_server.bench.words import Words
+from msa_server.bench.workload import Lengths, Work, Workload, read_trace
 from tests.support import tiny
 from tests.support.cluster import listed
 from tests.support.command import msa, msa_json
@@ -117,7 +120,7 @@ async def measure(plan, kind="grpc", concurrency=None, objectives=(), timeout=60
 
 
 def evenly(count, rate):
-    return Workload(0, Lengths(4, TOKENS)).paced(count, rate, math.inf)
+    return Workload(0, Words(), Lengths(4, TOKENS)).paced(count, rate, math.inf)
 
 
 def assert_figures(summary, **expected):
@@ -177,7 +180,7 @@ def test_percentiles_are_numpys():
 
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (math.inf, 0)])
 def test_arrivals_have_the_rate_burstiness_and_writes_that_were_asked_for(burstiness, variation):
-    plan = Workload(0, Lengths(10, 20, 0.5), write_share=0.2).paced(4000, 8, burstiness)
+    plan = Workload(0, Words(), Lengths(10, 20, 0.5), write_share=0.2).paced(4000, 8, burstiness)
     asked = [work for work in plan if not work.is_write]
     gaps = [later.at - earlier.at for earlier, later in pairwise(asked)]
     assert statistics.fmean(gaps) == pytest.approx(1 / 8) and len(plan) == 5000
@@ -185,16 +188,56 @@ def test_arrivals_have_the_rate_burstiness_and_writes_that_were_asked_for(bursti
     assert {work.max_tokens for work in asked} == set(range(10, 31))
 
 
+async def test_synthetic_text_has_the_length_that_was_asked_for_in_the_servers_tokens(loaded):
+    async def count(text):
+        return len((await loaded.api.tokenize(api.TokenizeRequest(text=text, bare=True))).token_ids)
+
+    words = await Words.measure(count)
+    for length in (1, 17, 600):
+        assert await count(words.text(length, random.Random(length))) == pytest.approx(length, abs=2)
+    assert await count(Words().text(600, random.Random(0))) > 900
+
+
+async def test_an_objective_that_was_never_measured_is_missed():
+    class Brief(Known):
+        async def tokens(self):
+            yield 1
+
+    outcomes = await Runner(GrpcBackend(Brief(), "default", True, True), None, 60).run(evenly(3, 1000))
+    summary = summarize(outcomes, {"tpot": 1e6}, [])
+    assert (summary["completed"], summary["attainment"], summary["unmeasured"]) == (3, 0, {"tpot": 3})
+
+
+async def test_a_run_that_is_slower_or_fails_more_is_a_regression(tmp_path):
+    plan = evenly(6, 10)
+    usual, slow = [await in_simulated_time(measure(plan, slots=slots)) for slots in (9, 1)]
+    failing = await in_simulated_time(measure([*plan[:-1], Work("no", at=plan[-1].at)]))
+
+    def regressed(before, after):
+        return {figure.name for figure in compare(before, after, 0.1) if figure.regressed}
+
+    assert not regressed(usual, usual) and not regressed(slow, usual)
+    assert {"p99_ttft_ms", "request_throughput"} <= regressed(usual, slow) and "failed" in regressed(usual, failing)
+    assert regressed(usual, usual | {"median_tpot_ms": None}) == {"median_tpot_ms"}
+    with pytest.raises(Mismatch, match="other loads"):
+        regressed(usual | {"num_prompts": 6}, usual | {"num_prompts": 7})
+
+    head = {"msa_bench_format": 1, "label": "", "num_prompts": 6, "max_concurrency": None, "request_rate": 10}
+    good, bad = (write(tmp_path / name, json.dumps(run | head)) for name, run in (("a", usual), ("b", slow)))
+    assert msa_json("bench-compare", good, good)[0]["ok"]
+    assert "is worse than" in msa("bench-compare", good, bad, check=False).stderr
+
+
 def test_a_trace_keeps_its_times_and_a_bad_row_is_named(tmp_path):
     workload, rows = (
-        Workload(0, Lengths(1, 9)),
+        Workload(0, Words(), Lengths(1, 9)),
         "timestamp,question,input_length,output_length\n7500,Why?,,\n7000,,3,2\n",
     )
-    first, second = workload.replayed(write(tmp_path / "trace.csv", rows), None)
+    first, second = workload.replayed(read_trace(write(tmp_path / "trace.csv", rows), None))
     assert (len(first.text.split()), first.max_tokens, first.at, second) == (3, 2, 0, Work("Why?", 9, 0.5))
     for row in ('{"timestamp": "soon", "question": "q"}', '{"timestamp": 1}', '{"timestamp": 1, "input_length": 0}'):
         with pytest.raises(InvalidArgument, match=r"trace\.jsonl.*must be a"):
-            workload.replayed(write(tmp_path / "trace.jsonl", row), None)
+            read_trace(write(tmp_path / "trace.jsonl", row), None)
 
 
 @pytest.mark.long

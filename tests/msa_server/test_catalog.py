@@ -142,9 +142,9 @@ async def test_one_gateway_encodes_a_backlog_and_another_takes_over_when_it_stop
             assert len(encoded) < 1.9 * len(texts)
 
             monkeypatch.setattr(leases, "SECONDS", 0.5)
-            monkeypatch.setattr(other.presence, "leave", lambda: asyncio.sleep(0))
+            monkeypatch.setattr(other._presence, "leave", lambda: asyncio.sleep(0))
             began, gate = hold(monkeypatch, cluster.prefill[0], "encode")
-            other._indexer._steps._feeder._pipeline.stretch_chunks = 256
+            other.models.current.indexer._steps._feeder._pipeline.stretch_chunks = 256
             await put(other, texts, "orphaned", background=True)
             await began.wait()
         gate.set()

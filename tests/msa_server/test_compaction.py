@@ -56,12 +56,12 @@ async def test_compaction_leaves_no_trace_of_a_deleted_or_replaced_document(tmp_
 
 async def test_the_background_merges_and_purges_by_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(keeper, "GRACE_SECONDS", 0.0)
+    monkeypatch.setattr(compactor, "THOROUGH_SECONDS", 3)
     async with start_cluster(tmp_path, grpc=False) as cluster:
         for id, text in enumerate([*tiny.CORPUS, "brief"]):
             await put(cluster.api, {id: text})
         await eventually(lambda: len(segments(tmp_path)) < 16)
         await delete(cluster.api, "40")
-        monkeypatch.setattr(compactor, "THOROUGH_SECONDS", 0)
 
         def purged():
             with contextlib.suppress(FileNotFoundError):

@@ -187,7 +187,7 @@ async def test_a_stage_that_takes_too_long_says_which(tmp_path, monkeypatch):
 
 
 async def test_a_names_nodes_are_followed_as_they_come_and_go(loaded, monkeypatch):
-    def lookup(name, port, *_):
+    def lookup(name, port, *_, **__):
         if not (hosts := answers[name]):
             raise socket.gaierror
         return [(socket.AF_INET6 if ":" in host else socket.AF_INET, 0, 0, "", (host, port)) for host in hosts]

@@ -123,6 +123,7 @@ def test_what_cannot_be_planned_is_named(plan, flag, named):
 def test_it_estimates_from_measured_speeds_and_only_from_those_of_its_model_and_device(plan, tmp_path):
     shape = shape_of(find_architecture("EverMind-AI/MSA-4B", None))
     rates = {"encode": 50_000, "prefill": 38_400, "decode": 5120, "search_seconds": 0, "scan": 1e9}
+    rates |= {"decode_batch": 64, "decode_alone": 100}
     (path := tmp_path / "speeds.json").write_text(Speeds(model="m", shape=shape, device="H", **rates).model_dump_json())
     flags = ("--tokens=100M", "--replicas=2")
     assert plan(*flags, "--json")["estimate"] is None and "first run `msa doctor`" in plan(*flags)
@@ -134,6 +135,8 @@ def test_it_estimates_from_measured_speeds_and_only_from_those_of_its_model_and_
         "encode_seconds": 1000,
         "requests_per_second": 20,
         "by_role": pytest.approx({"memory": scans, "prefill": 20, "decode": 40}),
+        "ttft_seconds": None,
+        "tpot_seconds": None,
     }
     assert "16.7 minutes, and it serves about 2.5 requests a second. The decode" in plan(
         *flags, "--speeds", path, "--answer-tokens=4096"
@@ -144,3 +147,23 @@ def test_it_estimates_from_measured_speeds_and_only_from_those_of_its_model_and_
     path.write_text('{"ok": true}')
     with pytest.raises(InvalidArgument, match="doesn't hold speeds"):
         plan(*flags, "--speeds", path)
+
+
+def test_a_rate_and_its_objectives_get_the_nodes_that_meet_them(plan, tmp_path):
+    shape = shape_of(find_architecture("EverMind-AI/MSA-4B", None))
+    rates = {"encode": 1, "prefill": 38_400, "decode": 5120, "decode_batch": 64, "decode_alone": 100}
+    speeds = Speeds(model="m", shape=shape, device="H", search_seconds=0, scan=1e9, **rates)
+    (path := tmp_path / "speeds.json").write_text(speeds.model_dump_json())
+
+    def planned(*flags):
+        result = plan("--tokens=10M", "--speeds", path, "--json", "--request-rate=100", *flags)
+        return {role["role"]: role["nodes"] for role in result["roles"]}, result["estimate"]
+
+    loose, expected = planned()
+    assert expected["requests_per_second"] >= 100 / 0.8 and loose["prefill"] == 13
+    tight, expected = planned("--ttft=200", "--tpot=11")
+    assert expected["ttft_seconds"] <= 0.2 and expected["tpot_seconds"] <= 0.011
+    assert tight["prefill"] > loose["prefill"] and tight["decode"] > loose["decode"]
+    for flag in ("--ttft=50", "--tpot=9"):
+        with pytest.raises(InvalidArgument, match="no number of nodes meets"):
+            planned(flag)

@@ -78,14 +78,14 @@ async def test_an_answer_tells_how_long_prompts_held_it_up_and_how_long_it_was_p
 
 
 async def test_joins_losses_and_moves_are_logged(tmp_path, logged, monkeypatch):
-    async with start_cluster(tmp_path, decode=2) as cluster:
+    async with start_cluster(tmp_path, decode=2, grpc=False) as cluster:
         assert sorted(line["node_role"] for line in logged("a node has joined")) == [
             "decode",
             "decode",
             "memory",
             "prefill",
         ]
-        break_streams(monkeypatch, cluster, after=3)
+        break_streams(monkeypatch, cluster, after=1)
         await generate(cluster.api, text="Once", stopping={"max_tokens": 9, "ignore_eos": True})
         assert [line["cause"] for line in logged("a request moves")] == ["UNAVAILABLE"]
         cluster.memory[0]._worker.fail("it has broken")

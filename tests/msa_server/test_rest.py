@@ -186,6 +186,9 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             "post /v1/completions": ("read", {"json": {"prompt": "q", "memory": True}}),
             "get /v1/models": ("", {}),
             "get /v1/models/{model}": ("", {}),
+            "post /tokenize": ("", {"json": {"prompt": "q"}}),
+            "post /detokenize": ("", {"json": {"tokens": [5]}}),
+            "get /v1/usage": ("", {}),
             "get /v1/status": ("", {}),
             "get /v1/banks": ("", {}),
             "post /v1/banks": ("write", {"json": {"name": "default"}}),
@@ -206,6 +209,7 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             *calls,
             "get /health",
             "get /metrics",
+            "get /version",
         }
         assert [(await http.get("/metrics", headers=who)).status_code for who in ({}, reader, admin)] == [401, 403, 200]
         for call, (scope, content) in calls.items():

@@ -12,7 +12,7 @@ from prefill_node.shared_cache import redis_place
 from prefill_node.shared_cache import store as shared_cache
 from tests.support import tiny
 from tests.support.cluster import ask, bank_status, compact, delete, generate, put, start_cluster, stats
-from tests.support.redis_server import PROGRAM, RedisServer
+from tests.support.redis_server import PROGRAM, RedisServer, redis_cluster
 from tests.support.reference import ROUNDS, assert_every_steps_logits
 from tests.support.steps import greedy
 
@@ -56,6 +56,24 @@ async def test_another_node_gets_a_prefix_from_it_and_another_model_does_not(ser
     async with starting(tmp_path / "other", server, tiny.variant(tmp_path / "model", rope_theta=1e4)) as cluster:
         await greedy(cluster.gateway, PROMPT, 1)
         assert not (await stats(cluster.api)).prefill.shared_cache_hits
+
+
+@pytest.mark.usefixtures("server")
+async def test_it_may_be_a_redis_cluster(tmp_path):
+    with redis_cluster(tmp_path) as servers:
+        async with starting(tmp_path / "data", servers[0], corpus=tiny.CORPUS) as cluster:
+            expected = await greedy(cluster.gateway, PROMPT, 5)
+            await ask(cluster.api, CASE["question"])
+            await written(cluster)
+        assert all(server.client.dbsize() for server in servers)
+        async with starting(tmp_path / "data", servers[1]) as cluster:
+            torch.testing.assert_close(await greedy(cluster.gateway, PROMPT, 5), expected, **tiny.TOLERANCE)
+            before = sum(server.client.dbsize() for server in servers)
+            await delete(cluster.api, "0")
+            await compact(cluster.api)
+            found = (await stats(cluster.api)).prefill
+            assert (found.shared_cache_hits, found.shared_cache_errors) == (96 * 4, 0)
+            assert sum(server.client.dbsize() for server in servers) < before
 
 
 @pytest.mark.parametrize("loss", ["killed", "frozen", "flushed", "garbled", "swapped", "wrong type"])

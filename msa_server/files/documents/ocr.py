@@ -16,6 +16,8 @@ PIXELS = 2200
 REMARK = "text was recognised in pictures, and may have errors"
 # All lines are given one size, since a box's height says more of its letters than of its font.
 _SIZE = 10.0
+# For the models and the largest picture.
+MEMORY_BYTES = 2 << 30
 
 
 def why_not(reading: Reading) -> str:
@@ -31,6 +33,7 @@ def read_image(file: File) -> Text:
         raise Unsupported(f"{file.name} is an image, and {reason}")
     from PIL import Image, ImageOps, ImageSequence
 
+    file.make_room(MEMORY_BYTES)
     try:
         image = Image.open(file.data)
     except Image.DecompressionBombError as error:

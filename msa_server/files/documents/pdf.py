@@ -108,6 +108,7 @@ def _area(picture: pypdfium2.PdfObject) -> float:
 
 def _recognised(page: pypdfium2.PdfPage, printed: list[Line], file: File) -> list[Line]:
     """The page as it is drawn, with its printed text. If that is all there is, the exact text is kept."""
+    file.make_room(ocr.MEMORY_BYTES)
     bitmap = page.render(scale=ocr.PIXELS / max(page.get_size()), may_draw_forms=False, draw_annots=False)
     lines = ocr.lines_in(bitmap.to_pil())
     if _letters(lines) <= 1.1 * _letters(printed):

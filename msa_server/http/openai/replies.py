@@ -51,8 +51,8 @@ class Reply:
     def _choice(self, key: str, piece: Piece) -> dict[str, Any]:
         first, offset = piece.choice not in self._offsets, self._offsets.get(piece.choice, 0)
         self._offsets[piece.choice] = offset + sum(len(token.text) for token in piece.tokens)
-        said: dict[str, str | None] = {}
-        said |= ({"role": "assistant"} if first else {}) | ({"content": piece.text} if piece.text or first else {})
+        said: dict[str, str | None] = {"role": "assistant"} if first else {}
+        said |= {"content": piece.text} if first or piece.text or not piece.finish_reason else {}
         said |= {"reasoning_content": piece.reasoning} if piece.reasoning else {}
         said |= {"content": None, "refusal": piece.refusal} if piece.refusal else {}
         scores = None
