@@ -44,7 +44,7 @@ def main() -> None:
     tokens = sum(len(tokenizer.ids(document.text)) for document in batch)
 
     def bare() -> None:
-        for rows in encoder.passages([document.text for document in batch]):
+        for rows in encoder.texts([document.text for document in batch]):
             encoder.vectors(rows)
 
     def through(address: str) -> float:

@@ -16,6 +16,10 @@ class InvalidArgument(MsaError):
     code = StatusCode.INVALID_ARGUMENT
 
 
+class TooLong(InvalidArgument):
+    """A prompt is longer than the model can read."""
+
+
 class NotFound(MsaError):
     code = StatusCode.NOT_FOUND
 

@@ -17,7 +17,7 @@ from msa_core.errors import (
 )
 from msa_server.client.asynchronous import AsyncClient
 from msa_server.client.blocking import Client
-from msa_server.client.options import AskOptions, BankOptions, SearchOptions, Turn
+from msa_server.client.options import AskOptions, BankOptions, Said, SearchOptions, Turn
 from msa_server.client.results import (
     Added,
     Alternative,
@@ -85,6 +85,7 @@ __all__ = [
     "Reasoning",
     "Round",
     "RoundTimings",
+    "Said",
     "ScoredToken",
     "SearchHit",
     "SearchOptions",

@@ -2,7 +2,7 @@
 
 from google.protobuf.struct_pb2 import Struct
 
-from msa_core.errors import InvalidArgument, quoted
+from msa_core.errors import InvalidArgument, TooLong, quoted
 from msa_core.proto import api
 from msa_server.metadata import leaves, plain
 
@@ -38,6 +38,16 @@ PRIORITY = 100
 SESSION_SECONDS = 86_400
 OVERLAP_SECONDS = 365 * 86_400
 PROMPTS = 256
+TOOLS = 512
+TOOLS_BYTES = 1 << 20
+TOOL_NAME_PATTERN = r"[A-Za-z0-9._-]{1,128}"
+USER_CHARACTERS = 256
+# To embed or rerank in one call.
+TEXTS = 2048
+RERANKED_QUESTION_CHARACTERS = 4000
+TTL_SECONDS = 100 * 365 * 86_400
+# The end of the year 9999.
+LATEST_SECONDS = 253_402_300_799
 STOP_STRINGS = 64
 SPANS = 64
 TOP_K = 1024
@@ -63,6 +73,17 @@ def require_short(name: str, text: str, limit: int) -> None:
         raise InvalidArgument(f"{name} is too long: it has {len(text)} characters, and the limit is {limit}")
 
 
+def require_short_prompt(name: str, text: str) -> None:
+    if len(text) > PROMPT_CHARACTERS:
+        raise TooLong(f"{name} is too long: it has {len(text)} characters, and the limit is {PROMPT_CHARACTERS}")
+
+
+def require_ttl(seconds: float) -> float:
+    if not 0 < seconds <= TTL_SECONDS:
+        raise InvalidArgument(f"a time to live must be above 0 s and at most 100 years, not {seconds:g} s")
+    return seconds
+
+
 def require_document(document: api.Document) -> None:
     name = quoted(document.id)
     if not document.id:
@@ -78,6 +99,9 @@ def require_document(document: api.Document) -> None:
     require_short(f"the sheet of {name}", document.sheet, NAME_CHARACTERS)
     if (size := document.ByteSize()) > DOCUMENT_BYTES:
         raise InvalidArgument(f"the document {name} has {size} bytes; the limit is {DOCUMENT_BYTES}")
+    for moment in (document.time, document.expires):
+        require_between(f"a time of {name}, in seconds since 1970,", moment.seconds, 0, LATEST_SECONDS - 1)
+        require_between(f"the nanoseconds of a time of {name}", moment.nanos, 0, 10**9 - 1)
     starts = list(document.page_starts)
     if starts and (starts[0] or starts != sorted(starts) or starts[-1] > len(document.text)):
         raise InvalidArgument(f"the page_starts of {name} must rise from 0 and stay within its text")

@@ -28,3 +28,16 @@ def fields(message: Message) -> dict[str, Any]:
         else:
             result[field.name] = value if isinstance(value, str | int | float) else list(map(convert, value))
     return result
+
+
+def timestamp(seconds: float | None) -> Timestamp | None:
+    if seconds is None:
+        return None
+    whole, micros = divmod(round(seconds * 10**6), 10**6)
+    return Timestamp(seconds=whole, nanos=1000 * micros)
+
+
+def seconds_in(message: Message, field: str) -> float | None:
+    """Of a Timestamp field, since 1970 and to the microsecond."""
+    moment: Timestamp = getattr(message, field)
+    return (moment.seconds * 10**6 + moment.nanos // 1000) / 10**6 if message.HasField(field) else None

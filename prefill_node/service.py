@@ -148,7 +148,10 @@ class PrefillNode:
         return await self._search.retrieve(read_memory(request.memory), request.text, request.terms, request.caller)
 
     async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
-        return node.RerankResponse(logits=await self._encoders.rerank(request))
+        return await self._encoders.rerank(request)
+
+    async def embed(self, request: node.EmbedRequest) -> node.EmbedResponse:
+        return await self._encoders.embed(request)
 
     async def _encode(self, request: node.EncodeRequest) -> tuple[tuple[int, ...], dict[int, Encoded | str]]:
         """The layers that the bank stores, and each passage's states or why it has none."""

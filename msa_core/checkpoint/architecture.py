@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from msa_core.errors import InvalidArgument, Unsupported, quoted
+from msa_core.errors import InvalidArgument, TooLong, Unsupported, quoted
 from msa_core.routing import Reductions
 
 MODEL_TYPES = ("msa", "qwen3", "qwen2", "llama")
@@ -72,7 +72,7 @@ class Architecture:
 
     def require_positions(self, count: int) -> None:
         if count > self.max_positions:
-            raise InvalidArgument(
+            raise TooLong(
                 f"the prompt is too long: it takes {count} tokens, and the model's limit is {self.max_positions}"
             )
 

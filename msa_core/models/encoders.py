@@ -82,9 +82,10 @@ class SentenceEncoder(_Transformer):
     def question(self, text: str) -> Batch:
         return Batch([0], [self._tokenizer.encode(self._question_prefix + text)])
 
-    def passages(self, texts: Sequence[str]) -> list[Batch]:
+    def texts(self, texts: Sequence[str], are_questions: bool = False) -> list[Batch]:
         """A text that is longer than the model reads has a row for each of its windows."""
-        encodings = self._tokenizer.encode_batch([self._passage_prefix + text for text in texts])
+        prefix = self._question_prefix if are_questions else self._passage_prefix
+        encodings = self._tokenizer.encode_batch([prefix + text for text in texts])
         rows = [(index, row) for index, first in enumerate(encodings) for row in (first, *first.overflowing)]
         return list(self._batches(rows))
 

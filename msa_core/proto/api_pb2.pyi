@@ -29,6 +29,8 @@ class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ROLE_UNSPECIFIED: _ClassVar[Role]
     ROLE_USER: _ClassVar[Role]
     ROLE_ASSISTANT: _ClassVar[Role]
+    ROLE_SYSTEM: _ClassVar[Role]
+    ROLE_TOOL: _ClassVar[Role]
 
 class Reduce(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -46,6 +48,7 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_MAX_ROUNDS: _ClassVar[FinishReason]
     FINISH_REASON_MAX_INJECTED_TOKENS: _ClassVar[FinishReason]
     FINISH_REASON_NOTHING_RELEVANT: _ClassVar[FinishReason]
+    FINISH_REASON_TOOL_CALLS: _ClassVar[FinishReason]
 
 class ShardState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -64,6 +67,8 @@ PERIOD_MONTH: Period
 ROLE_UNSPECIFIED: Role
 ROLE_USER: Role
 ROLE_ASSISTANT: Role
+ROLE_SYSTEM: Role
+ROLE_TOOL: Role
 REDUCE_UNSPECIFIED: Reduce
 REDUCE_MAX: Reduce
 REDUCE_MEAN: Reduce
@@ -75,6 +80,7 @@ FINISH_REASON_NO_ANSWER: FinishReason
 FINISH_REASON_MAX_ROUNDS: FinishReason
 FINISH_REASON_MAX_INJECTED_TOKENS: FinishReason
 FINISH_REASON_NOTHING_RELEVANT: FinishReason
+FINISH_REASON_TOOL_CALLS: FinishReason
 SHARD_STATE_UNSPECIFIED: ShardState
 SHARD_STATE_JOINING: ShardState
 SHARD_STATE_ACTIVE: ShardState
@@ -90,7 +96,7 @@ class Grant(_message.Message):
     def __init__(self, bank: _Optional[str] = ..., scope: _Optional[_Union[Scope, str]] = ...) -> None: ...
 
 class Key(_message.Message):
-    __slots__ = ("name", "grants", "rate", "token_quota", "quota_period", "storage_quota", "expires", "last_used", "tokens_used", "bytes_stored", "old_secret_expires")
+    __slots__ = ("name", "grants", "rate", "token_quota", "quota_period", "storage_quota", "expires", "last_used", "tokens_used", "bytes_stored", "old_secret_expires", "filter")
     NAME_FIELD_NUMBER: _ClassVar[int]
     GRANTS_FIELD_NUMBER: _ClassVar[int]
     RATE_FIELD_NUMBER: _ClassVar[int]
@@ -102,6 +108,7 @@ class Key(_message.Message):
     TOKENS_USED_FIELD_NUMBER: _ClassVar[int]
     BYTES_STORED_FIELD_NUMBER: _ClassVar[int]
     OLD_SECRET_EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     name: str
     grants: _containers.RepeatedCompositeFieldContainer[Grant]
     rate: float
@@ -113,7 +120,8 @@ class Key(_message.Message):
     tokens_used: int
     bytes_stored: int
     old_secret_expires: _timestamp_pb2.Timestamp
-    def __init__(self, name: _Optional[str] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., rate: _Optional[float] = ..., token_quota: _Optional[int] = ..., quota_period: _Optional[_Union[Period, str]] = ..., storage_quota: _Optional[int] = ..., expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., last_used: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tokens_used: _Optional[int] = ..., bytes_stored: _Optional[int] = ..., old_secret_expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    def __init__(self, name: _Optional[str] = ..., grants: _Optional[_Iterable[_Union[Grant, _Mapping]]] = ..., rate: _Optional[float] = ..., token_quota: _Optional[int] = ..., quota_period: _Optional[_Union[Period, str]] = ..., storage_quota: _Optional[int] = ..., expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., last_used: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., tokens_used: _Optional[int] = ..., bytes_stored: _Optional[int] = ..., old_secret_expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class CreateKeyRequest(_message.Message):
     __slots__ = ("key",)
@@ -328,12 +336,54 @@ class Session(_message.Message):
     def __init__(self, id: _Optional[str] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("role", "text")
+    __slots__ = ("role", "text", "name", "calls", "call_id", "time")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     role: Role
     text: str
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ...) -> None: ...
+    name: str
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    call_id: str
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ..., name: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., call_id: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class Tool(_message.Message):
+    __slots__ = ("name", "description", "parameters", "strict")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    STRICT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    description: str
+    parameters: str
+    strict: bool
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ..., strict: _Optional[bool] = ...) -> None: ...
+
+class Tools(_message.Message):
+    __slots__ = ("tools", "required", "single")
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    REQUIRED_FIELD_NUMBER: _ClassVar[int]
+    SINGLE_FIELD_NUMBER: _ClassVar[int]
+    tools: _containers.RepeatedCompositeFieldContainer[Tool]
+    required: bool
+    single: bool
+    def __init__(self, tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., required: _Optional[bool] = ..., single: _Optional[bool] = ...) -> None: ...
+
+class ToolCall(_message.Message):
+    __slots__ = ("id", "name", "arguments", "index")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    arguments: str
+    index: int
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "seed", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "greedy")
@@ -399,33 +449,37 @@ class Decoding(_message.Message):
     def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., show_retrieval: _Optional[bool] = ...) -> None: ...
 
 class Alternative(_message.Message):
-    __slots__ = ("id", "text", "logprob")
+    __slots__ = ("id", "text", "logprob", "utf8")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    UTF8_FIELD_NUMBER: _ClassVar[int]
     id: int
     text: str
     logprob: float
-    def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ...) -> None: ...
+    utf8: bytes
+    def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., utf8: _Optional[bytes] = ...) -> None: ...
 
 class ScoredToken(_message.Message):
-    __slots__ = ("id", "text", "logprob", "top", "logits", "hidden_state")
+    __slots__ = ("id", "text", "logprob", "top", "logits", "hidden_state", "utf8")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     LOGITS_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_STATE_FIELD_NUMBER: _ClassVar[int]
+    UTF8_FIELD_NUMBER: _ClassVar[int]
     id: int
     text: str
     logprob: float
     top: _containers.RepeatedCompositeFieldContainer[Alternative]
     logits: _containers.RepeatedScalarFieldContainer[float]
     hidden_state: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[Alternative, _Mapping]]] = ..., logits: _Optional[_Iterable[float]] = ..., hidden_state: _Optional[_Iterable[float]] = ...) -> None: ...
+    utf8: bytes
+    def __init__(self, id: _Optional[int] = ..., text: _Optional[str] = ..., logprob: _Optional[float] = ..., top: _Optional[_Iterable[_Union[Alternative, _Mapping]]] = ..., logits: _Optional[_Iterable[float]] = ..., hidden_state: _Optional[_Iterable[float]] = ..., utf8: _Optional[bytes] = ...) -> None: ...
 
 class Choice(_message.Message):
-    __slots__ = ("text", "reasoning", "token_ids", "finish_reason", "tokens", "cumulative_logprob", "score", "unsupported")
+    __slots__ = ("text", "reasoning", "token_ids", "finish_reason", "tokens", "cumulative_logprob", "score", "unsupported", "calls")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -434,6 +488,7 @@ class Choice(_message.Message):
     CUMULATIVE_LOGPROB_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
     text: str
     reasoning: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -442,7 +497,8 @@ class Choice(_message.Message):
     cumulative_logprob: float
     score: float
     unsupported: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., score: _Optional[float] = ..., unsupported: _Optional[_Iterable[str]] = ...) -> None: ...
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    def __init__(self, text: _Optional[str] = ..., reasoning: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., cumulative_logprob: _Optional[float] = ..., score: _Optional[float] = ..., unsupported: _Optional[_Iterable[str]] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
 
 class PromptScores(_message.Message):
     __slots__ = ("tokens", "loss", "text")
@@ -504,7 +560,7 @@ class Selections(_message.Message):
     def __init__(self, numbers: _Optional[_Iterable[int]] = ..., layers: _Optional[_Mapping[int, Numbers]] = ...) -> None: ...
 
 class Routing(_message.Message):
-    __slots__ = ("top_k", "reductions", "selections", "allow_partial", "rerank", "min_relevance", "highlight")
+    __slots__ = ("top_k", "reductions", "selections", "allow_partial", "rerank", "min_relevance", "highlight", "half_life_seconds")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     REDUCTIONS_FIELD_NUMBER: _ClassVar[int]
     SELECTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -512,6 +568,7 @@ class Routing(_message.Message):
     RERANK_FIELD_NUMBER: _ClassVar[int]
     MIN_RELEVANCE_FIELD_NUMBER: _ClassVar[int]
     HIGHLIGHT_FIELD_NUMBER: _ClassVar[int]
+    HALF_LIFE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     reductions: Reductions
     selections: Selections
@@ -519,7 +576,8 @@ class Routing(_message.Message):
     rerank: bool
     min_relevance: float
     highlight: bool
-    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., rerank: _Optional[bool] = ..., min_relevance: _Optional[float] = ..., highlight: _Optional[bool] = ...) -> None: ...
+    half_life_seconds: float
+    def __init__(self, top_k: _Optional[int] = ..., reductions: _Optional[_Union[Reductions, _Mapping]] = ..., selections: _Optional[_Union[Selections, _Mapping]] = ..., allow_partial: _Optional[bool] = ..., rerank: _Optional[bool] = ..., min_relevance: _Optional[float] = ..., highlight: _Optional[bool] = ..., half_life_seconds: _Optional[float] = ...) -> None: ...
 
 class Hit(_message.Message):
     __slots__ = ("number", "score", "id")
@@ -558,7 +616,7 @@ class RoundTimings(_message.Message):
     def __init__(self, routing_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ...) -> None: ...
 
 class Citation(_message.Message):
-    __slots__ = ("id", "number", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings")
+    __slots__ = ("id", "number", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings", "time")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -569,6 +627,7 @@ class Citation(_message.Message):
     SLIDE_FIELD_NUMBER: _ClassVar[int]
     SHEET_FIELD_NUMBER: _ClassVar[int]
     HEADINGS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     text: str
@@ -579,7 +638,8 @@ class Citation(_message.Message):
     slide: int
     sheet: str
     headings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ...) -> None: ...
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("number", "text", "span")
@@ -646,7 +706,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., handoff_overlapped_seconds: _Optional[float] = ..., paused_seconds: _Optional[float] = ..., held_up_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt", "later", "tools", "continue_last", "user", "remember")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -662,6 +722,11 @@ class AskRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    LATER_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_LAST_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    REMEMBER_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -677,10 +742,89 @@ class AskRequest(_message.Message):
     explain: bool
     decoding: Decoding
     cache_salt: str
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    later: _containers.RepeatedCompositeFieldContainer[Turn]
+    tools: Tools
+    continue_last: bool
+    user: str
+    remember: Keeping
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ..., user: _Optional[str] = ..., remember: _Optional[_Union[Keeping, _Mapping]] = ...) -> None: ...
+
+class Keeping(_message.Message):
+    __slots__ = ("ttl_seconds", "metadata")
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    METADATA_FIELD_NUMBER: _ClassVar[int]
+    ttl_seconds: float
+    metadata: _struct_pb2.Struct
+    def __init__(self, ttl_seconds: _Optional[float] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+
+class RememberRequest(_message.Message):
+    __slots__ = ("bank", "user", "turns", "keeping", "background")
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
+    TURNS_FIELD_NUMBER: _ClassVar[int]
+    KEEPING_FIELD_NUMBER: _ClassVar[int]
+    BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    bank: str
+    user: str
+    turns: _containers.RepeatedCompositeFieldContainer[Turn]
+    keeping: Keeping
+    background: bool
+    def __init__(self, bank: _Optional[str] = ..., user: _Optional[str] = ..., turns: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., keeping: _Optional[_Union[Keeping, _Mapping]] = ..., background: _Optional[bool] = ...) -> None: ...
+
+class RememberResponse(_message.Message):
+    __slots__ = ("ids",)
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class EmbedRequest(_message.Message):
+    __slots__ = ("texts", "bank", "questions")
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    bank: str
+    questions: bool
+    def __init__(self, texts: _Optional[_Iterable[str]] = ..., bank: _Optional[str] = ..., questions: _Optional[bool] = ...) -> None: ...
+
+class Embedding(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, values: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class EmbedResponse(_message.Message):
+    __slots__ = ("embeddings", "model", "tokens")
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    embeddings: _containers.RepeatedCompositeFieldContainer[Embedding]
+    model: str
+    tokens: int
+    def __init__(self, embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class RerankRequest(_message.Message):
+    __slots__ = ("question", "texts", "bank")
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    BANK_FIELD_NUMBER: _ClassVar[int]
+    question: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    bank: str
+    def __init__(self, question: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., bank: _Optional[str] = ...) -> None: ...
+
+class RerankResponse(_message.Message):
+    __slots__ = ("logits", "model", "tokens")
+    LOGITS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    logits: _containers.RepeatedScalarFieldContainer[float]
+    model: str
+    tokens: int
+    def __init__(self, logits: _Optional[_Iterable[float]] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance", "model_fingerprint")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance", "model_fingerprint", "calls", "remembered", "stop_string")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -700,6 +844,9 @@ class Answer(_message.Message):
     UNSUPPORTED_FIELD_NUMBER: _ClassVar[int]
     RELEVANCE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    REMEMBERED_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRING_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -719,10 +866,13 @@ class Answer(_message.Message):
     unsupported: _containers.RepeatedScalarFieldContainer[str]
     relevance: float
     model_fingerprint: str
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    remembered: _containers.RepeatedScalarFieldContainer[str]
+    stop_string: str
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ..., model_fingerprint: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., remembered: _Optional[_Iterable[str]] = ..., stop_string: _Optional[str] = ...) -> None: ...
 
 class AskResponse(_message.Message):
-    __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "claim", "usage", "choice", "tokens")
+    __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "claim", "call", "usage", "choice", "tokens")
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     CITATION_FIELD_NUMBER: _ClassVar[int]
@@ -730,6 +880,7 @@ class AskResponse(_message.Message):
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     CLAIM_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -740,10 +891,11 @@ class AskResponse(_message.Message):
     answer: Answer
     reasoning: str
     claim: Claim
+    call: ToolCall
     usage: Usage
     choice: int
     tokens: _containers.RepeatedCompositeFieldContainer[ScoredToken]
-    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., reasoning: _Optional[str] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
+    def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., citation: _Optional[_Union[Citation, _Mapping]] = ..., text: _Optional[str] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., reasoning: _Optional[str] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ..., call: _Optional[_Union[ToolCall, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., choice: _Optional[int] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
 
 class BatchAskRequest(_message.Message):
     __slots__ = ("requests", "concurrency")
@@ -772,7 +924,7 @@ class BatchAskResponse(_message.Message):
     def __init__(self, index: _Optional[int] = ..., answer: _Optional[_Union[Answer, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class SearchRequest(_message.Message):
-    __slots__ = ("question", "bank", "limit", "routing", "filter", "explain", "max_rounds", "cache_salt")
+    __slots__ = ("question", "bank", "limit", "routing", "filter", "explain", "max_rounds", "cache_salt", "user")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
@@ -781,6 +933,7 @@ class SearchRequest(_message.Message):
     EXPLAIN_FIELD_NUMBER: _ClassVar[int]
     MAX_ROUNDS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     limit: int
@@ -789,10 +942,11 @@ class SearchRequest(_message.Message):
     explain: bool
     max_rounds: int
     cache_salt: str
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., limit: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., explain: _Optional[bool] = ..., max_rounds: _Optional[int] = ..., cache_salt: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class SearchHit(_message.Message):
-    __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings")
+    __slots__ = ("id", "number", "score", "text", "title", "span", "page", "metadata", "slide", "sheet", "headings", "time")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
@@ -804,6 +958,7 @@ class SearchHit(_message.Message):
     SLIDE_FIELD_NUMBER: _ClassVar[int]
     SHEET_FIELD_NUMBER: _ClassVar[int]
     HEADINGS_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
     id: str
     number: int
     score: float
@@ -815,7 +970,8 @@ class SearchHit(_message.Message):
     slide: int
     sheet: str
     headings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ...) -> None: ...
+    time: _timestamp_pb2.Timestamp
+    def __init__(self, id: _Optional[str] = ..., number: _Optional[int] = ..., score: _Optional[float] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., span: _Optional[_Union[Span, _Mapping]] = ..., page: _Optional[int] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., slide: _Optional[int] = ..., sheet: _Optional[str] = ..., headings: _Optional[_Iterable[str]] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class SearchResponse(_message.Message):
     __slots__ = ("hits", "notices", "missing_shards", "rounds", "router_hits")
@@ -858,14 +1014,20 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("system", "history", "message")
+    __slots__ = ("system", "history", "message", "later", "tools", "continue_last")
     SYSTEM_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    LATER_FIELD_NUMBER: _ClassVar[int]
+    TOOLS_FIELD_NUMBER: _ClassVar[int]
+    CONTINUE_LAST_FIELD_NUMBER: _ClassVar[int]
     system: str
     history: _containers.RepeatedCompositeFieldContainer[Turn]
     message: str
-    def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ...) -> None: ...
+    later: _containers.RepeatedCompositeFieldContainer[Turn]
+    tools: Tools
+    continue_last: bool
+    def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding", "cache_salt", "truncate_prompt_tokens")
@@ -932,21 +1094,23 @@ class DetokenizeResponse(_message.Message):
     def __init__(self, text: _Optional[str] = ...) -> None: ...
 
 class Delta(_message.Message):
-    __slots__ = ("token_ids", "text", "choice", "reasoning", "tokens")
+    __slots__ = ("token_ids", "text", "choice", "reasoning", "tokens", "call")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
     choice: int
     reasoning: str
     tokens: _containers.RepeatedCompositeFieldContainer[ScoredToken]
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., choice: _Optional[int] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ...) -> None: ...
+    call: ToolCall
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., choice: _Optional[int] = ..., reasoning: _Optional[str] = ..., tokens: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., call: _Optional[_Union[ToolCall, _Mapping]] = ...) -> None: ...
 
 class Completion(_message.Message):
-    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings", "missing_shards", "choices", "prompt", "reasoning", "model_fingerprint")
+    __slots__ = ("text", "token_ids", "finish_reason", "usage", "timings", "missing_shards", "choices", "prompt", "reasoning", "model_fingerprint", "calls", "stop_string")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -957,6 +1121,8 @@ class Completion(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     REASONING_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    STOP_STRING_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: FinishReason
@@ -967,7 +1133,9 @@ class Completion(_message.Message):
     prompt: PromptScores
     reasoning: str
     model_fingerprint: str
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
+    calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
+    stop_string: str
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., model_fingerprint: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., stop_string: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("notice", "round", "delta", "completion", "usage")
@@ -984,7 +1152,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, notice: _Optional[str] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., delta: _Optional[_Union[Delta, _Mapping]] = ..., completion: _Optional[_Union[Completion, _Mapping]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
 
 class Document(_message.Message):
-    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata", "origin", "markdown", "slides", "sheet")
+    __slots__ = ("id", "text", "title", "source", "derived_id", "page_starts", "metadata", "origin", "markdown", "slides", "sheet", "time", "expires")
     ID_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TITLE_FIELD_NUMBER: _ClassVar[int]
@@ -996,6 +1164,8 @@ class Document(_message.Message):
     MARKDOWN_FIELD_NUMBER: _ClassVar[int]
     SLIDES_FIELD_NUMBER: _ClassVar[int]
     SHEET_FIELD_NUMBER: _ClassVar[int]
+    TIME_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
     id: str
     text: str
     title: str
@@ -1007,7 +1177,9 @@ class Document(_message.Message):
     markdown: bool
     slides: bool
     sheet: str
-    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., markdown: _Optional[bool] = ..., slides: _Optional[bool] = ..., sheet: _Optional[str] = ...) -> None: ...
+    time: _timestamp_pb2.Timestamp
+    expires: _timestamp_pb2.Timestamp
+    def __init__(self, id: _Optional[str] = ..., text: _Optional[str] = ..., title: _Optional[str] = ..., source: _Optional[str] = ..., derived_id: _Optional[bool] = ..., page_starts: _Optional[_Iterable[int]] = ..., metadata: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., markdown: _Optional[bool] = ..., slides: _Optional[bool] = ..., sheet: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., expires: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class Origin(_message.Message):
     __slots__ = ("file", "metadata_keys", "digest")
@@ -1036,18 +1208,20 @@ class BankSettings(_message.Message):
     def __init__(self, passage_tokens: _Optional[int] = ..., cosine: _Optional[bool] = ..., router_layers: _Optional[_Iterable[int]] = ..., encoder: _Optional[str] = ..., reranker: _Optional[str] = ..., english_reranker: _Optional[str] = ...) -> None: ...
 
 class PutDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "settings", "background", "documents", "dry_run")
+    __slots__ = ("bank", "settings", "background", "documents", "dry_run", "ttl_seconds")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
     DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     bank: str
     settings: BankSettings
     background: bool
     documents: _containers.RepeatedCompositeFieldContainer[Document]
     dry_run: bool
-    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: _Optional[bool] = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., dry_run: _Optional[bool] = ...) -> None: ...
+    ttl_seconds: float
+    def __init__(self, bank: _Optional[str] = ..., settings: _Optional[_Union[BankSettings, _Mapping]] = ..., background: _Optional[bool] = ..., documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., dry_run: _Optional[bool] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class Conflict(_message.Message):
     __slots__ = ("id", "held_by")
@@ -1088,7 +1262,7 @@ class GetDocumentResponse(_message.Message):
     def __init__(self, document: _Optional[_Union[Document, _Mapping]] = ..., numbers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ListDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "source", "ids_only", "after", "limit", "passages", "filter", "origins", "files")
+    __slots__ = ("bank", "source", "ids_only", "after", "limit", "passages", "filter", "origins", "files", "match")
     BANK_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     IDS_ONLY_FIELD_NUMBER: _ClassVar[int]
@@ -1098,6 +1272,7 @@ class ListDocumentsRequest(_message.Message):
     FILTER_FIELD_NUMBER: _ClassVar[int]
     ORIGINS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
+    MATCH_FIELD_NUMBER: _ClassVar[int]
     bank: str
     source: str
     ids_only: bool
@@ -1107,7 +1282,8 @@ class ListDocumentsRequest(_message.Message):
     filter: _struct_pb2.Struct
     origins: bool
     files: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: _Optional[bool] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., passages: _Optional[bool] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origins: _Optional[bool] = ..., files: _Optional[_Iterable[str]] = ...) -> None: ...
+    match: str
+    def __init__(self, bank: _Optional[str] = ..., source: _Optional[str] = ..., ids_only: _Optional[bool] = ..., after: _Optional[int] = ..., limit: _Optional[int] = ..., passages: _Optional[bool] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., origins: _Optional[bool] = ..., files: _Optional[_Iterable[str]] = ..., match: _Optional[str] = ...) -> None: ...
 
 class ListDocumentsResponse(_message.Message):
     __slots__ = ("documents", "cursor", "last", "passages")
@@ -1122,14 +1298,16 @@ class ListDocumentsResponse(_message.Message):
     def __init__(self, documents: _Optional[_Iterable[_Union[Document, _Mapping]]] = ..., cursor: _Optional[int] = ..., last: _Optional[bool] = ..., passages: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ...) -> None: ...
 
 class DeleteDocumentsRequest(_message.Message):
-    __slots__ = ("bank", "ids", "background")
+    __slots__ = ("bank", "ids", "background", "filter")
     BANK_FIELD_NUMBER: _ClassVar[int]
     IDS_FIELD_NUMBER: _ClassVar[int]
     BACKGROUND_FIELD_NUMBER: _ClassVar[int]
+    FILTER_FIELD_NUMBER: _ClassVar[int]
     bank: str
     ids: _containers.RepeatedScalarFieldContainer[str]
     background: bool
-    def __init__(self, bank: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., background: _Optional[bool] = ...) -> None: ...
+    filter: _struct_pb2.Struct
+    def __init__(self, bank: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., background: _Optional[bool] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class DeleteDocumentsResponse(_message.Message):
     __slots__ = ("deleted",)

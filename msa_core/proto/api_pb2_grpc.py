@@ -65,6 +65,16 @@ class InferenceServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/msa.v1.InferenceService/Embed',
+                request_serializer=msa_dot_v1_dot_api__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/msa.v1.InferenceService/Rerank',
+                request_serializer=msa_dot_v1_dot_api__pb2.RerankRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.RerankResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -113,6 +123,20 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Texts as vectors, from the sentence encoder that routes for adapted banks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores texts against a question, with their cross-encoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +169,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=msa_dot_v1_dot_api__pb2.DetokenizeRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.EmbedRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.RerankRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.RerankResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -320,6 +354,60 @@ class InferenceService(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.InferenceService/Embed',
+            msa_dot_v1_dot_api__pb2.EmbedRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.InferenceService/Rerank',
+            msa_dot_v1_dot_api__pb2.RerankRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class DocumentServiceStub(object):
     """What a bank holds.
@@ -351,6 +439,11 @@ class DocumentServiceStub(object):
                 request_serializer=msa_dot_v1_dot_api__pb2.DeleteDocumentsRequest.SerializeToString,
                 response_deserializer=msa_dot_v1_dot_api__pb2.DeleteDocumentsResponse.FromString,
                 _registered_method=True)
+        self.Remember = channel.unary_unary(
+                '/msa.v1.DocumentService/Remember',
+                request_serializer=msa_dot_v1_dot_api__pb2.RememberRequest.SerializeToString,
+                response_deserializer=msa_dot_v1_dot_api__pb2.RememberResponse.FromString,
+                _registered_method=True)
 
 
 class DocumentServiceServicer(object):
@@ -379,7 +472,14 @@ class DocumentServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteDocuments(self, request, context):
-        """Removes documents. If any id is unknown, nothing is removed.
+        """Removes documents, by their ids or by a filter. If any id is unknown, nothing is removed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Remember(self, request, context):
+        """Keeps turns of a conversation as memories, and creates the bank if it is new.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -407,6 +507,11 @@ def add_DocumentServiceServicer_to_server(servicer, server):
                     servicer.DeleteDocuments,
                     request_deserializer=msa_dot_v1_dot_api__pb2.DeleteDocumentsRequest.FromString,
                     response_serializer=msa_dot_v1_dot_api__pb2.DeleteDocumentsResponse.SerializeToString,
+            ),
+            'Remember': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remember,
+                    request_deserializer=msa_dot_v1_dot_api__pb2.RememberRequest.FromString,
+                    response_serializer=msa_dot_v1_dot_api__pb2.RememberResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -518,6 +623,33 @@ class DocumentService(object):
             '/msa.v1.DocumentService/DeleteDocuments',
             msa_dot_v1_dot_api__pb2.DeleteDocumentsRequest.SerializeToString,
             msa_dot_v1_dot_api__pb2.DeleteDocumentsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Remember(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/msa.v1.DocumentService/Remember',
+            msa_dot_v1_dot_api__pb2.RememberRequest.SerializeToString,
+            msa_dot_v1_dot_api__pb2.RememberResponse.FromString,
             options,
             channel_credentials,
             insecure,

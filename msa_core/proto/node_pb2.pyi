@@ -769,10 +769,34 @@ class RerankRequest(_message.Message):
     def __init__(self, reranker: _Optional[str] = ..., pin: _Optional[str] = ..., question: _Optional[str] = ..., passages: _Optional[_Iterable[str]] = ..., caller: _Optional[int] = ...) -> None: ...
 
 class RerankResponse(_message.Message):
-    __slots__ = ("logits",)
+    __slots__ = ("logits", "tokens")
     LOGITS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     logits: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, logits: _Optional[_Iterable[float]] = ...) -> None: ...
+    tokens: int
+    def __init__(self, logits: _Optional[_Iterable[float]] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class EmbedRequest(_message.Message):
+    __slots__ = ("encoder", "pin", "texts", "questions", "caller")
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    QUESTIONS_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    encoder: str
+    pin: str
+    texts: _containers.RepeatedScalarFieldContainer[str]
+    questions: bool
+    caller: int
+    def __init__(self, encoder: _Optional[str] = ..., pin: _Optional[str] = ..., texts: _Optional[_Iterable[str]] = ..., questions: _Optional[bool] = ..., caller: _Optional[int] = ...) -> None: ...
+
+class EmbedResponse(_message.Message):
+    __slots__ = ("values", "tokens")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    tokens: int
+    def __init__(self, values: _Optional[_Iterable[float]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Stopping(_message.Message):
     __slots__ = ("max_tokens", "stop_token_ids")

@@ -33,6 +33,7 @@ class RemoteNode:
         self.prefill = channel.bidirectional(node.PrefillRequest, node.PrefillResponse)
         self.retrieve = channel.unary(node.RetrieveRequest, node.RetrieveResponse)
         self.rerank = channel.unary(node.RerankRequest, node.RerankResponse)
+        self.embed = channel.unary(node.EmbedRequest, node.EmbedResponse)
 
         self.generate = channel.bidirectional(node.GenerateRequest, node.GenerateResponse)
         self.feed = channel.server_streaming(node.FeedRequest, node.FeedResponse)

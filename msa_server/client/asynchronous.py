@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias, Unpack
 
+from google.protobuf.struct_pb2 import Struct
+
 from msa_core.errors import InvalidArgument, MsaError, error_for
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
@@ -18,6 +20,7 @@ from msa_server.client.link import Link
 from msa_server.client.options import (
     AskOptions,
     BankOptions,
+    Said,
     SearchOptions,
     ask_request,
     bank_settings,
@@ -25,6 +28,7 @@ from msa_server.client.options import (
     fitting,
     search_request,
     struct_option,
+    turn_to_remember,
 )
 from msa_server.client.results import (
     Added,
@@ -42,6 +46,7 @@ from msa_server.client.retries import repeating
 from msa_server.client.uploading import streamed, warn_of
 from msa_server.files.corpus import Corpus
 from msa_server.files.reading import Reading
+from msa_server.gateway.text.memories import OWNER
 from msa_server.services import DEFAULT_ADDRESS, DEFAULT_BANK, Api
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -162,12 +167,14 @@ class AsyncClient:
         documents: Iterable[Document] | Mapping[str, str],
         *,
         wait: bool = True,
+        ttl: float | None = None,
         bank: str | None = None,
         timeout: float | None = None,
     ) -> Added:
         """Adds or replaces by id. Returns once questions can find them, or without `wait` once they are stored."""
         given = [Document(*pair) for pair in documents.items()] if isinstance(documents, Mapping) else documents
-        head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait)
+        with fitting("the ttl"):
+            head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait, ttl_seconds=ttl)
         async with self._link.calling(timeout) as gateway:
             outcome = await repeating(
                 lambda: gateway.put_documents(streamed(head, map(document_message, given))),
@@ -188,6 +195,7 @@ class AsyncClient:
         ignore: bool = True,
         replace: bool = False,
         wait: bool = True,
+        ttl: float | None = None,
         bank: str | None = None,
         timeout: float | None = None,
     ) -> Added:
@@ -202,7 +210,8 @@ class AsyncClient:
             ocr=ocr,
             ignore=ignore,
         )
-        head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait)
+        with fitting("the ttl"):
+            head = api.PutDocumentsRequest(bank=bank or self.bank, background=not wait, ttl_seconds=ttl)
 
         async def attempt(gateway: Api) -> Added:
             corpora = [Corpus(Path(path), reading) for path in paths]
@@ -213,6 +222,28 @@ class AsyncClient:
         warn_of(added)
         return added
 
+    async def remember(
+        self,
+        *turns: str | Said,
+        user: str = "",
+        metadata: Mapping[str, Any] | None = None,
+        ttl: float | None = None,
+        wait: bool = True,
+        bank: str | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
+        """Keeps notes or turns for `user` alone, or without one for everybody. Returns their ids."""
+        with fitting("a memory"):
+            keeping = api.Keeping(ttl_seconds=ttl, metadata=struct_option(metadata, "metadata"))
+            request = api.RememberRequest(bank=bank or self.bank, user=user, keeping=keeping, background=not wait)
+            request.turns.extend(map(turn_to_remember, turns))
+        async with self._link.calling(timeout) as gateway:
+            return list((await gateway.remember(request)).ids)
+
+    async def forget(self, user: str, *, bank: str | None = None, timeout: float | None = None) -> int:
+        """Deletes all of a user's memories, and returns how many."""
+        return await self.delete(filter={OWNER: user}, bank=bank, timeout=timeout)
+
     async def get(self, id: str, *, bank: str | None = None, timeout: float | None = None) -> Document:
         with fitting("the id"):
             request = api.GetDocumentRequest(bank=bank or self.bank, id=id)
@@ -220,19 +251,33 @@ class AsyncClient:
             return result_of(Document, (await gateway.get_document(request)).document)
 
     async def documents(
-        self, *, filter: Mapping[str, Any] | None = None, bank: str | None = None, timeout: float | None = None
+        self,
+        *,
+        filter: Mapping[str, Any] | None = None,
+        match: str = "",
+        bank: str | None = None,
+        timeout: float | None = None,
     ) -> Stream[Document]:
-        """All of them, or those that match `filter`, in the order they were written."""
-        request = api.ListDocumentsRequest(bank=bank or self.bank, filter=struct_option(filter, "a filter"))
+        """In the order they were written: all, or those within `filter` whose id or title holds `match`."""
+        with fitting("the request"):
+            within = struct_option(filter, "a filter")
+            request = api.ListDocumentsRequest(bank=bank or self.bank, filter=within, match=match)
         async with aclosing(self._link.streaming(lambda gateway: gateway.list_documents(request), timeout)) as pages:
             async for page in pages:
                 for document in page.documents:
                     yield result_of(Document, document)
 
-    async def delete(self, *ids: str, bank: str | None = None, timeout: float | None = None) -> int:
-        """Returns how many, once no question can find them. If any id is unknown, none is deleted."""
+    async def delete(
+        self,
+        *ids: str,
+        filter: Mapping[str, Any] | None = None,
+        bank: str | None = None,
+        timeout: float | None = None,
+    ) -> int:
+        """By ids or by a filter. Returns how many, once no question can find them. An unknown id stops it all."""
         with fitting("an id"):
-            request = api.DeleteDocumentsRequest(bank=bank or self.bank, ids=ids)
+            within = None if filter is None else struct_option(filter, "a filter") or Struct()
+            request = api.DeleteDocumentsRequest(bank=bank or self.bank, ids=ids, filter=within)
         async with self._link.calling(timeout) as gateway:
             return (await gateway.delete_documents(request)).deleted
 

@@ -63,6 +63,8 @@ class Client:
     search = _waiting(AsyncClient.search)
     add = _waiting(AsyncClient.add)
     add_files = _waiting(AsyncClient.add_files)
+    remember = _waiting(AsyncClient.remember)
+    forget = _waiting(AsyncClient.forget)
     get = _waiting(AsyncClient.get)
     documents = _iterating(AsyncClient.documents)
     delete = _waiting(AsyncClient.delete)

@@ -32,6 +32,8 @@ class RemoteGateway:
         self.generate = retries.until_begun(channel.server_streaming(api.GenerateRequest, api.GenerateResponse))
         self.tokenize = retries.always(channel.unary(api.TokenizeRequest, api.TokenizeResponse))
         self.detokenize = retries.always(channel.unary(api.DetokenizeRequest, api.DetokenizeResponse))
+        self.embed = retries.always(channel.unary(api.EmbedRequest, api.EmbedResponse))
+        self.rerank = retries.always(channel.unary(api.RerankRequest, api.RerankResponse))
 
         self.put_documents = channel.client_streaming(api.PutDocumentsRequest, api.PutDocumentsResponse)
         self.get_document = retries.always(channel.unary(api.GetDocumentRequest, api.GetDocumentResponse))
@@ -41,6 +43,7 @@ class RemoteGateway:
         self.delete_documents = retries.if_refused(
             channel.unary(api.DeleteDocumentsRequest, api.DeleteDocumentsResponse)
         )
+        self.remember = retries.always(channel.unary(api.RememberRequest, api.RememberResponse))
 
         self.create_bank = retries.always(channel.unary(api.CreateBankRequest, api.CreateBankResponse))
         self.list_banks = retries.always(channel.unary(api.ListBanksRequest, api.ListBanksResponse))

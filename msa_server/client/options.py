@@ -3,7 +3,8 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from datetime import UTC, datetime
+from typing import Any, Literal, NotRequired
 
 from google.protobuf.message import Message
 from google.protobuf.struct_pb2 import Struct
@@ -24,12 +25,23 @@ class Turn(TypedDict):
     content: str
 
 
+class Said(TypedDict):
+    """A turn to remember. One without a role is a note. `time` is a datetime, or ISO text; without a zone it is UTC."""
+
+    content: str
+    role: NotRequired[Literal["user", "assistant"]]
+    name: NotRequired[str]
+    time: NotRequired[datetime | str]
+
+
 class SearchOptions(TypedDict, total=False):
     filter: Mapping[str, Any] | None
     allow_partial: bool
     rerank: bool | None
     max_rounds: int | None
     cache_salt: str | None
+    user: str | None
+    half_life: float | None
 
 
 class AskOptions(SearchOptions, total=False):
@@ -72,6 +84,8 @@ class AskOptions(SearchOptions, total=False):
     session_seconds: float | None
     priority: int
     explain: bool
+    remember: bool
+    ttl: float | None
 
 
 class BankOptions(TypedDict, total=False):
@@ -95,6 +109,8 @@ def fitting(what: str) -> Iterator[None]:
 
 def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest:
     _require_known(options, AskOptions)
+    if options.get("ttl") is not None and not options.get("remember"):
+        raise InvalidArgument("a ttl is for the turns that are kept, so it needs `remember`")
     stop, select = options.get("stop"), options.get("select")
     given: dict[str, Any] = dict(options)
     sampling = {"top_k": options.get("sample_top_k"), "greedy": options.get("temperature") == 0}
@@ -118,6 +134,7 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
                 rerank=options.get("rerank"),
                 min_relevance=options.get("min_relevance"),
                 highlight=options.get("highlight"),
+                half_life_seconds=options.get("half_life"),
             ),
             max_rounds=options.get("max_rounds"),
             max_injected_tokens=options.get("max_injected_tokens"),
@@ -127,6 +144,8 @@ def ask_request(question: str, bank: str, options: AskOptions) -> api.AskRequest
             session=api.Session(id=options.get("session"), ttl_seconds=options.get("session_seconds")),
             priority=options.get("priority"),
             explain=options.get("explain", False),
+            user=options.get("user"),
+            remember=api.Keeping(ttl_seconds=options.get("ttl")) if options.get("remember") else None,
             cache_salt=options.get("cache_salt"),
         )
 
@@ -137,6 +156,7 @@ def search_request(question: str, bank: str, limit: int, options: SearchOptions)
         routing = api.Routing(
             allow_partial=options.get("allow_partial", False),
             rerank=options.get("rerank"),
+            half_life_seconds=options.get("half_life"),
         )
         filter = struct_option(options.get("filter"), "a filter")
         return api.SearchRequest(
@@ -147,6 +167,7 @@ def search_request(question: str, bank: str, limit: int, options: SearchOptions)
             filter=filter,
             max_rounds=options.get("max_rounds"),
             cache_salt=options.get("cache_salt"),
+            user=options.get("user"),
         )
 
 
@@ -163,7 +184,27 @@ def document_message(document: Document) -> api.Document:
         if document.text is None:  # protobuf would take it for "".
             raise TypeError("its text is None")
         metadata = struct_option(document.metadata, "metadata")
-        return api.Document(id=document.id, text=document.text, title=document.title, metadata=metadata)
+        return api.Document(
+            id=document.id,
+            text=document.text,
+            title=document.title,
+            metadata=metadata,
+            time=_moment(document.time),
+            expires=_moment(document.expires),
+        )
+
+
+def turn_to_remember(said: str | Said) -> api.Turn:
+    turn = Said(content=said) if isinstance(said, str) else said
+    if not isinstance(turn, Mapping) or "content" not in turn or turn.get("role", "user") not in _ROLES:
+        raise InvalidArgument('a memory is a text, or {"content": text} with any of "role", "name" and "time"')
+    role = _ROLES.get(turn.get("role", ""))
+    return api.Turn(role=role, text=turn["content"], name=turn.get("name"), time=_moment(turn.get("time")))
+
+
+def _moment(given: datetime | str | None) -> datetime | None:
+    moment = datetime.fromisoformat(given) if isinstance(given, str) else given
+    return moment.replace(tzinfo=moment.tzinfo or UTC) if moment else None
 
 
 def _named_in(kind: type[Message], options: Mapping[str, Any]) -> dict[str, Any]:

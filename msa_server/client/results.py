@@ -21,6 +21,9 @@ class Document:
     text: str
     title: str = ""
     metadata: dict[str, Any] = field(default_factory=dict)
+    # When it was written, by default when it is stored, and when it is to be deleted. Both are ISO text.
+    time: str | None = field(default=None, compare=False)
+    expires: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class Citation:
     slide: int | None
     sheet: str
     headings: list[str]
+    time: str | None
 
 
 @dataclass(frozen=True)
@@ -213,6 +217,7 @@ class Answer:
     unsupported: list[str] = field(default_factory=list)
     relevance: float | None = field(default=None, repr=False)
     model_fingerprint: str = field(default="", repr=False)
+    remembered: list[str] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return self.text

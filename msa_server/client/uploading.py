@@ -40,7 +40,7 @@ def put_requests(
 
 async def streamed(head: api.PutDocumentsRequest, documents: Iterable[api.Document]) -> Stream[api.PutDocumentsRequest]:
     """`head` has all but the documents. They are read on another thread, so that a server goes on answering."""
-    requests = put_requests(head.bank, documents, head.settings)
+    requests = put_requests(head.bank, documents)
     while True:
         reading = asyncio.wrap_future(_READERS.submit(next, requests, None))
         try:
@@ -50,7 +50,7 @@ async def streamed(head: api.PutDocumentsRequest, documents: Iterable[api.Docume
             reading.cancel()
         if (request := reading.result()) is None:
             return
-        request.dry_run, request.background = head.dry_run, head.background
+        request.MergeFrom(head)
         yield request
 
 

@@ -63,7 +63,7 @@ class Dense:
         self._encoder = SentenceEncoder(
             open_encoder(model), torch.device("cuda" if torch.cuda.is_available() else "cpu")
         )
-        batches = self._encoder.passages(texts)
+        batches = self._encoder.texts(texts)
         self._owners = [index for batch in batches for index in batch.indices]
         self._keys = torch.cat(list(map(self._encoder.vectors, batches)))
 

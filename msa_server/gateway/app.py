@@ -23,8 +23,10 @@ from msa_server.gateway.access.rates import Rates
 from msa_server.gateway.api.banks import BankCalls
 from msa_server.gateway.api.caches import CacheCalls
 from msa_server.gateway.api.documents import DocumentCalls
+from msa_server.gateway.api.encoding import EncodingCalls
 from msa_server.gateway.api.inference import InferenceCalls
 from msa_server.gateway.api.keys import KeyCalls
+from msa_server.gateway.api.memories import MemoryCalls
 from msa_server.gateway.api.models import ModelCalls
 from msa_server.gateway.api.profiles import ProfileCalls
 from msa_server.gateway.api.shards import ShardCalls, StartShard
@@ -39,6 +41,7 @@ from msa_server.gateway.catalog.topology import State
 from msa_server.gateway.changing.changer import Changer
 from msa_server.gateway.changing.models import ModelNodes, ServedModels
 from msa_server.gateway.changing.traffic import Traffic
+from msa_server.gateway.maintenance.expirer import Expirer
 from msa_server.gateway.monitoring import Monitor
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.serving import Serving, Shared
@@ -82,15 +85,6 @@ class Gateway:
 
         # Questions that wait for a token go before documents that wait to be split.
         questions = Precedence()
-        traffic = Traffic(catalog, models)
-        inference = InferenceCalls(models, traffic, self.monitor, self._ledger, self.requests, questions)
-        self.ask = inference.ask
-        self.batch_ask = inference.batch_ask
-        self.search = inference.search
-        self.generate = inference.generate
-        self.tokenize = inference.tokenize
-        self.detokenize = inference.detokenize
-
         documents = DocumentCalls(catalog, models, filters, Admission("writes", _MAX_WRITES), questions)
         self.put_documents = documents.put_documents
         self.get_document = documents.get_document
@@ -99,12 +93,29 @@ class Gateway:
         self.put_corpus = documents.put_corpus
         self.corpus_sources = documents.corpus_sources
 
+        memories = MemoryCalls(catalog, documents)
+        self.remember = memories.remember
+
+        traffic = Traffic(catalog, models)
+        inference = InferenceCalls(models, traffic, memories, self.monitor, self._ledger, self.requests, questions)
+        self.ask = inference.ask
+        self.batch_ask = inference.batch_ask
+        self.search = inference.search
+        self.generate = inference.generate
+        self.tokenize = inference.tokenize
+        self.detokenize = inference.detokenize
+
+        encoding = EncodingCalls(models, self._ledger, self.requests)
+        self.embed = encoding.embed
+        self.rerank = encoding.rerank
+
         whole_banks = BankCalls(catalog, models)
         self.create_bank = whole_banks.create_bank
         self.list_banks = whole_banks.list_banks
         self.delete_bank = whole_banks.delete_bank
         self.compact_bank = whole_banks.compact_bank
         self.reindex_bank = whole_banks.reindex_bank
+        self._expirer = Expirer(catalog, models.wake, lambda name: self.delete_bank(api.DeleteBankRequest(name=name)))
 
         snapshots = SnapshotCalls(catalog, models, self._presence)
         self.snapshot_bank = snapshots.snapshot_bank
@@ -222,6 +233,7 @@ class Gateway:
                 self._ledger.run,
                 self._presence.run,
                 self._changer.rounds.run,
+                self._expirer.rounds.run,
             ):
                 await stack.enter_async_context(running(loop()))
             yield

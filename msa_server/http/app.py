@@ -4,7 +4,7 @@ from collections.abc import Collection
 from importlib import metadata
 from pathlib import Path
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse, PlainTextResponse
 from fastapi.security import HTTPBearer
@@ -15,14 +15,25 @@ from msa_core.errors import InvalidArgument, NotFound, quoted
 from msa_core.proto import api
 from msa_core.runtime.waits import Waits
 from msa_core.telemetry.node_metrics import CONTENT_TYPE
+from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.app import Gateway
+from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.gateway.catalog.keys import EVERY_BANK
 from msa_server.gateway.probed import ProbedGateway
+from msa_server.http.anthropic.routes import anthropic_routes
 from msa_server.http.edge import Edge
 from msa_server.http.failures import Failure, invalid, refusal
-from msa_server.http.openai.memory import Memories
+from msa_server.http.mcp import McpEndpoint
+from msa_server.http.openai.banks import ChatBanks
+from msa_server.http.openai.chats import Chats
+from msa_server.http.openai.embeddings import embedding_routes
+from msa_server.http.openai.files import Files, file_routes
 from msa_server.http.openai.names import ModelNames
+from msa_server.http.openai.responses.routes import response_routes
 from msa_server.http.openai.routes import openai_routes
+from msa_server.http.openai.store_files import StoreFiles
+from msa_server.http.openai.store_routes import batch_routes, store_file_routes, store_routes
+from msa_server.http.openai.stores import Stores
 from msa_server.http.openai.tokenizing import tokenizer_routes
 from msa_server.http.rest import bank_routes, document_routes, question_routes
 
@@ -47,8 +58,8 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     # Only to describe it in OpenAPI: the edge and the guard do the checking.
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
     rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.catalog))
-    names = ModelNames(gateway.models, gateway.settings.served_names)
-    for routes in (openai_routes(guard, names, Memories(gateway)), tokenizer_routes(guard, names), *rest):
+    app.add_route("/mcp", McpEndpoint(gateway, guard))  # type: ignore[arg-type]
+    for routes in (*_stock_routes(gateway, guard), *rest):
         app.include_router(
             routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
         )
@@ -85,3 +96,30 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
 
     app.mount("/page", StaticFiles(directory=_PAGE))
     return app
+
+
+def _stock_routes(gateway: Gateway, guard: Guard) -> list[APIRouter]:
+    """Those of other services' APIs."""
+    catalog = gateway.catalog
+    names = ModelNames(gateway.models, gateway.settings.served_names)
+    chats = Chats(guard, names, ChatBanks(gateway))
+    files, stores = Files(catalog), Stores(guard, catalog)
+    store_files = StoreFiles(guard, catalog, stores, files)
+
+    of_several_calls = APIRouter(dependencies=[Depends(guard.admit_once)])
+    for routes in (
+        response_routes(chats, stores, catalog),
+        file_routes(files, store_files.remove_everywhere),
+        store_routes(stores, store_files, files),
+        store_file_routes(stores, store_files),
+        batch_routes(stores, store_files, catalog),
+    ):
+        of_several_calls.include_router(routes)
+    encoders = {*DEFAULT_ENCODERS.values(), *gateway.settings.encoders.values()}
+    return [
+        openai_routes(guard, chats),
+        anthropic_routes(guard, chats),
+        tokenizer_routes(guard, names),
+        embedding_routes(guard, names, encoders),
+        of_several_calls,
+    ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -21,11 +22,13 @@ from msa_server.http.events import event
 from msa_server.http.failures import TooLarge, failure_of, refusal
 from msa_server.http.origins import require_own_name, require_same_origin
 
-_CALLS = ("/v1/", "/tokenize", "/detokenize")
+_CALLS = ("/v1/", "/tokenize", "/detokenize", "/mcp")
 _ROUTE_WORDS = {
     *("", "v1", "chat", "completions", "models", "tokenize", "detokenize"),
-    *("status", "usage", "banks", "ask", "search", "document", "documents", "files"),
+    *("status", "usage", "banks", "ask", "search", "document", "documents", "files", "memories"),
+    *("mcp", "messages", "count_tokens", "embeddings", "rerank", "responses", "vector_stores", "file_batches"),
 }
+_UPLOADS = re.compile(r"/v1(/banks/[^/]+)?/files")
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -64,7 +67,8 @@ class Edge:
     def _admit(self, headers: Headers) -> None:
         """Before any of the body is read. The page and /health hold nothing of anybody's, and need none of this."""
         require_same_origin(headers)
-        handling.BEARER.set(secret := handling.bearer_of(headers.get("authorization", "")))
+        secret = handling.bearer_of(headers.get("authorization", "")) or headers.get("x-api-key", "")
+        handling.BEARER.set(secret)
         if self._keyring.identify(secret) is None:
             require_own_name(headers, self._hosts)
 
@@ -102,7 +106,7 @@ class _Exchange:
 
     async def _read(self) -> None:
         """Returns when the caller has gone."""
-        is_upload = self._scope["path"].endswith("/files") and self._scope["method"] == "POST"
+        is_upload = _UPLOADS.fullmatch(self._scope["path"]) and self._scope["method"] == "POST"
         limit = limits.UPLOAD_BYTES if is_upload else MESSAGE_BYTES
         declared, size = int(self.headers.get("content-length", 0)), 0
         has_more = True

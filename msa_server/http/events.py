@@ -3,6 +3,7 @@
 import json
 from contextlib import aclosing
 from dataclasses import asdict
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -38,3 +39,9 @@ class EventStream(Response):
             async for body in events:
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         await send({"type": "http.response.body"})
+
+
+async def named_by_type(objects: Stream[dict[str, Any]]) -> Stream[bytes]:
+    async with aclosing(objects):
+        async for each in objects:
+            yield event(each, each["type"])

@@ -5,12 +5,15 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import BaseModel, ValidationError
 from starlette.responses import Response
 
 from msa_core import errors
 from msa_core.errors import Abandoned, Exhausted, InvalidArgument, MsaError, NotFound, Unauthenticated, quoted
+
+Model = TypeVar("Model", bound=BaseModel)
 
 
 class BadParameter(InvalidArgument):
@@ -42,14 +45,18 @@ _STATUSES: dict[type[MsaError], int] = {
     errors.DeadlineExceeded: 504,
 }
 # A union's members show in a fault's path by their types' names.
-_MEMBER = re.compile(r"str|bool|Memory|.*\[.*\]")
-_CODES: dict[type[MsaError], str] = {ModelNotFound: "model_not_found", errors.OverQuota: "insufficient_quota"}
+_MEMBER = re.compile(r"str|bool|[A-Z][a-z]+[A-Za-z]*|.*\[.*\]")
+_CODES: dict[type[MsaError], str] = {
+    ModelNotFound: "model_not_found",
+    errors.OverQuota: "insufficient_quota",
+    errors.TooLong: "context_length_exceeded",
+}
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`code` is the gRPC status's name in lower case, `model_not_found` or `insufficient_quota`."""
+    """`code` is the gRPC status in lower case, `model_not_found`, `insufficient_quota` or `context_length_exceeded`."""
 
     message: str
     type: str
@@ -60,6 +67,8 @@ class Problem:
 @dataclass(frozen=True)
 class Failure:
     error: Problem
+    # As in Anthropic's API.
+    type: str = "error"
 
 
 def failure_of(error: MsaError, status: int = 0) -> Failure:
@@ -95,6 +104,14 @@ def invalid(faults: Sequence[Mapping[str, Any]], content_type: str) -> InvalidAr
     path = ".".join(str(part) for part in fault["loc"][1:] if not _MEMBER.fullmatch(str(part)))
     what = {"missing": "is required", "extra_forbidden": "isn't supported"}.get(fault["type"])
     return BadParameter(path, f"{quoted(path)} {what or 'is invalid: ' + fault['msg']}")
+
+
+def validated(kind: type[Model], value: object, *within: str) -> Model:
+    """For a part of a body, or a body that was made of another."""
+    try:
+        return kind.model_validate(value)
+    except ValidationError as error:
+        raise invalid([{**fault, "loc": ("body", *within, *fault["loc"])} for fault in error.errors()], "") from None
 
 
 def _status_of(error: MsaError) -> int:

@@ -13,17 +13,19 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_server.client import sourcing
 from msa_server.client.asynchronous import client_of
-from msa_server.client.options import AskOptions, BankOptions, SearchOptions, fitting
+from msa_server.client.options import AskOptions, BankOptions, Said, SearchOptions, fitting
 from msa_server.client.results import Added, Answer, Bank, DailyUsage, Document, Event, SearchResult, Status, result_of
 from msa_server.files.reading import Reading
 from msa_server.files.upload import Upload
 from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.catalog.database import Database
 from msa_server.http.events import STREAMED, EventStream, event
+from msa_server.http.failures import BadParameter
 from msa_server.http.parameters import require_bank_is_meant, require_known_parameters
 from msa_server.metadata import json_object, struct_of
 
 _exact = with_config(ConfigDict(extra="forbid"))
+Ttl = Annotated[float | None, Query(description="The seconds after which they are deleted.")]
 _STRICT = [Depends(require_known_parameters)]
 
 
@@ -48,6 +50,19 @@ class BankBody(TypedDict):
 @_exact
 class DocumentsBody(TypedDict):
     documents: list[Document]
+
+
+@_exact
+class MemoriesBody(TypedDict, total=False):
+    turns: Required[list[str | Said]]
+    user: str
+    metadata: dict[str, Any]
+    ttl: float
+
+
+@dataclass(frozen=True)
+class Remembered:
+    ids: list[str]
 
 
 @dataclass(frozen=True)
@@ -102,9 +117,20 @@ def document_routes(guard: Guard) -> APIRouter:
     )
 
     @routes.post("/documents")
-    async def add_documents(bank: str, body: DocumentsBody, wait: bool = True) -> Added:
+    async def add_documents(bank: str, body: DocumentsBody, wait: bool = True, ttl: Ttl = None) -> Added:
         """Adds or replaces by id. Returns once questions can find them, or without `wait` once they are stored."""
-        return await client.add(body["documents"], wait=wait, bank=bank)
+        return await client.add(body["documents"], wait=wait, ttl=ttl, bank=bank)
+
+    @routes.post("/memories")
+    async def remember(bank: str, body: MemoriesBody, wait: bool = True) -> Remembered:
+        """Keeps notes or turns for `user` alone, or without one for everybody."""
+        options: dict[str, Any] = {**body}
+        return Remembered(await client.remember(*options.pop("turns"), **options, wait=wait, bank=bank))
+
+    @routes.delete("/memories")
+    async def forget(bank: str, user: str) -> Deleted:
+        """All of that user's."""
+        return Deleted(await client.forget(user, bank=bank))
 
     @routes.post("/files")
     async def add_files(
@@ -120,6 +146,7 @@ def document_routes(guard: Guard) -> APIRouter:
         ignore: Annotated[bool, Form(description="Pass over a folder's dependencies and build output.")] = True,
         replace: Annotated[bool, Query(description="Replace documents whose ids another source holds.")] = False,
         wait: bool = True,
+        ttl: Ttl = None,
     ) -> Added:
         """Reads files as `msa add` does, with their names as ids. What can't be read is listed, and the rest added."""
         guard.require(api.SCOPE_WRITE, bank)  # Before the work of parsing them.
@@ -134,7 +161,7 @@ def document_routes(guard: Guard) -> APIRouter:
             ignore=ignore,
         )
         upload = Upload([(part.filename or "", part.file) for part in file], reading)
-        head = api.PutDocumentsRequest(bank=bank, background=not wait)
+        head = api.PutDocumentsRequest(bank=bank, background=not wait, ttl_seconds=ttl)
         return (await sourcing.add(guard, head, [upload], replace)).added([upload])
 
     @routes.get("/documents")
@@ -144,11 +171,14 @@ def document_routes(guard: Guard) -> APIRouter:
         after: int = 0,
         ids_only: bool = False,
         filter: Annotated[str, Query(description="A JSON object, as in a search.")] = "{}",
+        match: Annotated[str, Query(description="Text that the id or the title must hold.")] = "",
     ) -> Page:
         """In the order they were written. A page of long documents may hold fewer than `limit`."""
         matching = struct_of(json_object(filter, "'filter'"))
         with fitting("`after`"):
-            request = api.ListDocumentsRequest(bank=bank, limit=limit, after=after, ids_only=ids_only, filter=matching)
+            request = api.ListDocumentsRequest(
+                bank=bank, limit=limit, after=after, ids_only=ids_only, filter=matching, match=match
+            )
         async with aclosing(guard.list_documents(request)) as pages:
             page = await anext(pages, api.ListDocumentsResponse(last=True))
         return Page([result_of(Document, document) for document in page.documents], None if page.last else page.cursor)
@@ -168,9 +198,14 @@ def document_routes(guard: Guard) -> APIRouter:
         return Deleted(await client.delete(id, bank=bank))
 
     @routes.delete("/documents")
-    async def delete_documents(bank: str, id: Annotated[list[str], Query()]) -> Deleted:
-        """If any id is unknown, none is deleted."""
-        return Deleted(await client.delete(*id, bank=bank))
+    async def delete_documents(
+        bank: str, id: Annotated[list[str] | None, Query()] = None, filter: str | None = None
+    ) -> Deleted:
+        """By ids, or by a filter in JSON. If any id is unknown, none is deleted."""
+        if not id and filter is None:
+            raise BadParameter("id", "'id' or 'filter' is required")
+        within = None if filter is None else json_object(filter, "'filter'")
+        return Deleted(await client.delete(*id or (), filter=within, bank=bank))
 
     return routes
 

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from cachetools import LRUCache
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from msa_core.checkpoint.encoder_files import EncoderFiles
-from msa_core.models.encoders import CrossEncoder, SentenceEncoder
+from msa_core.models.encoders import Batch, CrossEncoder, SentenceEncoder
 from msa_core.proto import node
 from msa_core.runtime.fairness import FairQueue
 from msa_core.runtime.worker import Worker
@@ -49,7 +50,7 @@ class Encoders:
         async with self._computing.turn(caller):
             return (await self._worker.run(encoder.vectors, batch))[None, None]
 
-    async def rerank(self, request: node.RerankRequest) -> list[float]:
+    async def rerank(self, request: node.RerankRequest) -> node.RerankResponse:
         """A batch at a time, so that the engine's steps, and other callers' batches, go on between them."""
         reranker = await self._load(CrossEncoder, request.reranker, request.pin)
         logits: dict[int, float] = {}
@@ -58,7 +59,21 @@ class Encoders:
         for batch in batches:
             async with self._computing.turn(request.caller):
                 logits |= await self._worker.run(reranker.logits, batch)
-        return [logits[index] for index in range(len(logits))]
+        return node.RerankResponse(logits=[logits[index] for index in range(len(logits))], tokens=_tokens_in(batches))
+
+    async def embed(self, request: node.EmbedRequest) -> node.EmbedResponse:
+        """A text of several windows gets their mean."""
+        encoder = await self._load(SentenceEncoder, request.encoder, request.pin)
+        async with self._tokenizing.turn(request.caller):
+            batches = await asyncio.to_thread(encoder.texts, request.texts, request.questions)
+        windows: list[list[Tensor]] = [[] for _ in request.texts]
+        for batch in batches:
+            async with self._computing.turn(request.caller):
+                vectors = await self._worker.run(encoder.vectors, batch)
+            for index, vector in zip(batch.indices, vectors, strict=True):
+                windows[index].append(vector)
+        means = await self._worker.run(lambda: normalize(torch.stack([torch.stack(own).sum(0) for own in windows])))
+        return node.EmbedResponse(values=means.flatten().tolist(), tokens=_tokens_in(batches))
 
     async def _keys(self, bank: node.Bank, texts: Sequence[str]) -> list[Tensor | None]:
         """[1, windows, 1, width] for each. Without an encoder, a passage has a key that is never scored."""
@@ -66,7 +81,7 @@ class Encoders:
             return [torch.ones(1, 1, 1, 1)] * len(texts)
         encoder = await self._encoder_of(bank)
         windows: list[list[Tensor]] = [[] for _ in texts]
-        for batch in await asyncio.to_thread(encoder.passages, texts):
+        for batch in await asyncio.to_thread(encoder.texts, texts):
             vectors = await self._worker.run_in_background(encoder.vectors, batch)
             for index, vector in zip(batch.indices, vectors, strict=True):
                 windows[index].append(vector)
@@ -92,3 +107,7 @@ class Encoders:
 def _joined(windows: list[Tensor]) -> Tensor | None:
     keys = torch.stack(windows)[None, :, None]
     return keys if keys.isfinite().all() else None
+
+
+def _tokens_in(batches: Sequence[Batch]) -> int:
+    return sum(len(row) for _, rows in batches for row in rows)

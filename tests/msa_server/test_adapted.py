@@ -171,7 +171,7 @@ def test_an_encoder_pools_as_its_files_say_whatever_shares_its_batch(mode, posit
     (folder / "1_Pooling").mkdir()
     (folder / "1_Pooling/config.json").write_text(f'{{"pooling_mode_{mode}": true}}')
     encoder = SentenceEncoder(EncoderFiles.open(str(folder)), torch.device("cpu"))
-    [batch] = encoder.passages(["a longer text, which pads the other", "a [SEP]"])
+    [batch] = encoder.texts(["a longer text, which pads the other", "a [SEP]"])
     assert batch.indices == [1, 0] and batch.rows[0].tokens.count("[SEP]") == 1
     [states] = transformers.AutoModel.from_pretrained(folder)(torch.tensor([batch.rows[0].ids])).last_hidden_state
     expected = states.mean(0) if position is None else states[position]
@@ -180,5 +180,5 @@ def test_an_encoder_pools_as_its_files_say_whatever_shares_its_batch(mode, posit
 
 def test_a_text_longer_than_the_encoder_reads_has_a_row_for_each_window():
     files = EncoderFiles.open(str(tiny.ENCODER))
-    batches = SentenceEncoder(files, torch.device("cpu")).passages(["a " * 3 * files.max_tokens])
+    batches = SentenceEncoder(files, torch.device("cpu")).texts(["a " * 3 * files.max_tokens])
     assert sum(row.tokens.count("a") for batch in batches for row in batch.rows) == 3 * files.max_tokens

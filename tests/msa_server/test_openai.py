@@ -13,7 +13,7 @@ from msa_core.errors import Unavailable
 from msa_core.proto import api
 from tests.support import tiny
 from tests.support.cluster import ask, eventually, generate, put, start_cluster
-from tests.support.web import serving_http
+from tests.support.web import openai_client, serving_http
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The package says so of /v1/completions.
 
@@ -23,13 +23,9 @@ ASKED = [{"role": "user", "content": QUESTION}]
 ENDLESS = {"model": MODEL, "prompt": "Once", "max_tokens": 30_000, "extra_body": {"ignore_eos": True}}
 
 
-def sdk_for(server, **options):
-    return openai.AsyncOpenAI(base_url=f"{server.url}/v1", **{"api_key": "none", "max_retries": 0} | options)
-
-
 @pytest.fixture
 async def sdk(web):
-    async with sdk_for(web) as client:
+    async with openai_client(web) as client:
         yield client
 
 
@@ -114,7 +110,7 @@ async def test_without_documents_a_chat_is_the_models_own(smol, tmp_path):
     async with (
         start_cluster(tmp_path, smol, grpc=False, kv_tokens=1024) as cluster,
         serving_http(cluster.gateway) as server,
-        sdk_for(server) as sdk,
+        openai_client(server) as sdk,
     ):
         reply = await sdk.chat.completions.create(model="SmolLM2-135M-Instruct", messages=messages, max_tokens=8)
         raw = await sdk.completions.create(model=smol.name, prompt=ids, max_tokens=8)
@@ -275,7 +271,7 @@ async def test_a_stream_that_breaks_never_looks_complete(sdk, loaded, monkeypatc
 
 
 async def test_draining_lets_a_short_request_finish_and_fails_a_long_one(loaded):
-    async with serving_http(loaded.gateway) as server, sdk_for(server) as sdk:
+    async with serving_http(loaded.gateway) as server, openai_client(server) as sdk:
         long, short = [await sdk.completions.create(stream=True, **ENDLESS | {"max_tokens": n}) for n in (30_000, 20)]
         draining = asyncio.create_task(server.drain(2))
         assert [chunk async for chunk in short][-1].choices[0].finish_reason == "length"

@@ -9,6 +9,7 @@ from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.proto import api
 from msa_server.gateway.catalog import (
     banks,
+    deleting,
     dumps,
     erasing,
     history,
@@ -72,7 +73,7 @@ def fill(db, statistics):
     if statistics == "stale":
         db.exec_driver_sql("ANALYZE")
     bank = load(db, "large", DOCUMENTS)
-    writing.delete(db, bank, [f"d{n}" for n in range(1000, 1200)])
+    deleting.by_ids(db, bank, [f"d{n}" for n in range(1000, 1200)])
     purging.purge(db, show(db, bank), NOBODY)
     if statistics == "fresh":
         db.exec_driver_sql("ANALYZE")
@@ -86,7 +87,7 @@ def show(db, bank):
 def write_and_purge(db, bank):
     writing.preview(db, bank, documents([5, 6]))
     writing.put(db, bank, documents([DOCUMENTS + 1, 5], "othermore") + documents([6], tag="new"), split, Author())
-    writing.delete(db, bank, ["d5000", "d5001"])
+    deleting.by_ids(db, bank, ["d5000", "d5001"])
     pending = banks.again(db, bank)
     log.pending(db, pending)
     log.tokens(db, pending, bank.version, pending.version)
@@ -106,6 +107,11 @@ def read(db, bank):
     reading.failed_passages(db, bank)
     history.between(db, bank.uuid, 100, 200)
     naming.only_document(db, bank, None)
+    reading.held_ids(db, bank, ["d5000"])
+    labels.has_key(db, bank, "memory_of")
+    deleting.banks_with_expired(db)
+    deleting.some_expired(db, bank)
+    deleting.by_filter(db, bank, parse_filter({"n": 4999}))
 
 
 def list_pages(db, bank):

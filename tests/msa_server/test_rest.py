@@ -180,7 +180,7 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
         admin, reader = await key("root", api.SCOPE_ADMIN, "*"), await key("reader", api.SCOPE_READ, "default")
         stranger, slow = await key("other", api.SCOPE_ADMIN, "other"), await key("slow", api.SCOPE_READ, "*", 0.01)
         chat = {"messages": [{"role": "user", "content": "q"}], "max_tokens": 1}
-        # With the scope that each needs on the default bank, if any.
+        # With the scope that each needs on the default bank, if any. A key has none of its "own" things yet.
         calls = {
             "post /v1/chat/completions": ("read", {"json": chat}),
             "post /v1/completions": ("read", {"json": {"prompt": "q", "memory": True}}),
@@ -188,6 +188,37 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             "get /v1/models/{model}": ("", {}),
             "post /tokenize": ("", {"json": {"prompt": "q"}}),
             "post /detokenize": ("", {"json": {"tokens": [5]}}),
+            "post /v1/messages": ("read", {"json": chat}),
+            "post /v1/messages/count_tokens": ("", {"json": chat}),
+            "post /v1/embeddings": ("", {"json": {"input": "q"}}),
+            "post /v1/rerank": ("", {"json": {"query": "q", "documents": ["a"]}}),
+            "post /v1/responses": ("read", {"json": {"input": "q", "max_output_tokens": 1}}),
+            "get /v1/responses/{id}": ("own", {}),
+            "get /v1/responses/{id}/input_items": ("own", {}),
+            "delete /v1/responses/{id}": ("own", {}),
+            "post /v1/files": ("any write", {"files": {"file": ("b.txt", b"b")}}),
+            "get /v1/files": ("", {}),
+            "get /v1/files/{id}": ("own", {}),
+            "get /v1/files/{id}/content": ("own", {}),
+            "delete /v1/files/{id}": ("any write", {}),
+            "post /v1/vector_stores": ("write", {"json": {}}),
+            "get /v1/vector_stores": ("", {}),
+            "get /v1/vector_stores/{store}": ("read", {}),
+            "post /v1/vector_stores/{store}": ("write", {"json": {}}),
+            "delete /v1/vector_stores/{store}": ("admin", {}),
+            "post /v1/vector_stores/{store}/search": ("read", {"json": {"query": "q"}}),
+            "post /v1/vector_stores/{store}/files": ("write", {"json": {"file_id": "a"}}),
+            "get /v1/vector_stores/{store}/files": ("read", {}),
+            "get /v1/vector_stores/{store}/files/{id}": ("read", {}),
+            "get /v1/vector_stores/{store}/files/{id}/content": ("read", {}),
+            "post /v1/vector_stores/{store}/files/{id}": ("write", {"json": {}}),
+            "delete /v1/vector_stores/{store}/files/{id}": ("write", {}),
+            "post /v1/vector_stores/{store}/file_batches": ("write", {"json": {}}),
+            "get /v1/vector_stores/{store}/file_batches/{id}": ("read", {}),
+            "get /v1/vector_stores/{store}/file_batches/{id}/files": ("read", {}),
+            "post /v1/vector_stores/{store}/file_batches/{id}/cancel": ("write", {}),
+            "post /v1/banks/{bank}/memories": ("write", {"json": {"turns": ["a"]}}),
+            "delete /v1/banks/{bank}/memories": ("write", {"params": {"user": "a"}}),
             "get /v1/usage": ("", {}),
             "get /v1/status": ("", {}),
             "get /v1/banks": ("", {}),
@@ -213,10 +244,16 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
         }
         assert [(await http.get("/metrics", headers=who)).status_code for who in ({}, reader, admin)] == [401, 403, 200]
         for call, (scope, content) in calls.items():
-            method, path = call.format(bank="default", id="a", model="default").split()
+            method, path = call.format(bank="default", store="default", id="a", model="default").split()
             callers = ({}, {"authorization": "Bearer wrong"}, stranger, reader)
             statuses = [(await http.request(method, path, headers=who, **content)).status_code for who in callers]
-            assert statuses == [401, 401, 403 if scope else 200, 200 if scope in ("", "read") else 403], call
+            allowed = 404 if scope == "own" or ("{id}" in call and "banks" not in call) else 200
+            strangers = allowed if scope in ("", "own", "any write") else 403
+            assert statuses == [401, 401, strangers, allowed if scope in ("", "own", "read") else 403], call
+        remembering = chat | {"memory": {"user": "a", "remember": True}}
+        assert (await http.post("/v1/chat/completions", json=remembering, headers=reader)).status_code == 403
+        by_header = {"x-api-key": reader["authorization"].split()[1]}
+        assert (await http.post("/v1/messages", json=chat, headers=by_header)).status_code == 200
 
         nodes = [len((await http.get("/v1/status", headers=who)).json()["nodes"]) for who in (admin, reader, slow)]
         assert nodes == [4, 0, 0]

@@ -4,13 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from msa_server.gateway.text.conversation import Turn
 from msa_server.gateway.text.follow_ups import whole_question
 from msa_server.gateway.text.intents import courtesy_reply, summary_request
 from msa_server.gateway.text.languages import is_english_question
 from msa_server.gateway.text.support import Evidence
 from msa_server.gateway.text.templates import Passage
 from msa_server.gateway.text.terms import terms_of
-from msa_server.gateway.text.tokenizer import Turn
 from msa_server.gateway.text.words import sentences_of, words_of
 
 TEXT = (

@@ -14,6 +14,7 @@ MODEL = ROOT / "model"
 # A sentence encoder with random weights, and what gives it to new banks.
 ENCODER = ROOT.parent / "tiny-encoder"
 ENCODERS = {"encoder": str(ENCODER), "reranker": "none"}
+WITH_RERANKER = ENCODERS | {"reranker": "cross-encoder/ms-marco-MiniLM-L6-v2"}
 NO_ENCODERS = {"encoder": "none", "reranker": "none"}
 CORPUS_FILE = ROOT / "corpus.json"
 CORPUS = json.loads(CORPUS_FILE.read_bytes())

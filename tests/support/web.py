@@ -4,6 +4,7 @@ import contextlib
 import json
 
 import httpx
+import openai
 
 from msa_core.rpc.server import listen
 from msa_server.http.server import HttpServer
@@ -19,6 +20,10 @@ async def serving_http(gateway, **options):
 
 def http_client(server, **options):
     return httpx.AsyncClient(base_url=server.url, trust_env=False, timeout=60, **options)
+
+
+def openai_client(server, **options):
+    return openai.AsyncOpenAI(base_url=f"{server.url}/v1", **{"api_key": "none", "max_retries": 0} | options)
 
 
 def events_of(response):

@@ -193,7 +193,7 @@ auth:
   existingSecret: ""
   # More API keys, whose secrets are yours. All but `secret` is as in `msa key create`:
   #   - {name: team-a, secret: {name: team-a, key: api-key}, grants: ["write:team-a"], rate: 20,
-  #      tokenQuota: 5M, quotaPeriod: day, storageQuota: 10GB, expires: "2028-01-31"}
+  #      tokenQuota: 5M, quotaPeriod: day, storageQuota: 10GB, expires: "2028-01-31", filter: {team: a}}
   keys: []
 tls:
   # A kubernetes.io/tls Secret for the gateway's gRPC and HTTP ports. Without one they are plain text.

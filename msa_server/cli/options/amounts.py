@@ -2,8 +2,11 @@
 
 import re
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 from msa_core.errors import InvalidArgument, quoted
+from msa_server import limits
+from msa_server.cli.options.flags import flag
 
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9}
 _BYTES = {"b": 1} | {
@@ -13,6 +16,8 @@ _BYTES = {"b": 1} | {
 }
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 7 * 86_400}
 _LARGEST = 2**62
+
+Ttl = Annotated[str | None, flag("Delete them after so long: seconds, or such as 12h or 30d.", metavar="SPAN")]
 
 
 def count_in(text: str, name: str) -> int:
@@ -26,6 +31,10 @@ def bytes_in(text: str, name: str, bare: int = 1) -> int:
 
 def seconds_in(text: str, name: str) -> float:
     return _amount(text, name, _SECONDS, "90s, 12h or 30d")
+
+
+def ttl_seconds(text: str) -> float:
+    return limits.require_ttl(seconds_in(text, "--ttl"))
 
 
 def moment_in(text: str, name: str) -> datetime:

@@ -11,6 +11,7 @@ import typer
 from google.protobuf.struct_pb2 import Struct
 
 from msa_core.proto import api
+from msa_server.cli.options.amounts import Ttl, seconds_in, ttl_seconds
 from msa_server.cli.options.conditions import Conditions, parse_conditions
 from msa_server.cli.options.flags import flag
 from msa_server.cli.options.shared import count, integers
@@ -18,7 +19,7 @@ from msa_server.client.options import ask_request
 from msa_server.files.decoding import text_at
 
 # Of AskOptions, those that the client doesn't take by the same name.
-_OWN = ("routing", "decoding", "turn", "concurrency")
+_OWN = ("routing", "decoding", "turn", "keep", "ttl", "concurrency")
 
 
 class Reduce(StrEnum):
@@ -42,9 +43,15 @@ class RoutingOptions:
         None
     )
     allow_partial: Annotated[bool, flag("Go on without the shards that are down.", "--allow-partial")] = False
+    user: Annotated[str, flag("Also recall this user's memories.")] = ""
+    half_life: Annotated[
+        str | None, flag("Adapted: prefer recent documents, whose advantage halves in this time.", metavar="SPAN")
+    ] = None
 
     def __post_init__(self) -> None:
-        self.conditions()  # A slip shows before a model loads.
+        # A slip shows before a model loads.
+        self.conditions()
+        self.routing()
 
     def search(self, question: str, bank: str, limit: int) -> api.SearchRequest:
         routing, filter = self.routing(), self.conditions()
@@ -56,6 +63,7 @@ class RoutingOptions:
             filter=filter,
             max_rounds=self.max_rounds,
             cache_salt=self.cache_salt,
+            user=self.user,
         )
 
     def conditions(self) -> Struct | None:
@@ -69,6 +77,7 @@ class RoutingOptions:
             reductions=api.Reductions(**reductions),
             allow_partial=self.allow_partial,
             rerank=self.rerank,
+            half_life_seconds=seconds_in(self.half_life, "--half-life") if self.half_life else None,
         )
 
 
@@ -148,6 +157,8 @@ class AskOptions:
     explain: Annotated[bool, flag("Also print the rounds, what each layer chose, and the timings.", "--explain")] = (
         False
     )
+    keep: Annotated[bool, flag("Keep the question and the answer as memories of --user.", "--keep-turns")] = False
+    ttl: Ttl = None
     concurrency: Annotated[int, count("Questions in flight at once.")] = 16
 
     def request(self, question: str, bank: str) -> api.AskRequest:
@@ -155,7 +166,8 @@ class AskOptions:
         options["select"] = None if self.select is None else integers(self.select, "--select", 2**63 - 1)
         turns = zip(cycle(("user", "assistant")), self.turn or ())
         options["history"] = [{"role": role, "content": text} for role, text in turns]
-        options["cache_salt"] = self.routing.cache_salt
+        options |= {"cache_salt": self.routing.cache_salt, "user": self.routing.user, "remember": self.keep}
+        options["ttl"] = ttl_seconds(self.ttl) if self.ttl and self.keep else None
         request, routing = ask_request(question, bank, options), self.routing
         request.MergeFrom(
             api.AskRequest(routing=routing.routing(), filter=routing.conditions(), max_rounds=routing.max_rounds)

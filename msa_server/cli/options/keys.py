@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from msa_core.errors import InvalidArgument, quoted
 from msa_core.proto import api
 from msa_server.cli.options.amounts import bytes_in, count_in, moment_in
+from msa_server.cli.options.conditions import parse_conditions
 from msa_server.cli.options.flags import flag
 
 
@@ -34,6 +35,12 @@ class KeyOptions:
         str | None, flag("The text that it may have stored, such as 10GB; 0 is no limit.", metavar="SIZE")
     ] = None
     expires: Annotated[str | None, flag("Such as 2027-01-31, 90d or never.", metavar="WHEN")] = None
+    filter: Annotated[
+        list[str] | None,
+        flag(
+            "Confine it to the documents that match, as in `msa ask`; {} lifts that. May be repeated.", metavar="TEST"
+        ),
+    ] = None
 
     def apply_to(self, key: api.Key) -> api.Key:
         if self.grant:
@@ -51,6 +58,8 @@ class KeyOptions:
             key.ClearField("expires")
         elif self.expires is not None:
             key.expires.seconds = round(moment_in(self.expires, "--expires").timestamp())
+        if self.filter:
+            key.filter.CopyFrom(parse_conditions(self.filter))
         return key
 
 
@@ -74,6 +83,8 @@ def _declared_key(entry: dict[str, Any]) -> tuple[api.Key, str]:
         for setting, kind in (("rate", float), ("quota_period", Period))
         if setting in given
     }
+    if "filter" in given:
+        texts["filter"] = [given["filter"] if isinstance(given["filter"], str) else json.dumps(given["filter"])]
     options = KeyOptions([grant] if isinstance(grant, str) else grant, **texts | typed)
     if options.expires not in (None, "never") and "-" not in str(options.expires):
         raise InvalidArgument(

@@ -1,5 +1,6 @@
 """Nodes, shards and banks as tables for people."""
 
+import json
 import sys
 from collections.abc import Iterable
 
@@ -51,6 +52,7 @@ def print_keys(keys: Iterable[api.Key]) -> None:
     def row(key: api.Key) -> tuple[object, ...]:
         values = fields(key)
         grants = " ".join(f"{grant['scope']}:{grant['bank']}" for grant in values["grants"])
+        grants += f" within {json.dumps(values['filter'])}" if values["filter"] else ""
         tokens = f"{key.tokens_used:,}" + (f" of {key.token_quota:,}" if key.token_quota else "")
         stored = f"{key.bytes_stored:,}" + (f" of {key.storage_quota:,}" if key.storage_quota else "")
         period = "this month" if key.quota_period == api.PERIOD_MONTH else "today"

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
@@ -16,6 +17,7 @@ from msa_core.rpc.services import Response, SingleCall, Stream, StreamedCall
 from msa_core.runtime.fairness import CALLER
 from msa_server import limits
 from msa_server.gateway import monitoring
+from msa_server.gateway.access import confinement
 from msa_server.gateway.access.keyring import KEY, Keyring
 from msa_server.gateway.access.ledger import Ledger
 from msa_server.gateway.access.rates import Rates
@@ -30,6 +32,7 @@ BanksOf: TypeAlias = Callable[[Sent], Iterable[str]]
 _READ = api.SCOPE_READ
 _WRITE = api.SCOPE_WRITE
 _ADMIN = api.SCOPE_ADMIN
+_HAS_PAID = ContextVar("has_paid", default=False)
 
 
 class Guard:
@@ -55,11 +58,14 @@ class Guard:
 
         self.tokenize = self._single("Tokenize", gateway.tokenize, _READ, _no_bank)
         self.detokenize = self._single("Detokenize", gateway.detokenize, _READ, _no_bank)
+        self.embed = self._single("Embed", gateway.embed, _READ, lambda r: filter(None, [r.bank]))
+        self.rerank = self._single("Rerank", gateway.rerank, _READ, lambda r: filter(None, [r.bank]))
 
         self.put_documents = self._upload("PutDocuments", gateway.put_documents, _WRITE, lambda r: [r.bank])
         self.get_document = self._single("GetDocument", gateway.get_document, _READ, lambda r: [r.bank])
         self.list_documents = self._streamed("ListDocuments", gateway.list_documents, _READ, lambda r: [r.bank])
         self.delete_documents = self._single("DeleteDocuments", gateway.delete_documents, _WRITE, lambda r: [r.bank])
+        self.remember = self._single("Remember", gateway.remember, _WRITE, lambda r: [r.bank])
 
         self.create_bank = self._single("CreateBank", gateway.create_bank, _WRITE, lambda r: [r.name])
         self.list_banks = self._single("ListBanks", gateway.list_banks, _READ, _no_bank)
@@ -98,6 +104,20 @@ class Guard:
         """For work that comes before a call."""
         if key := self._keyring.identify(BEARER.get()):
             _require(key, scope, bank)
+
+    def identify(self) -> api.Key | None:
+        """Makes the caller's key the current one. None is the key of a server that has none."""
+        KEY.set(key := self._keyring.identify(BEARER.get()))
+        if key:
+            self._ledger.note_use(key)
+            CALLER.set(key.name)
+        return key
+
+    async def admit_once(self) -> None:
+        """For a request that makes several calls, or none. It counts once towards its key's rate."""
+        if key := self.identify():
+            self._rates.charge(key, 1)
+            _HAS_PAID.set(True)
 
     def _single(
         self, name: str, call: SingleCall[Sent, Response], scope: "api.Scope", banks_of: BanksOf[Sent]
@@ -148,17 +168,14 @@ class Guard:
 
     @contextlib.contextmanager
     def _identified(self, name: str) -> Iterator[api.Key | None]:
-        """Counts and logs the call. None is the key of a server that has none."""
+        """Counts and logs the call."""
         with self._monitor.calling(name):
-            KEY.set(key := self._keyring.identify(BEARER.get()))
-            if key:
+            if key := self.identify():
                 monitoring.note(key=key.name)
-                self._ledger.note_use(key)
-                CALLER.set(key.name)
             yield key
 
     def _admit(self, key: api.Key | None, request: Message, scope: "api.Scope", banks: Iterable[str]) -> None:
-        """Checks the key's scope and rate, and makes the request's caches and sessions that key's own."""
+        """Checks the key's scope and rate, confines the request, and makes its caches and sessions that key's own."""
         _salt_caches(self._keyring, request)
         names = [bank or DEFAULT_BANK for bank in banks]
         if len(names) == 1 and re.fullmatch(limits.NAME_PATTERN, names[0]):
@@ -167,7 +184,11 @@ class Guard:
             return
         for name in names:
             _require(key, scope, name)
-        self._rates.charge(key, _cost(request))
+        for ask in request.requests if isinstance(request, api.BatchAskRequest) else [request]:
+            if isinstance(ask, api.AskRequest) and ask.HasField("remember"):
+                _require(key, _WRITE, ask.bank or DEFAULT_BANK)
+        self._rates.charge(key, 0 if _HAS_PAID.get() else _cost(request))
+        confinement.narrow(request)
         _own_sessions(key, request)
 
 

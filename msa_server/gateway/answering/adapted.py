@@ -15,6 +15,7 @@ from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.meter import Usage
 from msa_server.gateway.answering.modes import Modes
 from msa_server.gateway.answering.question import Question
+from msa_server.gateway.answering.recalling import MEMORIES_SEEN, recalled
 from msa_server.gateway.answering.replying import checked_reply, own_words, prompt_of
 from msa_server.gateway.answering.retrieval import Retriever
 from msa_server.gateway.answering.routing import AskedRouting, Routing
@@ -35,6 +36,8 @@ _REDUCTIONS = Reductions(head="mean", query="mean", chunk="max")
 _SPARE_POSITIONS = 192
 _TURN_POSITIONS = 6
 _SEPARATOR_POSITIONS = 2
+# For what a template says about calling tools.
+_TOOLS_POSITIONS = 192
 # A passage that scores so many logits less than the best one only distracts a small model.
 RIVAL_LOGITS = 3.0
 _LEAST_RELEVANCE = 0.5
@@ -83,7 +86,7 @@ class Adapted:
     async def _way_to_answer(self, question: Question, run: Run) -> Stream[Event]:
         if self.view.given is not None:
             return self._from_passages(question, run)
-        may_decline = self._min_relevance(run.modes) > 0
+        may_decline = self._min_relevance(run.modes) > 0 and not self._is_open(question, run.modes)
         if may_decline and run.modes.plain and (reply := courtesy_reply(question.text)):
             return own_words(reply, Finish.STOP, run)
         if self.view.bank.passages and (request := summary_request(question.text)):
@@ -104,21 +107,31 @@ class Adapted:
         if found.relevance is not None:
             yield Judged(found.relevance)
 
-        if self._is_irrelevant(found, run.modes):
-            reply = own_words(_NOTHING_RELEVANT, Finish.NOTHING_RELEVANT, run)
+        rivals = [] if self._is_irrelevant(found, run.modes) else self._rivals(found)
+        passages = await self._to_read(found, rivals)
+        if passages or not self._is_irrelevant(found, run.modes) or self._is_open(question, run.modes):
+            reply = self._reply(question, passages, retriever, run)
         else:
-            reply = self._reply(question, self._rivals(found), retriever, run)
+            reply = own_words(_NOTHING_RELEVANT, Finish.NOTHING_RELEVANT, run)
         async with aclosing(reply) as events:
             async for event in events:
                 yield event
 
-    async def _reply(self, question: Question, numbers: list[int], retriever: Retriever, run: Run) -> Stream[Event]:
-        found = await self.view.passages(numbers)
+    async def _to_read(self, found: Found, rivals: list[int]) -> list[Passage]:
+        """The best first."""
+        known = await self.view.passages([hit.number for hit in found.hits])
+        ranked = [known[hit.number] for hit in found.hits if hit.number in known]
+        if self.view.given is not None:
+            return ranked
+        asked = self.view.scope.routing
+        return recalled(ranked, rivals, found, is_lenient=asked.min_relevance is None)[: self.view.routing.top_k]
+
+    async def _reply(self, question: Question, found: list[Passage], retriever: Retriever, run: Run) -> Stream[Event]:
         text_work = self.view.model.text_work
-        characters = len(question.flattened) + sum(len(passage.text) for passage in found.values())
+        characters = len(question.flattened) + sum(len(passage.text) for passage in found)
         room = _PromptRoom(self.view.model, question, run.meter.usage)
         passages = await text_work.run(
-            lambda: [found[n] for n in numbers if n in found and room.take(found[n].titled, len(found))], characters
+            lambda: [each for each in found if room.take(each.shown, len(found))], characters
         )
         if len(passages) < len(found):
             yield Notice(f"only {len(passages)} of the {len(found)} best passages fit the prompt")
@@ -141,7 +154,7 @@ class Adapted:
 
     async def _find(self, retriever: Retriever) -> Found:
         if self.view.given is None:
-            return await retriever.retrieve(self.view.routing.top_k)
+            return await retriever.retrieve(max(self.view.routing.top_k, MEMORIES_SEEN))
         hits = [Hit(number, 0) for number in self.view.given_numbers]
         return Found(hits, [{0: hits}])
 
@@ -150,11 +163,18 @@ class Adapted:
         relevance = bool(found.hits) if found.relevance is None else found.relevance
         return self.view.given is None and relevance < self._min_relevance(modes)
 
+    def _is_open(self, question: Question, modes: Modes) -> bool:
+        """True if the model has something to say even without passages: it chats, calls tools, or has their results."""
+        is_chat = self.view.scope.user and self.view.scope.routing.min_relevance is None
+        has_begun = any(turn.role != "system" for turn in question.conversation.later)
+        return bool(is_chat or modes.tool_use or has_begun)
+
     def _rivals(self, found: Found) -> list[int]:
-        """The passages to read."""
+        """The passages that are worth reading."""
+        hits = found.hits if self.view.given is not None else found.hits[: self.view.routing.top_k]
         if found.relevance is None or self.view.scope.routing.top_k is not None:
-            return [hit.number for hit in found.hits]
-        return [hit.number for hit in found.hits if hit.score >= found.hits[0].score - RIVAL_LOGITS]
+            return [hit.number for hit in hits]
+        return [hit.number for hit in hits if hit.score >= found.hits[0].score - RIVAL_LOGITS]
 
     def _min_relevance(self, modes: Modes) -> float:
         asked = self.view.scope.routing
@@ -167,7 +187,7 @@ class Adapted:
 
     def _prompt(self, question: Question, passages: Sequence[Passage], thinking: bool) -> Prompt:
         templates = self.view.model.templates
-        parts = templates.answer_prompt(question.text, passages, question.system, question.history, thinking)
+        parts = templates.answer_prompt(question.text, passages, question.conversation, thinking)
         return prompt_of(parts, self.view.bank.uuid)
 
 
@@ -182,7 +202,11 @@ class _PromptRoom:
     @cached_property
     def _free(self) -> int:
         question = self._question
-        asked = len(self._model.tokenizer.ids(question.flattened)) + _TURN_POSITIONS * len(question.history)
+        conversation = question.conversation
+        frames = _TURN_POSITIONS * (len(conversation.history) + len(conversation.later) + 2 * len(conversation.tools))
+        asked = (
+            len(self._model.tokenizer.ids(question.flattened)) + frames + _TOOLS_POSITIONS * bool(conversation.tools)
+        )
         return self._model.checkpoint.max_positions - asked - _SPARE_POSITIONS
 
     def take(self, text: str, passages: int) -> bool:

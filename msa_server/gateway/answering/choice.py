@@ -32,6 +32,8 @@ class Choice:
         if held:
             yield Delta(held, choice=self.index)
         self.completion.text = "".join(self._texts) + held
+        if not self.index:
+            self._run.stop_string = self._text.matched
 
     def _delta(self, token_ids: list[int], scores: list[Scores]) -> Delta:
         """Keeps the tokens as far as the one that completes a stop string."""

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from msa_core.routing import Selections
 from msa_server.gateway.nodes.results import Scores
+from msa_server.gateway.text.conversation import Call
 from msa_server.gateway.text.support import Claim
 from msa_server.gateway.text.templates import Passage
 
@@ -18,6 +19,7 @@ class Finish(Enum):
     MAX_ROUNDS = auto()
     MAX_INJECTED_TOKENS = auto()
     NOTHING_RELEVANT = auto()
+    TOOL_CALLS = auto()
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,15 @@ class Delta:
 
 
 @dataclass(frozen=True)
+class Called:
+    """A part of the tool call at `position` among a choice's."""
+
+    choice: int
+    position: int
+    part: Call
+
+
+@dataclass(frozen=True)
 class Checked:
     """A sentence of the first choice, held against the cited passages."""
 
@@ -73,6 +84,7 @@ class Completion:
     finish: Finish = Finish.LENGTH
     beam_score: float | None = None
     unsupported: list[str] = field(default_factory=list)
+    calls: Sequence[Call] = ()
 
 
 @dataclass(frozen=True)
@@ -84,4 +96,4 @@ class Finished:
     completions: Sequence[Completion] = ()
 
 
-Event: TypeAlias = Notice | Routed | Judged | Cited | Delta | Checked | Finished
+Event: TypeAlias = Notice | Routed | Judged | Cited | Delta | Called | Checked | Finished

@@ -13,3 +13,7 @@ class Found:
     routed: list[Hit] = field(default_factory=list)
     # With reranking: the chance that the bank holds an answer.
     relevance: float | None = None
+    # With reranking: the reranker's own scores, by number.
+    logits: dict[int, float] = field(default_factory=dict)
+    # The number of a memory that leads only because it revises the best match.
+    revision: int | None = None

@@ -9,6 +9,7 @@ from msa_core.sampling.params import Penalties, Sampling, require_alternatives
 from msa_server import limits
 from msa_server.gateway.nodes.requests import Report, Session
 from msa_server.gateway.text.constraints import Constraint
+from msa_server.gateway.text.tool_use import ToolUse
 
 # The size of one scored token in a message, with its text.
 _SCORED_TOKEN_BYTES = 32
@@ -40,6 +41,7 @@ class Modes:
     priority: int
     session: Session | None
     cache_salt: str
+    tool_use: ToolUse | None = None
     skip_special_tokens: bool = False
     show_retrieval: bool = False
     # Set where the answer follows a marker on the same line, so that a constraint allows a space first.
@@ -54,16 +56,21 @@ class Modes:
             raise InvalidArgument("length_penalty needs beams")
         if self.beams and self.sampling.temperature:
             raise InvalidArgument("beams don't sample, so temperature must be 0")
-        if self.constraint and self.ignore_eos:
+        if (self.constraint or self.tool_use) and self.ignore_eos:
             raise InvalidArgument("a constrained answer has to end, so it can't ignore_eos")
 
     @property
     def plain(self) -> bool:
         """True for one text, from the model's own logits, with no scores. Such a request needs no fork."""
-        changes_logits = self.penalties or self.min_tokens or self.constraint
+        changes_logits = self.penalties or self.min_tokens or self.constraint or self.tool_use
         branches = self.choices is not None or self.beams or self.thinks
         scores = self.report or self.prompt_logprobs is not None
         return not (changes_logits or branches or scores)
+
+    @property
+    def has_form(self) -> bool:
+        """True if no other text will do than what a constraint allows, or a tool call."""
+        return bool(self.constraint or (self.tool_use and self.tool_use.required))
 
     @property
     def choice_count(self) -> int:

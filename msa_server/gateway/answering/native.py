@@ -34,9 +34,9 @@ class Native:
 
     @staticmethod
     def routing(asked: AskedRouting, checkpoint: Checkpoint, settings: BankSettings) -> Routing:
-        if asked.rerank or asked.min_relevance:
+        if asked.rerank or asked.min_relevance or asked.half_life_seconds:
             raise InvalidArgument(
-                "rerank and min_relevance are for adapted checkpoints; a native one chooses for itself"
+                "a half-life, rerank and min_relevance are for adapted checkpoints; a native one chooses for itself"
             )
         if asked.highlight:
             raise InvalidArgument("highlight needs an adapted checkpoint's reranking, which is what finds the sentence")
@@ -72,7 +72,7 @@ class _Loop:
         self._view = view
         self._run = run
         self._question = question
-        self._interleave = Interleave(view.model.tokenizer, question.flattened)
+        self._interleave = Interleave(view.model.tokenizer, _as_trained(question))
         self._answer = AnswerText(run.modes.stop_strings)
         self._retrieval = Detokenizer(run.decode)
         # True if the answer is written by forks of the generation that retrieves.
@@ -100,6 +100,7 @@ class _Loop:
             yield Delta(text)
         if self._finish == Finish.STOP and not interleave.answering:
             self._finish = Finish.NO_ANSWER
+        self._run.stop_string = self._run.stop_string or self._answer.matched
         yield Finished(self._finish, interleave.transcript, self._completions)
 
     async def _round(self, prompt: Prompt) -> Stream[Event]:
@@ -198,3 +199,8 @@ class _Loop:
         else:
             interleave.inject(injection)
             usage.injected_tokens += tokens
+
+
+def _as_trained(question: Question) -> str:
+    """Tools' definitions would route with the question, so the model meets a tool only in the grammar of its call."""
+    return replace(question.conversation, tools=()).flattened(question.text)

@@ -12,7 +12,8 @@ from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.answering.writing import Writing
 from msa_server.gateway.nodes.requests import Prompt
-from msa_server.gateway.text.tokenizer import Piece, Tokenizer, Tokens
+from msa_server.gateway.text.model import ServedModel
+from msa_server.gateway.text.tokenizer import Piece, Tokens
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ async def generate(given: RawPrompt, view: View | None, run: Run) -> Stream[Even
     yield Finished(writing.first.completion.finish, completions=writing.completions)
 
 
-def tokenize(tokenizer: Tokenizer, given: RawPrompt, thinks: bool = False) -> Tokens:
-    content = given.content
+def tokenize(model: ServedModel, given: RawPrompt, thinks: bool = False) -> Tokens:
+    tokenizer, content = model.tokenizer, given.content
     if isinstance(content, list):
         return Tokens(content, [(index, index + 1) for index in range(len(content))])
     if isinstance(content, Question):
-        before, after = tokenizer.chat_frame(content.system, content.history, thinks)
+        before, after = model.templates.chat.frame(content.conversation, thinks)
         return tokenizer.encode([*before, content.text, *after])
     pieces: list[Piece] = tokenizer.parse(content) if given.parse_control_tokens else [content]
     if content and not given.bare and pieces[:1] != tokenizer.opening:
@@ -67,7 +68,7 @@ def tokenize(tokenizer: Tokenizer, given: RawPrompt, thinks: bool = False) -> To
 
 def _prompt(given: RawPrompt, view: View | None, run: Run) -> Prompt:
     checkpoint = run.model.checkpoint
-    tokens = tokenize(run.model.tokenizer, replace(given, bare=view is not None), run.modes.thinks)
+    tokens = tokenize(run.model, replace(given, bare=view is not None), run.modes.thinks)
     if given.truncation:
         taken = run.modes.max_tokens + (view.prompt([], []).first_position if view else 0)
         kept = given.truncation if given.truncation > 0 else max(1, checkpoint.max_positions - taken)

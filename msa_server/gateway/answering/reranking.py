@@ -20,8 +20,9 @@ class Reranker:
         settings = bank.settings
         sample = "\n".join(text[:_SAMPLE_CHARACTERS] for text in candidates)
         self.english = settings.english_reranker != NONE and is_english_question(question) and may_be_english(sample)
-        self._name = settings.english_reranker if self.english else settings.reranker
-        self._pin = bank.fingerprint.encoders[self._name]
+        self.name = settings.english_reranker if self.english else settings.reranker
+        self.tokens = 0
+        self._pin = bank.fingerprint.encoders[self.name]
         self._nodes = nodes
         self._question = question
 
@@ -29,4 +30,6 @@ class Reranker:
         if not texts:
             return {}
         cut = [text[:_TEXT_CHARACTERS] for text in texts.values()]
-        return dict(zip(texts, await self._nodes.rerank(self._name, self._pin, self._question, cut), strict=True))
+        scored = await self._nodes.rerank(self.name, self._pin, self._question, cut)
+        self.tokens += scored.tokens
+        return dict(zip(texts, scored.logits, strict=True))

@@ -11,7 +11,7 @@ from msa_server.gateway.answering.reranking import Reranker
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.results import Retrieved
-from msa_server.gateway.ranking import Scores, dialogue, fusion
+from msa_server.gateway.ranking import Scores, dialogue, fusion, recency
 from msa_server.gateway.ranking.links import Links, promoted
 from msa_server.gateway.ranking.relevance import Signs, relevance
 from msa_server.gateway.text.follow_ups import whole_question
@@ -32,6 +32,9 @@ _TURNS_IN_CONTEXT = 8
 _LEADS_SEEN = 48
 _LEADS_RERANKED = 4
 _SENTENCES = 64
+# So many of the best may revise the very best, and one that does leads by so much.
+_REVISIONS_SEEN = 4
+_REVISION_LEAD = 0.01
 # If no passage has this share of a question, its rarest word is nowhere.
 _SLIGHT_COVERAGE = 0.2
 _NUMBER = re.compile(r"\b[^\W\d_]*\d\w*")
@@ -44,7 +47,7 @@ class Retriever:
         self._nodes = nodes
         self._view = view
         self._max_rounds = question.max_rounds
-        self._text = whole_question(question.text[-_QUESTION_CHARACTERS:], question.history)
+        self._text = whole_question(question.text[-_QUESTION_CHARACTERS:], question.conversation.history)
         # Those that have been read from the catalog.
         self._passages: dict[int, Passage] = {}
         self._reranker: Reranker | None = None
@@ -55,6 +58,7 @@ class Retriever:
         found = Found(_top(routed, count), [self._round_of(routed)], _top(routed, count))
         candidates = await self._best_passages(routed, _CANDIDATES) if self._view.routing.rerank else {}
         if not candidates:
+            found.hits = _top(await self._by_age(routed, recency.ROUTED_ADVANTAGE), count)
             return found
 
         is_dialogue = dialogue.is_dialogue(candidates.values())
@@ -63,7 +67,12 @@ class Retriever:
         scores = logits if is_dialogue else fusion.with_router(logits, routed)
         if self._max_rounds > 1 and not is_dialogue and len(candidates) > 1:
             scores |= await self._follow_links(scores, found.rounds)
+        scores = await self._by_age(scores, recency.RERANKED_ADVANTAGE)
+        found.revision = self._revision_among(scores, logits)
+        if found.revision is not None:
+            scores[found.revision] = max(scores.values()) + _REVISION_LEAD
         found.hits = _top(fusion.followed_by(scores, routed), count)
+        found.logits = logits
         return found
 
     async def best_sentence(self, passage: Passage) -> str:
@@ -110,6 +119,20 @@ class Retriever:
         unscored = [number for number in linked if number not in scores][:_LEADS_RERANKED]
         known = scores | await self._rerank({number: leads[number] for number in unscored})
         return {number: promoted(known[number], first.score) for number in linked if number in known}
+
+    async def _by_age(self, scores: Scores, advantage: float) -> Scores:
+        half_life = self._view.scope.routing.half_life_seconds
+        if not half_life:
+            return scores
+        return recency.preferring_recent(scores, await self._best_passages(scores, fusion.DEPTH), half_life, advantage)
+
+    def _revision_among(self, scores: Scores, logits: Scores) -> int | None:
+        """The number of a memory that comes close behind the best one, and revises it."""
+        ranked = (self._passages[hit.number] for hit in _top(scores, len(scores)))
+        sources = [passage for passage in ranked if not recency.is_echo(passage)][:_REVISIONS_SEEN]
+        others = [each for each in sources[1:] if logits.get(each.number, 0) > recency.OFF_SUBJECT_LOGIT]
+        revision = recency.revision_of(sources[0], others, self._text) if others else None
+        return revision.number if revision else None
 
     def _relevance(self, logits: Scores, retrieved: Retrieved, english: bool) -> float:
         if not words_of(self._text):  # A reranker gives such a question any logit.

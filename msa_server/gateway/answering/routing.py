@@ -39,10 +39,13 @@ class AskedRouting:
     rerank: bool | None = None
     min_relevance: float | None = None
     highlight: bool | None = None
+    half_life_seconds: float | None = None
 
     def __post_init__(self) -> None:
         if self.top_k is not None:
             limits.require_between("top_k", self.top_k, 1, limits.TOP_K)
+        if self.half_life_seconds is not None and not self.half_life_seconds > 0:
+            raise InvalidArgument(f"a half-life must be above 0 s, not {self.half_life_seconds:g}")
         if self.min_relevance is not None and not 0 <= self.min_relevance <= 1:
             raise InvalidArgument(f"min_relevance must be between 0 and 1, not {self.min_relevance:g}")
 

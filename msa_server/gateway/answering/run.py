@@ -29,6 +29,8 @@ class Run:
         # The last round's prompt, and if they were asked for, the scores of all but its first token.
         self.prompt_ids: Sequence[int] = ()
         self.prompt_scores: Sequence[Scores] = ()
+        # The one that ended the first choice.
+        self.stop_string = ""
         self._generations = generations
         self._grammar = grammar
         self._adapter = adapter
@@ -123,7 +125,9 @@ class Runs:
 
     async def begin(self, modes: Modes, meter: Meter) -> Run:
         """Raises if the constraint doesn't compile, or the nodes lack the adapter."""
-        grammar = await asyncio.to_thread(grammar_of, modes.constraint, modes.after_marker) if modes.constraint else ""
+        grammar = ""
+        if modes.constraint or modes.tool_use:
+            grammar = await asyncio.to_thread(grammar_of, modes.constraint, modes.tool_use, modes.after_marker)
         adapter = await self._digest_of(modes.adapter) if modes.adapter else ""
         return Run(self._model, self._generations, modes, meter, grammar, adapter)
 

@@ -46,7 +46,7 @@ class Summary:
             return None
         if only := await view.catalog.read(naming.only_document, view.bank, view.allowed):
             return only
-        earlier = [text for role, text in self._question.history if role == "user"]
+        earlier = [turn.text for turn in self._question.conversation.history if turn.role == "user"]
         subject = request.subject or "".join(earlier[-1:])
         if not subject.strip():
             return None
@@ -82,7 +82,7 @@ class Summary:
 
         turn = f"{parts[0].strip()}\n\nThat is the whole document. {question.text}"
         chat = await view.model.text_work.run(
-            lambda: view.model.templates.chat_prompt(turn, question.system, question.history, self._run.modes.thinks)
+            lambda: view.model.templates.chat_prompt(turn, question.conversation, self._run.modes.thinks)
         )
         async with aclosing(checked_reply(prompt_of(chat, view.bank.uuid), passages, self._run)) as events:
             async for event in events:

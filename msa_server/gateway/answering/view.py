@@ -28,6 +28,8 @@ class Scope:
     routing: AskedRouting = field(default_factory=AskedRouting)
     filter: dict[str, Any] = field(default_factory=dict)
     cache_salt: str = ""
+    # Whose memories it may recall.
+    user: str = ""
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Views:
     async def open(self, bank: Bank, scope: Scope, routing: Routing) -> View:
         """Raises if the request gave a passage that it can't see."""
         selections = scope.routing.selections
-        allowed = await self._filters.allowed(bank, scope.filter)
+        allowed = await self._filters.recallable(bank, scope.filter, scope.user)
         view = View(
             model=self._model,
             catalog=self._catalog,
@@ -117,7 +119,7 @@ class Views:
             routing=routing,
             given=selections.at(bank.settings.stored_layers) if selections else None,
             allowed=allowed,
-            notices=await self._notices(bank, allowed),
+            notices=await self._notices(bank, scope, allowed),
         )
         visible = await view.passages(view.given_numbers)
         if unknown := set(view.given_numbers) - visible.keys():
@@ -125,13 +127,13 @@ class Views:
             raise NotFound(f"the bank {quoted(bank.name)} has no passage {min(unknown)}{within}")
         return view
 
-    async def _notices(self, bank: Bank, allowed: bytes | None) -> list[str]:
+    async def _notices(self, bank: Bank, scope: Scope, allowed: bytes | None) -> list[str]:
         name = quoted(bank.name)
         if bank.visible_version < bank.version and (pending := await self._catalog.read(log.pending, bank)):
             return [f"the bank {name} is still loading: {pending} passages can't be found yet"]
-        if not bank.passages:
+        if not bank.passages and not scope.user:
             return [f"the bank {name} is empty"]
-        if allowed is not None and not allowed.strip(b"\0"):
+        if scope.filter and allowed is not None and not allowed.strip(b"\0"):
             return ["no document matches the filter"]
         if bank.settings.adapted and self._model.checkpoint.native:
             return [f"the bank {name} is adapted; `msa reindex` gives it its checkpoint's own router"]

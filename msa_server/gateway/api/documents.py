@@ -1,6 +1,7 @@
 """The public document calls."""
 
 import sys
+import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,17 +16,21 @@ from msa_core.runtime.precedence import Precedence
 from msa_server import limits
 from msa_server.gateway import monitoring
 from msa_server.gateway.access.admission import Admission
+from msa_server.gateway.access.confinement import admit, confinement
 from msa_server.gateway.access.keyring import KEY, key_name
 from msa_server.gateway.api.responses import citation_message
 from msa_server.gateway.banks.drafting import Drafter
 from msa_server.gateway.banks.filtering import Filters
-from msa_server.gateway.catalog import banks, listing, reading, writing
+from msa_server.gateway.catalog import banks, deleting, listing, reading, writing
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.catalog.database import Database
+from msa_server.gateway.catalog.filters import Filter, parse_filter
 from msa_server.gateway.catalog.listing import Detail, Listing
 from msa_server.gateway.catalog.rows import Author
+from msa_server.gateway.catalog.writing import Bounds
 from msa_server.gateway.changing.models import ServedModels
 from msa_server.gateway.serving import Serving
+from msa_server.messages import timestamp
 from msa_server.metadata import plain
 from msa_server.services import DEFAULT_BANK
 
@@ -60,7 +65,7 @@ class DocumentCalls:
 
     async def get_document(self, request: api.GetDocumentRequest) -> api.GetDocumentResponse:
         bank = await self._models.current.directory.bank(request.bank)
-        document, numbers = await self._catalog.read(reading.document, bank, request.id)
+        document, numbers = await self._catalog.read(reading.document, bank, request.id, confinement())
         return api.GetDocumentResponse(document=document, numbers=numbers)
 
     async def list_documents(self, request: api.ListDocumentsRequest) -> Stream[api.ListDocumentsResponse]:
@@ -84,22 +89,33 @@ class DocumentCalls:
 
     async def delete_documents(self, request: api.DeleteDocumentsRequest) -> api.DeleteDocumentsResponse:
         limits.require_between("the number of ids", len(request.ids), 0, limits.BATCH)
+        if request.HasField("filter") and (request.ids or not request.filter.fields):
+            raise InvalidArgument("a delete takes either ids, or a filter that isn't empty")
         with self._writes.admitting(), self._models.held():
-            bank, ids = await self._models.current.directory.bank(request.bank), list(dict.fromkeys(request.ids))
-            bank, version = await self._catalog.write(bank.name, writing.delete, bank, ids)
+            bank = await self._models.current.directory.bank(request.bank)
+            if request.HasField("filter"):
+                filter = parse_filter(plain(request.filter))
+                if not bank.uuid:
+                    return api.DeleteDocumentsResponse()
+                deletion = await self._catalog.write(bank.name, deleting.by_filter, bank, filter)
+            else:
+                ids = list(dict.fromkeys(request.ids))
+                deletion = await self._catalog.write(bank.name, deleting.by_ids, bank, ids, confinement())
             self._models.wake()
             if not request.background:
-                await self._await_visible(bank, version)
-        return api.DeleteDocumentsResponse(deleted=len(ids))
+                await self._await_visible(deletion.bank, deletion.version)
+        return api.DeleteDocumentsResponse(deleted=deletion.documents)
 
     async def _listing_of(self, bank: Bank, request: api.ListDocumentsRequest) -> Listing:
         limits.require_between("the number of files", len(request.files), 0, limits.LISTED_FILES)
+        limits.require_short("match", request.match, limits.NAME_CHARACTERS)
         detail = Detail.IDS if request.ids_only else Detail.ORIGINS if request.origins else Detail.WHOLE
         return Listing(
             # Passages are as large as their documents, so their pages are cut by the documents' size.
             detail=Detail.WHOLE if request.passages else detail,
             source=request.source if request.HasField("source") else None,
             files=list(request.files),
+            match=request.match.casefold(),
             allowed=await self._filters.allowed(bank, plain(request.filter)),
         )
 
@@ -115,6 +131,7 @@ class DocumentCalls:
         if first is None:
             raise InvalidArgument("PutDocuments needs at least one message")
         models, name, settings = self._models, first.bank or DEFAULT_BANK, first.settings
+        ttl = limits.require_ttl(first.ttl_seconds) if first.HasField("ttl_seconds") else None
         if first.dry_run:
             bank = await models.current.directory.bank_or_empty(name)
         else:
@@ -122,9 +139,9 @@ class DocumentCalls:
         outcome = api.PutDocumentsResponse()
         while request is not None:
             limits.require_between("the documents in a message", len(request.documents), 0, limits.BATCH)
-            await models.current.model.text_work.run(partial(_require_documents, request))
+            await models.current.model.text_work.run(partial(_complete, request.documents, ttl, confinement()))
             if first.dry_run:
-                part, _ = await self._catalog.read(writing.preview, bank, request.documents)
+                part, _ = await self._catalog.read(writing.preview, bank, request.documents, confinement())
             else:
                 bank, part = await models.writing(name, partial(self._put, bank, request.documents, author))
                 models.wake()
@@ -142,15 +159,21 @@ class DocumentCalls:
     ) -> tuple[Bank, api.PutDocumentsResponse]:
         bank = await self._catalog.read(banks.current, bank)
         serving.directory.require_served(bank)
-        _, texts = await self._catalog.read(writing.preview, bank, documents)
+        _, texts = await self._catalog.read(writing.preview, bank, documents, confinement())
         drafter = Drafter(serving.model)
         await drafter.draft_ahead(bank, texts, self._questions)
-        quota = key.storage_quota if (key := KEY.get()) else 0
-        return await self._catalog.write(bank.name, writing.put, bank, documents, drafter.split, author, quota)
+        bounds = Bounds(key.storage_quota if (key := KEY.get()) else 0, confinement())
+        return await self._catalog.write(bank.name, writing.put, bank, documents, drafter.split, author, bounds)
 
 
-def _require_documents(request: api.PutDocumentsRequest) -> None:
-    for document in request.documents:
+def _complete(documents: Sequence[api.Document], ttl_seconds: float | None, within: Filter | None) -> None:
+    """Gives each what its call and its key imply, and checks it."""
+    expires = timestamp(time.time() + ttl_seconds) if ttl_seconds else None
+    for document in documents:
+        if expires and not document.HasField("expires"):
+            document.expires.CopyFrom(expires)
+        if within:
+            admit(document, within)
         limits.require_document(document)
 
 

@@ -18,9 +18,12 @@ from msa_server.gateway.access.admission import Admission
 from msa_server.gateway.access.keyring import key_name
 from msa_server.gateway.access.ledger import Ledger
 from msa_server.gateway.answering import raw
+from msa_server.gateway.answering.calling import with_calls
 from msa_server.gateway.answering.meter import Meter
 from msa_server.gateway.answering.question import Question
 from msa_server.gateway.api import requests, responses
+from msa_server.gateway.api.conversations import read_offer
+from msa_server.gateway.api.memories import MemoryCalls
 from msa_server.gateway.catalog.banks import Bank
 from msa_server.gateway.changing.models import ServedModels
 from msa_server.gateway.changing.traffic import Traffic, Wish
@@ -45,6 +48,7 @@ class InferenceCalls:
         self,
         models: ServedModels,
         traffic: Traffic,
+        memories: MemoryCalls,
         monitor: Monitor,
         ledger: Ledger,
         admission: Admission,
@@ -52,22 +56,35 @@ class InferenceCalls:
     ) -> None:
         self._models = models
         self._traffic = traffic
+        self._memories = memories
         self._monitor = monitor
         self._ledger = ledger
         self._admission = admission
         self._questions = questions
 
     async def ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
-        question = requests.read_question(request)
+        remembers = request.HasField("remember")
+        if remembers:
+            self._memories.require_keepable(request)
+        async with aclosing(self._ask(request)) as messages:
+            async for message in messages:
+                if remembers and message.HasField("answer"):
+                    message.answer.remembered.extend(await self._memories.keep_exchange(request, message.answer))
+                yield message
+
+    async def _ask(self, request: api.AskRequest) -> Stream[api.AskResponse]:
         self._ledger.require_tokens()
         async with self._admitted(requests.read_wish(request)) as (serving, bank, meter):
+            offer = read_offer(request.tools, serving.model, by_template=bool(bank and bank.settings.adapted))
+            question = requests.read_question(request, offer)
             await serving.model.require_within_context("the prompt", question.flattened)
-            modes = requests.read_modes(request, serving.model)
+            modes = requests.read_modes(request, serving.model, offer)
             strategy = await serving.strategies.open(requests.read_scope(request, request.cache_salt), bank)
             with strategy.view.pinned():
                 run = await serving.runs.begin(strategy.fitted(modes), meter)
                 writer = responses.AskWriter(question, strategy.view, run, request.explain)
-                async with aclosing(writer.messages(strategy.answer(question, run))) as messages:
+                events = with_calls(strategy.answer(question, run), offer.use)
+                async with aclosing(writer.messages(events, offer.notices)) as messages:
                     async for message in messages:
                         yield message
 
@@ -105,8 +122,9 @@ class InferenceCalls:
     async def generate(self, request: api.GenerateRequest) -> Stream[api.GenerateResponse]:
         self._ledger.require_tokens()
         async with self._admitted(requests.read_wish(request)) as (serving, bank, meter):
-            modes = requests.read_modes(request, serving.model)
-            given = requests.read_raw_prompt(request, serving.model.checkpoint)
+            offer = read_offer(request.chat.tools, serving.model)
+            modes = requests.read_modes(request, serving.model, offer)
+            given = requests.read_raw_prompt(request, serving.model.checkpoint, offer)
             with ExitStack() as stack:
                 view = None
                 if bank:
@@ -115,15 +133,17 @@ class InferenceCalls:
                     stack.enter_context(view.pinned())
                 run = await serving.runs.begin(modes, meter)
                 writer = responses.GenerateWriter(view, run)
-                async with aclosing(writer.messages(raw.generate(given, view, run))) as messages:
+                events = with_calls(raw.generate(given, view, run), offer.use)
+                async with aclosing(writer.messages(events, offer.notices)) as messages:
                     async for message in messages:
                         yield message
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
-        model, given = self._models.current.model, requests.read_text_to_tokenize(request)
+        model = self._models.current.model
+        given = requests.read_text_to_tokenize(request, read_offer(request.chat.tools, model))
 
         def split() -> api.TokenizeResponse:
-            token_ids = raw.tokenize(model.tokenizer, given).ids
+            token_ids = raw.tokenize(model, given).ids
             pieces = model.tokenizer.vocabulary_entries(token_ids) if request.with_pieces else []
             return api.TokenizeResponse(
                 token_ids=token_ids, pieces=pieces, max_model_len=model.checkpoint.max_positions

@@ -1,6 +1,5 @@
 """Reads the inference calls' requests into checked values."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,29 +16,27 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.raw import RawPrompt
 from msa_server.gateway.answering.routing import AskedRouting, GivenSelections
 from msa_server.gateway.answering.view import Scope
+from msa_server.gateway.api.conversations import Offer, read_conversation
 from msa_server.gateway.changing.traffic import Wish
 from msa_server.gateway.nodes.requests import Report, Session
 from msa_server.gateway.text.constraints import Constraint
 from msa_server.gateway.text.model import ServedModel
-from msa_server.gateway.text.tokenizer import Turn
 from msa_server.metadata import plain
 
-_ROLES = {api.ROLE_USER: "user", api.ROLE_ASSISTANT: "assistant"}
 _DEFAULT_MAX_TOKENS = 512
 _DEFAULT_SESSION_SECONDS = 600
 
 
-def read_question(request: api.AskRequest) -> Question:
+def read_question(request: api.AskRequest, offer: Offer) -> Question:
     return Question(
         request.question,
         max_rounds=_optional(request, "max_rounds", Question.max_rounds),
         max_injected_tokens=_optional(request, "max_injected_tokens", Question.max_injected_tokens),
-        system=request.system,
-        history=_read_turns(request.history),
+        conversation=read_conversation(request, offer),
     )
 
 
-def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint) -> RawPrompt:
+def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint, offer: Offer) -> RawPrompt:
     truncation = _optional(request, "truncate_prompt_tokens")
     if truncation is not None and truncation != -1:
         limits.require_between("truncate_prompt_tokens, unless it is -1,", truncation, 1, checkpoint.max_positions)
@@ -52,19 +49,19 @@ def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint) -> Raw
     elif request.HasField("chat") and request.HasField("memory"):
         raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
     else:
-        content = _read_text(request)
+        content = _read_text(request, offer)
     limits.require_between("the number of routing spans", len(request.memory.spans), 0, limits.SPANS)
     spans = [(span.start, span.end) for span in request.memory.spans]
     return RawPrompt(content, request.parse_control_tokens, spans, truncation)
 
 
-def read_text_to_tokenize(request: api.TokenizeRequest) -> RawPrompt:
-    return RawPrompt(_read_text(request), request.parse_control_tokens, bare=request.bare)
+def read_text_to_tokenize(request: api.TokenizeRequest, offer: Offer) -> RawPrompt:
+    return RawPrompt(_read_text(request, offer), request.parse_control_tokens, bare=request.bare)
 
 
 def read_wish(request: api.AskRequest | api.SearchRequest | api.GenerateRequest) -> Wish:
     if isinstance(request, api.SearchRequest):
-        return Wish(request.bank)
+        return Wish(request.bank, may_be_new=bool(request.user))
     is_raw = isinstance(request, api.GenerateRequest)
     memory = request.memory if isinstance(request, api.GenerateRequest) else request
     stopping = request.stopping
@@ -75,6 +72,7 @@ def read_wish(request: api.AskRequest | api.SearchRequest | api.GenerateRequest)
         adapter=request.decoding.adapter,
         names_tokens=bool(names_tokens or (is_raw and request.HasField("token_ids"))),
         names_passages=memory.routing.HasField("selections"),
+        may_be_new=isinstance(request, api.AskRequest) and bool(request.user),
     )
 
 
@@ -92,11 +90,14 @@ def read_scope(request: api.AskRequest | api.SearchRequest | api.Memory, cache_s
         rerank=_optional(routing, "rerank"),
         min_relevance=_optional(routing, "min_relevance"),
         highlight=_optional(routing, "highlight"),
+        half_life_seconds=_optional(routing, "half_life_seconds"),
     )
-    return Scope(request.bank, asked, plain(request.filter), cache_salt)
+    user = "" if isinstance(request, api.Memory) else request.user
+    limits.require_short("the user", user, limits.USER_CHARACTERS)
+    return Scope(request.bank, asked, plain(request.filter), cache_salt, user)
 
 
-def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel) -> Modes:
+def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel, offer: Offer) -> Modes:
     decoding = request.decoding
     stopping = request.stopping
     limits.require_between("the size of logit_bias", len(request.sampling.logit_bias), 0, limits.BIASED_TOKENS)
@@ -124,7 +125,9 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel
         priority=request.priority,
         session=_read_session(request.session),
         cache_salt=request.cache_salt,
-        skip_special_tokens=decoding.skip_special_tokens,
+        tool_use=offer.use,
+        # Calls are found by their control tokens.
+        skip_special_tokens=decoding.skip_special_tokens and not offer.use,
         show_retrieval=decoding.show_retrieval,
     )
 
@@ -137,10 +140,10 @@ def session_name(id: str) -> str:
     return f"caller:{id}"
 
 
-def _read_text(request: api.GenerateRequest | api.TokenizeRequest) -> str | Question:
+def _read_text(request: api.GenerateRequest | api.TokenizeRequest, offer: Offer) -> str | Question:
     if request.HasField("chat"):
-        return Question(request.chat.message, system=request.chat.system, history=_read_turns(request.chat.history))
-    limits.require_short("the prompt", request.text, limits.PROMPT_CHARACTERS)
+        return Question(request.chat.message, conversation=read_conversation(request.chat, offer))
+    limits.require_short_prompt("the prompt", request.text)
     return request.text
 
 
@@ -175,12 +178,6 @@ def _read_sampling(message: api.Sampling, decoding: api.Decoding) -> Sampling:
     if decoding.choices > 1 and not (decoding.beams or sampling.temperature or message.greedy):
         return replace(sampling, temperature=1.0)
     return sampling
-
-
-def _read_turns(history: Sequence[api.Turn]) -> tuple[Turn, ...]:
-    if any(turn.role not in _ROLES for turn in history):
-        raise InvalidArgument("each earlier turn needs a role: user or assistant")
-    return tuple(Turn(_ROLES[turn.role], turn.text) for turn in history)
 
 
 def _optional(message: Message, field: str, default: object = None) -> Any:

@@ -3,12 +3,14 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import aclosing
+from itertools import starmap
 from typing import Any
 
 from msa_core.proto import api
 from msa_core.routing import round_of, selection_of
 from msa_core.rpc.services import Stream
 from msa_server.gateway.answering.events import (
+    Called,
     Checked,
     Cited,
     Completion,
@@ -25,12 +27,15 @@ from msa_server.gateway.answering.question import Question
 from msa_server.gateway.answering.run import Run
 from msa_server.gateway.answering.view import View
 from msa_server.gateway.nodes.results import Scores
+from msa_server.gateway.text.conversation import Call
 from msa_server.gateway.text.support import Claim
 from msa_server.gateway.text.templates import Passage
+from msa_server.messages import timestamp
 
 _FINISH_REASONS = {finish: f"FINISH_REASON_{finish.name}" for finish in Finish}
 _FINISH_NOTES = {
     Finish.STOP: "",
+    Finish.TOOL_CALLS: "",
     Finish.LENGTH: "the answer was cut short",
     Finish.NOTHING_RELEVANT: "no passage is relevant, so the model wasn't asked",
     Finish.NO_ANSWER: "the model ended without an answer",
@@ -50,15 +55,18 @@ class AskWriter:
         self._texts: list[str] = []
         self._thoughts: list[str] = []
 
-    async def messages(self, events: Stream[Event]) -> Stream[api.AskResponse]:
+    async def messages(self, events: Stream[Event], notices: Sequence[str]) -> Stream[api.AskResponse]:
         async with aclosing(events):
-            for text in self._view.notices:
+            for text in (*notices, *self._view.notices):
                 yield self._notice(text)
             async for event in events:
                 match event:
                     case Delta():
                         if event.text or event.reasoning or event.scores:
                             yield self._delta(event)
+                    case Called(choice, position, part):
+                        call = _call_message(position, part)
+                        yield api.AskResponse(call=call, choice=choice, usage=_usage(self._run))
                     case Notice(text):
                         yield self._notice(text)
                     case Routed(selections):
@@ -106,7 +114,7 @@ class AskWriter:
             **await _ending(finished, self._view, self._run),
         )
         answer.MergeFrom(self._answer)
-        if self._run.modes.constraint and finished.finish is not Finish.LENGTH:
+        if self._run.modes.has_form and finished.finish is not Finish.LENGTH:
             answer.refusal = answer.finish_note
         if self._explain:
             for routed, timings in zip(answer.rounds, self._run.meter.rounds, strict=True):
@@ -119,12 +127,17 @@ class GenerateWriter:
         self._view = view
         self._run = run
 
-    async def messages(self, events: Stream[Event]) -> Stream[api.GenerateResponse]:
+    async def messages(self, events: Stream[Event], notices: Sequence[str]) -> Stream[api.GenerateResponse]:
         async with aclosing(events):
+            for text in notices:
+                yield api.GenerateResponse(notice=text)
             async for event in events:
                 match event:
                     case Delta():
                         yield api.GenerateResponse(delta=self._delta(event), usage=_usage(self._run))
+                    case Called(choice, position, part):
+                        delta = api.Delta(choice=choice, call=_call_message(position, part))
+                        yield api.GenerateResponse(delta=delta, usage=_usage(self._run))
                     case Notice(text):
                         yield api.GenerateResponse(notice=text)
                     case Routed(selections):
@@ -190,6 +203,7 @@ def _reference(passage: Passage) -> dict[str, Any]:
         "text": place.table_header + passage.text,
         "title": passage.title,
         "metadata": passage.metadata or None,
+        "time": timestamp(passage.time),
     }
 
 
@@ -206,6 +220,8 @@ async def _ending(finished: Finished, view: View | None, run: Run) -> dict[str, 
     return {
         "finish_reason": _FINISH_REASONS[finished.finish],
         "choices": [] if run.modes.plain else [_choice(run, completion) for completion in finished.completions],
+        "calls": _calls_of(finished.completions[0]) if finished.completions else [],
+        "stop_string": run.stop_string,
         "prompt": await asyncio.to_thread(_prompt_scores, run) if has_prompt_scores else None,
         "missing_shards": sorted(view.shards.missing) if view else [],
         "usage": _usage(run),
@@ -226,7 +242,16 @@ def _choice(run: Run, completion: Completion) -> api.Choice:
         cumulative_logprob=sum(token.logprob for token in completion.scores) if has_logprobs else None,
         score=completion.beam_score,
         unsupported=completion.unsupported,
+        calls=_calls_of(completion),
     )
+
+
+def _calls_of(completion: Completion) -> list[api.ToolCall]:
+    return list(starmap(_call_message, enumerate(completion.calls)))
+
+
+def _call_message(index: int, call: Call) -> api.ToolCall:
+    return api.ToolCall(index=index, **call._asdict())
 
 
 def _prompt_scores(run: Run) -> api.PromptScores:
@@ -238,11 +263,12 @@ def _prompt_scores(run: Run) -> api.PromptScores:
 
 def _spelled(run: Run, tokens: Sequence[Scores]) -> Sequence[Scores]:
     """Gives the tokens and their alternatives their text, in place."""
-    decode = run.model.tokenizer.decode
+    tokenizer = run.model.tokenizer
     for token in tokens:
-        token.text = decode([token.id])
-        for alternative in token.top:
-            alternative.text = decode([alternative.id])
+        alike: list[api.ScoredToken | api.Alternative] = [token, *token.top]
+        for each in alike:
+            each.text = tokenizer.decode([each.id])
+            each.utf8 = tokenizer.utf8(each.id)
     return tokens
 
 

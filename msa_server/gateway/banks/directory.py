@@ -35,16 +35,24 @@ class BankDirectory:
         self._catalog = catalog
         self._cluster = cluster
         self._checkpoint = checkpoint
+        self._stand_in: Bank | None = None
 
-    async def bank(self, name: str) -> Bank:
-        """The default bank always exists: until its first document, it reads as empty."""
-        if name and name != DEFAULT_BANK:
-            return await self._catalog.read(banks.get, name)
-        return await self.bank_or_empty(DEFAULT_BANK)
+    async def bank(self, name: str, may_be_new: bool = False) -> Bank:
+        """The default bank, and one that `may_be_new`, read as empty until their first document."""
+        if may_be_new or name in ("", DEFAULT_BANK):
+            return await self.bank_or_empty(bank_name(name))
+        return await self._catalog.read(banks.get, name)
 
     async def bank_or_empty(self, name: str) -> Bank:
         stored = await self._catalog.read(banks.find, name)
         return stored or Bank(name, "", self._cluster.fingerprint, self.defaults)
+
+    async def with_default_encoders(self) -> Bank:
+        """An empty adapted bank, as a new one would be."""
+        if self._stand_in is None:
+            fingerprint, settings = await self.pinned(self._pins.adapted_defaults)
+            self._stand_in = Bank("", "", fingerprint, settings)
+        return self._stand_in
 
     async def create(self, name: str, chosen: api.BankSettings) -> Bank:
         """Returns the bank of that name, if there already is one with these settings."""

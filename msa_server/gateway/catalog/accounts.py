@@ -1,13 +1,14 @@
-"""All keys and usage as one JSON file, for a backup. It holds secrets' hashes, and no secret."""
+"""All keys, usage and vector stores' records as one JSON file, for a backup. Of secrets it holds only hashes."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, Field, ValidationError
 from sqlalchemy import Connection, select
 
 from msa_core.errors import Corrupt, Mismatch
 from msa_server import limits
-from msa_server.gateway.catalog import keys
+from msa_server.gateway.catalog import keys, records, schema
+from msa_server.gateway.catalog.records import Kind, Record
 from msa_server.gateway.catalog.schema import api_keys, usage
 
 _Name = Annotated[str, Field(pattern=f"^({limits.NAME_PATTERN})?$")]
@@ -29,6 +30,7 @@ class _Key(BaseModel):
     old_digest: _Digest | None
     old_expires: _Moment | None
     declared: bool
+    filter: dict[str, Any]
 
 
 class _Usage(BaseModel):
@@ -41,10 +43,20 @@ class _Usage(BaseModel):
     completion_tokens: _Count
 
 
+class _Record(BaseModel):
+    kind: Kind
+    holder: _Name
+    id: _Name
+    body: dict[str, Any]
+    created: _Moment
+    expires: _Moment | None
+
+
 class Accounts(BaseModel):
     format: Literal[1] = 1
     keys: list[_Key]
     usage: list[_Usage]
+    stores: list[_Record]
 
 
 class Imported(NamedTuple):
@@ -54,6 +66,7 @@ class Imported(NamedTuple):
 
 def export(db: Connection) -> bytes:
     rows = {"keys": db.execute(select(api_keys)).all(), "usage": db.execute(select(usage)).all()}
+    rows["stores"] = db.execute(select(schema.records).where(schema.records.c.kind.in_(records.OF_BANKS))).all()
     return Accounts.model_validate(rows, from_attributes=True).model_dump_json().encode()
 
 
@@ -84,4 +97,8 @@ def add_missing(db: Connection, accounts: Accounts) -> Imported:
         missing.pop(tuple(known), None)
     if missing:
         db.execute(usage.insert(), list(missing.values()))
+
+    for record in accounts.stores:
+        if not records.find(db, record.kind, record.holder, record.id):
+            records.put(db, Record(**vars(record)))
     return imported

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Row, Select, bindparam, select
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import Mismatch, NotFound, quoted
 from msa_core.proto import node
+from msa_server.gateway.catalog import records
 from msa_server.gateway.catalog.bank_settings import BankSettings
 from msa_server.gateway.catalog.schema import banks, deleted_banks, holdings, leases, rebuilds, shards
 
@@ -195,6 +196,7 @@ def delete(db: Connection, name: str) -> list[str]:
     related = _select(db, _ALL.where(banks.c.lineage == get(db, name).lineage))
     for bank in related:
         discard(db, bank)
+    records.delete_of_bank(db, name)
     return [bank.uuid for bank in related]
 
 

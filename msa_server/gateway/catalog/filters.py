@@ -1,15 +1,16 @@
 """Reads a filter, written as in MongoDB, into a small tree."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from operator import eq, ge, gt, le, lt
 from typing import Any, TypeAlias
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_server import limits
-from msa_server.metadata import Scalar
+from msa_server.metadata import Scalar, leaves
 
-_RANGES = ("$gt", "$gte", "$lt", "$lte")
-_OPERATORS = ("$eq", "$ne", *_RANGES, "$in", "$nin", "$exists", "$not")
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {"$gt": gt, "$gte": ge, "$lt": lt, "$lte": le}
+_OPERATORS = ("$eq", "$ne", *COMPARISONS, "$in", "$nin", "$exists", "$not")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,40 @@ def parse_filter(clauses: dict[str, Any]) -> Filter:
     values = sum(len(test.values) for test in tests)
     limits.require_between("the number of a filter's values", values, 0, limits.FILTER_VALUES)
     return filter
+
+
+def holds(filter: Filter, metadata: dict[str, Any]) -> bool:
+    """For one document. `labels.allowed` gives the same for all of a bank's."""
+    if isinstance(filter, Test):
+        return any(_passes(filter, value) for key, value in leaves(metadata) if key == filter.key)
+    results = (holds(part, metadata) for part in filter.parts)
+    return all(results) if filter.kind == "$and" else any(results) == (filter.kind == "$or")
+
+
+def required_values(filter: Filter) -> dict[str, Scalar]:
+    """By key, the one value that a document must have to match."""
+    if isinstance(filter, Test):
+        return {filter.key: filter.values[0]} if filter.operator == "$in" and len(filter.values) == 1 else {}
+    parts = filter.parts if filter.kind == "$and" else ()
+    return {key: value for part in parts for key, value in required_values(part).items()}
+
+
+def all_of(*filters: dict[str, Any]) -> dict[str, Any]:
+    """As they are written. An empty one allows everything."""
+    given = list(filter(None, filters))
+    return {"$and": given} if len(given) > 1 else next(iter(given), {})
+
+
+def _passes(test: Test, value: Scalar) -> bool:
+    if test.operator == "$exists":
+        return True
+    compare: Callable[[Any, Any], Any] = COMPARISONS.get(test.operator, eq)
+    return any(kind_of(value) == kind_of(other) and compare(value, other) for other in test.values)
+
+
+def kind_of(value: Scalar) -> str:
+    """Values of different kinds never compare."""
+    return "flag" if isinstance(value, bool) else "text" if isinstance(value, str) else "number"
 
 
 def _filter(clauses: Any) -> Filter:
@@ -84,11 +119,11 @@ def _test(key: str, operator: str, operand: Any) -> Filter:
         raise InvalidArgument(f"{what} takes a list" if listed else f"{what} takes one value; $in takes a list")
     values = operand if listed else [operand]
     for value in values:
-        if not isinstance(value, str | int | float) or (operator in _RANGES and isinstance(value, bool)):
+        if not isinstance(value, str | int | float) or (operator in COMPARISONS and isinstance(value, bool)):
             raise InvalidArgument(f"{what} can't compare with {quoted(str(value))}")
         if isinstance(value, str):
             limits.require_short(f"the value of {what}", value, limits.FILTER_VALUE_CHARACTERS)
-    if operator in _RANGES:
+    if operator in COMPARISONS:
         return Test(key, operator, values)
     return Test(key, "$in", values) if operator in ("$eq", "$in") else _not(Test(key, "$in", values))
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from sqlalchemy import Connection, func, select
 
+from msa_core.errors import OverQuota, quoted
+from msa_server.gateway.catalog import records
 from msa_server.gateway.catalog.banks import Stage
 from msa_server.gateway.catalog.schema import banks, holdings
 
@@ -26,9 +28,12 @@ def add(db: Connection, uuid: str, changes: Mapping[str, int]) -> None:
 
 
 def of(db: Connection, owner: str) -> int:
+    """With the files that it has uploaded."""
     row = db.execute(_SERVED.where(holdings.c.owner == owner)).first()
-    return int(row.bytes) if row else 0
+    return (int(row.bytes) if row else 0) + records.file_bytes(db, owner)
 
 
-def by_owner(db: Connection) -> dict[str, int]:
-    return {row.owner: int(row.bytes) for row in db.execute(_SERVED)}
+def require_within(db: Connection, owner: str, quota: int, before: int = 0) -> None:
+    """Raises if it now has more bytes than its quota, and than it had `before`."""
+    if quota and (held := of(db, owner)) > max(quota, before):
+        raise OverQuota(f"the key {quoted(owner)} would have {held} bytes stored, and its storage quota is {quota}")

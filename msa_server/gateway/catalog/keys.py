@@ -16,7 +16,9 @@ from msa_core.errors import AlreadyExists, InvalidArgument, NotFound, quoted
 from msa_core.proto import api
 from msa_server import limits
 from msa_server.gateway.catalog import holdings, usage
+from msa_server.gateway.catalog.filters import parse_filter
 from msa_server.gateway.catalog.schema import api_keys
+from msa_server.metadata import plain
 
 EVERY_BANK = "*"
 SCOPE = "keys:"
@@ -24,8 +26,6 @@ OVERLAP_SECONDS = 86_400.0
 _INSTALLED = "operator"
 _SHORTEST_SECRET = 16
 _NAME = re.compile(limits.NAME_PATTERN)
-# The end of the year 9999.
-_LATEST_SECONDS = 253_402_300_799
 
 
 class Credential(NamedTuple):
@@ -65,10 +65,10 @@ def credentials(db: Connection) -> dict[str, Credential]:
 
 def listing(db: Connection) -> list[api.Key]:
     """With what each has used."""
-    keys, stored = list(map(_key_of, db.execute(select(api_keys).order_by(api_keys.c.name)))), holdings.by_owner(db)
+    keys = list(map(_key_of, db.execute(select(api_keys).order_by(api_keys.c.name))))
     for key in keys:
         key.tokens_used = usage.tokens_since(db, key.name, period_start(key, time.time()))
-        key.bytes_stored = stored.get(key.name, 0)
+        key.bytes_stored = holdings.of(db, key.name)
     return keys
 
 
@@ -196,7 +196,10 @@ def _columns_of(key: api.Key) -> dict[str, Any]:
             raise InvalidArgument(f"a key's {name} must be 0 or more, not {amount:g}")
     if key.quota_period not in api.Period.values():
         raise InvalidArgument("a quota's period is a day or a month")
-    limits.require_between("a key's expiry, in seconds since 1970,", key.expires.seconds, 0, _LATEST_SECONDS)
+    limits.require_between("a key's expiry, in seconds since 1970,", key.expires.seconds, 0, limits.LATEST_SECONDS)
+    parse_filter(filter := plain(key.filter))
+    if filter and any(grant.scope == api.SCOPE_ADMIN for grant in key.grants):
+        raise InvalidArgument("a key that is confined to a filter can't have admin, which works on whole banks")
     return {
         "name": key.name,
         "grants": [[grant.bank, api.Scope.Name(grant.scope)] for grant in key.grants],
@@ -205,6 +208,7 @@ def _columns_of(key: api.Key) -> dict[str, Any]:
         "quota_period": api.Period.Name(key.quota_period or api.PERIOD_DAY),
         "storage_quota": key.storage_quota,
         "expires": key.expires.seconds if key.HasField("expires") else None,
+        "filter": filter,
     }
 
 
@@ -219,6 +223,7 @@ def _key_of(row: Row[Any]) -> api.Key:
         expires=_timestamp(row.expires),
         last_used=_timestamp(row.last_used),
         old_secret_expires=_timestamp(row.old_expires),
+        filter=row.filter or None,
     )
 
 

@@ -8,16 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy
 from numpy.typing import NDArray
-from sqlalchemy import ColumnElement, Connection, Subquery, select, true
+from sqlalchemy import ColumnElement, Connection, Subquery, exists, select, true
 
 from msa_server import limits
 from msa_server.gateway.catalog import banks, history
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.filters import Filter, Group, Test
+from msa_server.gateway.catalog.filters import COMPARISONS, Filter, Group, Test, kind_of
 from msa_server.gateway.catalog.schema import labels, relabellings
-from msa_server.metadata import Scalar, leaves
+from msa_server.metadata import leaves
 
-_COMPARISONS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
 _MOST_RUNS = 64
 
 
@@ -26,7 +25,7 @@ def label_rows(uuid: str, first: int, count: int, metadata: dict[str, Any]) -> I
     for key, value in leaves(metadata):
         # One character past what a filter may hold keeps a longer string unequal to all of them, and in order.
         kept = value[: limits.FILTER_VALUE_CHARACTERS + 1] if isinstance(value, str) else value
-        yield blank | {"key": key, _column_of(value): kept if isinstance(kept, str | bool) else float(kept)}
+        yield blank | {"key": key, kind_of(value): kept if isinstance(kept, str | bool) else float(kept)}
 
 
 class Allowed(NamedTuple):
@@ -51,6 +50,15 @@ def allowed(db: Connection, bank: Bank, filter: Filter, earlier: Allowed | None 
         flags = _matching(db, _labels_of(bank), filter, range(bank.next_number)).view(numpy.uint8)
     bits = numpy.packbits(flags, bitorder="little").tobytes()
     return Allowed(bits, bank, history.mark_at(db, bank.uuid, bank.version))
+
+
+def has_key(db: Connection, bank: Bank, key: str) -> bool:
+    return bool(db.scalar(select(exists().where(labels.c.bank == bank.uuid, labels.c.key == key))))
+
+
+def numbers_in(allowed: bytes) -> list[int]:
+    flags = numpy.unpackbits(numpy.frombuffer(allowed, numpy.uint8), bitorder="little")
+    return list(map(int, flags.nonzero()[0]))
 
 
 def allows(allowed: bytes | None, number: int) -> bool:
@@ -102,12 +110,8 @@ def _alternatives(among: Subquery, test: Test) -> list[ColumnElement[bool]]:
     """A label passes with any of them. Each is on one column, so that an index serves it."""
     if test.operator == "$exists":
         return [true()]
-    values = [(_column_of(value), value if isinstance(value, str | bool) else float(value)) for value in test.values]
-    if test.operator in _COMPARISONS:
-        return [_COMPARISONS[test.operator](among.c[column], value) for column, value in values]
+    values = [(kind_of(value), value if isinstance(value, str | bool) else float(value)) for value in test.values]
+    if test.operator in COMPARISONS:
+        return [COMPARISONS[test.operator](among.c[column], value) for column, value in values]
     columns = dict.fromkeys(column for column, _ in values)
     return [among.c[name].in_([value for column, value in values if column == name]) for name in columns]
-
-
-def _column_of(value: Scalar) -> str:
-    return "flag" if isinstance(value, bool) else "text" if isinstance(value, str) else "number"

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Row, Select, func, or_, select
 from msa_core.proto import api
 from msa_server.gateway.catalog import labels
 from msa_server.gateway.catalog.banks import Bank
-from msa_server.gateway.catalog.reading import document_of
+from msa_server.gateway.catalog.reading import document_of, unexpired
 from msa_server.gateway.catalog.schema import IS_LIVE, documents, passages
 
 _PAGE_BYTES = 1 << 20
@@ -31,6 +31,15 @@ class Listing:
     files: Collection[str] = ()
     # A filter, as a bit per passage.
     allowed: bytes | None = None
+    # What the id or the title must hold, without its case.
+    match: str = ""
+    with_expired: bool = False
+
+    def wants(self, row: Row[Any]) -> bool:
+        """For what the query leaves undecided."""
+        if self.allowed is not None and not labels.allows(self.allowed, row.first_number):
+            return False
+        return not self.match or any(self.match in name.casefold() for name in (row.id, row.title))
 
     def message_of(self, row: Row[Any]) -> api.Document:
         if self.detail is Detail.IDS:
@@ -41,7 +50,7 @@ class Listing:
         return api.Document(id=row.id, source=row.source, metadata=row.metadata or None, origin=origin)
 
 
-EVERYTHING = Listing()
+EVERYTHING = Listing(with_expired=True)
 
 
 def page(
@@ -50,15 +59,13 @@ def page(
     """The rows of some documents written after the version `after`."""
     query = _query(bank, after, listing)
     most = most or _PAGE_DOCUMENTS
-    if listing.allowed is None:
+    if listing.allowed is None and not listing.match:
         query = query.limit(most)
     found: list[Row[Any]] = []
     size = 0
     # Streamed, because so many documents could be gigabytes.
     with db.execute(query.execution_options(stream_results=True, max_row_buffer=32)) as rows:
-        for row in rows:
-            if listing.allowed is not None and not labels.allows(listing.allowed, row.first_number):
-                continue
+        for row in filter(listing.wants, rows):
             size += listing.message_of(row).ByteSize()
             if found and size > _PAGE_BYTES:
                 break
@@ -71,11 +78,13 @@ def page(
 def _query(bank: Bank, after: int, listing: Listing) -> Select[Any]:
     of = documents.c
     columns = {
-        Detail.IDS: (of.id, of.version),
-        Detail.ORIGINS: (of.id, of.version, of.source, of.file, of.file_keys, of.digest, of.metadata),
+        Detail.IDS: (of.id, of.version, of.title),
+        Detail.ORIGINS: (of.id, of.version, of.title, of.source, of.file, of.file_keys, of.digest, of.metadata),
         Detail.WHOLE: tuple(of),
     }
     query = select(*columns[listing.detail]).where(of.bank == bank.uuid, of.version > after)
+    if not listing.with_expired:
+        query = query.where(unexpired(documents))
     if listing.source is not None:
         query = query.where(of.source == listing.source)
     if listing.files:

@@ -18,6 +18,8 @@ class Stored(NamedTuple):
     file_keys: list[str]
     metadata: dict[str, Any]
     layout: dict[str, Any]
+    time: float | None
+    expires: float | None
 
 
 def may_replace(new: api.Document, old: Stored) -> bool:

@@ -1,16 +1,20 @@
 """Reads documents and passages."""
 
+import time
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, or_, select
+from sqlalchemy import ColumnElement, Connection, Row, Table, func, or_, select
 
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
+from msa_server import limits
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.filters import Filter, holds
 from msa_server.gateway.catalog.schema import IS_LIVE, banks, documents, passages
 from msa_server.gateway.text.outline import Place
 from msa_server.gateway.text.templates import Passage
+from msa_server.messages import timestamp
 
 
 def numbered(db: Connection, bank: Bank, numbers: Collection[int], *also: ColumnElement[bool]) -> dict[int, Passage]:
@@ -32,7 +36,18 @@ def passages_of(db: Connection, bank: Bank, ids: Collection[str], most: int | No
 
 def visible_in(bank: Bank) -> list[ColumnElement[bool]]:
     version, of = bank.visible_version, passages.c
-    return [of.added <= version, or_(of.removed.is_(None), of.removed > version), of.failure.is_(None)]
+    is_there = [of.added <= version, or_(of.removed.is_(None), of.removed > version)]
+    return [*is_there, of.failure.is_(None), unexpired(passages)]
+
+
+def unexpired(table: Table) -> ColumnElement[bool]:
+    """It hides a document from its expiry until its deletion, which comes a moment later."""
+    return func.coalesce(table.c.expires, limits.LATEST_SECONDS) > time.time()
+
+
+def held_ids(db: Connection, bank: Bank, ids: Collection[str]) -> set[str]:
+    own = (documents.c.bank == bank.uuid, documents.c.id.in_(ids), unexpired(documents))
+    return set(db.scalars(select(documents.c.id).where(*own)))
 
 
 def on_shards(db: Connection, bank: Bank, numbers: Collection[int], shards: Collection[int]) -> set[int]:
@@ -41,10 +56,11 @@ def on_shards(db: Connection, bank: Bank, numbers: Collection[int], shards: Coll
     return {number for number, shard in homes if shard in shards}
 
 
-def document(db: Connection, bank: Bank, id: str) -> tuple[api.Document, list[int]]:
-    """A document and its passages' numbers."""
-    row = db.execute(select(documents).where(documents.c.bank == bank.uuid, documents.c.id == id)).first()
-    if row is None:
+def document(db: Connection, bank: Bank, id: str, within: Filter | None = None) -> tuple[api.Document, list[int]]:
+    """A document and its passages' numbers. One that isn't `within` that filter counts as unknown."""
+    own = (documents.c.bank == bank.uuid, documents.c.id == id, unexpired(documents))
+    row = db.execute(select(documents).where(*own)).first()
+    if row is None or (within and not holds(within, row.metadata)):
         raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(id)}")
     numbers = db.scalars(
         select(passages.c.number).where(passages.c.bank == bank.uuid, passages.c.document == id, IS_LIVE)
@@ -72,11 +88,13 @@ def failed_passages(db: Connection, bank: Bank | None = None) -> dict[str, int]:
 
 
 def passage_of(row: Row[Any]) -> Passage:
-    return Passage(row.number, row.document, row.title, row.text, row.start, row.page, row.metadata, Place(**row.place))
+    place = Place(**row.place)
+    return Passage(row.number, row.document, row.title, row.text, row.start, row.page, row.metadata, place, row.time)
 
 
 def document_of(row: Row[Any]) -> api.Document:
     content = {"title": row.title, "text": row.text, "page_starts": row.page_starts, "metadata": row.metadata or None}
+    content |= {"time": timestamp(row.time), "expires": timestamp(row.expires)}
     return api.Document(id=row.id, source=row.source, **content, **row.layout)
 
 

@@ -11,6 +11,7 @@ from msa_server.gateway.catalog import holdings
 from msa_server.gateway.catalog.labels import label_rows
 from msa_server.gateway.catalog.schema import documents, labels, passages
 from msa_server.gateway.text.outline import Outline, Place
+from msa_server.messages import seconds_in
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
 
@@ -50,6 +51,10 @@ def origin_columns(document: api.Document) -> dict[str, Any]:
     return {"file": document.origin.file, "file_keys": sorted(document.origin.metadata_keys), "layout": _set(layout)}
 
 
+def time_columns(document: api.Document) -> dict[str, float | None]:
+    return {name: seconds_in(document, name) for name in ("time", "expires")}
+
+
 def _set(values: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value}
 
@@ -67,7 +72,7 @@ class Rows:
     ) -> None:
         """`placed` has each passage with its shard. They are numbered from `first`."""
         metadata = plain(document.metadata)
-        common = {"bank": self._uuid, "title": document.title, "metadata": metadata}
+        common = {"bank": self._uuid, "title": document.title, "metadata": metadata, **time_columns(document)}
         content = {"text": document.text, "page_starts": list(document.page_starts), "digest": content_digest(document)}
         size = len(document.title.encode()) + len(document.text.encode()) if author.owner else 0
         self.held[author.owner] += size

@@ -101,6 +101,7 @@ api_keys = Table(
     Column("old_expires", Double),
     # It comes from the gateways' --keys, and goes when they no longer name it.
     Column("declared", Boolean, nullable=False, server_default=false()),
+    Column("filter", JSON, nullable=False, server_default="{}"),
 )
 
 # Each run of a gateway keeps its own totals, so that writing them twice counts nothing twice.
@@ -186,6 +187,9 @@ documents = Table(
     # The name of the key that wrote it, if any, and then the bytes of its title and text.
     Column("owner", Text, nullable=False, server_default=""),
     Column("size", Integer, nullable=False, server_default="0"),
+    # Null if it was stored before format 7.
+    Column("time", Double),
+    Column("expires", Double),
     Index("documents_in_order", "bank", "version"),
 )
 
@@ -208,6 +212,9 @@ passages = Table(
     Column("metadata", JSON, nullable=False),
     # Those of a Place's fields that are set.
     Column("place", JSON, nullable=False),
+    # The document's.
+    Column("time", Double),
+    Column("expires", Double),
     Index("passages_by_document", "bank", "document", "removed"),
     Index("passages_by_shard", "bank", "shard", "removed"),
     Index("passages_by_size", "bank", "chunks"),
@@ -302,6 +309,36 @@ rebuilds = Table(
     Column("matches", JSON, nullable=False, server_default="[]"),
     Index("rebuilds_by_source", "source"),
 )
+
+# What the OpenAI API keeps beside banks: uploaded files, responses, and vector stores with their files and batches.
+records = Table(
+    "records",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    # The name of the bank that it goes with, or of the key that it belongs to.
+    Column("holder", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("created", Double, nullable=False),
+    Column("expires", Double),
+    # What it counts towards its key's storage quota.
+    Column("size", BigInteger, nullable=False),
+    Column("body", JSON, nullable=False),
+    Index("records_in_order", "kind", "holder", "created", "id"),
+    Index("records_by_id", "id"),
+    Index("records_by_expiry", "expires"),
+)
+
+# An uploaded file's bytes.
+file_parts = Table(
+    "file_parts",
+    metadata,
+    Column("file", Text, primary_key=True),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    Column("data", LargeBinary, nullable=False),
+)
+
+_expires = documents.c.expires.is_not(None)
+Index("expiring_documents", documents.c.expires, sqlite_where=_expires, postgresql_where=_expires)
 
 for _name, _column, _condition in (
     ("failed_passages", passages.c.number, passages.c.failure.is_not(None)),

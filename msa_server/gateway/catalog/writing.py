@@ -1,18 +1,21 @@
-"""Puts and deletes documents: numbers their passages, places them and logs the changes."""
+"""Puts and removes documents: numbers their passages, places them and logs the changes."""
 
+import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select
 
-from msa_core.errors import NotFound, OverQuota, quoted
+from msa_core.errors import PermissionDenied, quoted
 from msa_core.proto import api
 from msa_server.gateway.catalog import banks, holdings, ownership
 from msa_server.gateway.catalog.appending import Appender
 from msa_server.gateway.catalog.banks import Bank
+from msa_server.gateway.catalog.filters import Filter, holds
 from msa_server.gateway.catalog.ownership import Stored
-from msa_server.gateway.catalog.rows import Author, Draft, Rows, origin_columns
+from msa_server.gateway.catalog.rows import Author, Draft, Rows, origin_columns, time_columns
 from msa_server.gateway.catalog.schema import IS_LIVE, documents, labels, passages, rebuilds, relabellings
 from msa_server.metadata import plain
 from msa_server.sources import content_digest
@@ -30,20 +33,34 @@ class _Change(Enum):
     ORIGIN = auto()
 
 
-def put(
-    db: Connection, bank: Bank, batch: Sequence[api.Document], split: Splitter, author: Author, quota: int = 0
-) -> tuple[Bank, api.PutDocumentsResponse]:
-    """Also returns the bank that took the write, which is another once this one has been reindexed.
+class Bounds(NamedTuple):
+    """What a writer's key holds it to."""
 
-    With a `quota`, it refuses a write that would leave the author with more bytes than that, and than it had.
-    """
+    # The most bytes that it may have stored, or 0.
+    quota: int = 0
+    # The only documents that it may touch.
+    filter: Filter | None = None
+
+
+_UNBOUNDED = Bounds()
+
+
+def put(
+    db: Connection,
+    bank: Bank,
+    batch: Sequence[api.Document],
+    split: Splitter,
+    author: Author,
+    bounds: Bounds = _UNBOUNDED,
+) -> tuple[Bank, api.PutDocumentsResponse]:
+    """Also returns the bank that took the write, which is another once this one has been reindexed."""
     fingerprint, bank, outcome = bank.fingerprint, banks.current(db, bank), api.PutDocumentsResponse()
     banks.require_model(bank, fingerprint)
-    held_before = holdings.of(db, author.owner) if quota else 0
+    held_before = holdings.of(db, author.owner) if bounds.quota else 0
     writer = Writer(db, bank, split)
     for run in _distinct_runs(batch):
         writer.flush()
-        for document, change in _changed(db, bank, run, outcome):
+        for document, change in _changed(db, bank, run, outcome, bounds.filter):
             match change:
                 case _Change.ORIGIN:
                     writer.note_origin(document, author.preloaded)
@@ -51,31 +68,26 @@ def put(
                     writer.relabel(document)
                     writer.note_origin(document, author.preloaded)
                 case _:
-                    writer.store(document, author, replacing=change is _Change.TEXT)
+                    writer.store(_dated(document), author, replacing=change is _Change.TEXT)
     outcome.version = writer.finish()
-    if quota and (held := holdings.of(db, author.owner)) > max(quota, held_before):
-        raise OverQuota(
-            f"the key {quoted(author.owner)} would have {held} bytes stored, and its storage quota is {quota}"
-        )
+    holdings.require_within(db, author.owner, bounds.quota, held_before)
     return bank, outcome
 
 
 def preview(
-    db: Connection, bank: Bank, batch: Sequence[api.Document]
+    db: Connection, bank: Bank, batch: Sequence[api.Document], within: Filter | None = None
 ) -> tuple[api.PutDocumentsResponse, list[api.Document]]:
     """What `put` would report, and the documents that it would split."""
     outcome = api.PutDocumentsResponse(version=bank.version)
-    changed = [entry for run in _distinct_runs(batch) for entry in _changed(db, bank, run, outcome)]
+    changed = [entry for run in _distinct_runs(batch) for entry in _changed(db, bank, run, outcome, within)]
     return outcome, [document for document, change in changed if change in (_Change.NEW, _Change.TEXT)]
 
 
-def delete(db: Connection, bank: Bank, ids: Sequence[str]) -> tuple[Bank, int]:
-    """Returns the bank that took the write, and its version without them."""
-    bank = banks.current(db, bank)
-    writer = Writer(db, bank, lambda *_: [])
-    if absent := writer.remove_many(ids):
-        raise NotFound(f"the bank {quoted(bank.name)} has no document {quoted(absent[0])}; nothing was deleted")
-    return bank, writer.finish()
+def _dated(document: api.Document) -> api.Document:
+    if not document.HasField("time"):
+        document = copy.copy(document)
+        document.time.GetCurrentTime()
+    return document
 
 
 def _distinct_runs(batch: Iterable[api.Document]) -> Iterator[list[api.Document]]:
@@ -89,7 +101,7 @@ def _distinct_runs(batch: Iterable[api.Document]) -> Iterator[list[api.Document]
 
 
 def _changed(
-    db: Connection, bank: Bank, run: list[api.Document], outcome: api.PutDocumentsResponse
+    db: Connection, bank: Bank, run: list[api.Document], outcome: api.PutDocumentsResponse, within: Filter | None
 ) -> list[tuple[api.Document, _Change]]:
     """Counts what becomes of each document. Returns those that change the catalog, as they are to be stored."""
     ids, of = [document.id for document in run], documents.c
@@ -104,6 +116,8 @@ def _changed(
             outcome.added += 1
             changed.append((document, _Change.NEW))
             continue
+        if within and not holds(within, old.metadata):
+            raise PermissionDenied(f"the id {quoted(document.id)} is held by a document outside the key's filter")
         allowed = ownership.may_replace(document, old)
         stale = document.id in failed or _gains_structure(db, bank, document, old)
         wanted, change = _compare(document, old, stale)
@@ -136,7 +150,9 @@ def _compare(new: api.Document, old: Stored, stale: bool) -> tuple[api.Document,
         new = ownership.with_stored_origin(new, old)
     if not same_text:
         return new, _Change.TEXT
-    if json.dumps(old.metadata) != json.dumps(plain(new.metadata)):
+    times = time_columns(new)
+    same_times = times["expires"] == old.expires and times["time"] in (None, old.time)
+    if not same_times or json.dumps(old.metadata) != json.dumps(plain(new.metadata)):
         return new, _Change.METADATA
     same_origin = (new.source, *origin_columns(new).values()) == (old.source, old.file, old.file_keys, old.layout)
     return new, None if same_origin else _Change.ORIGIN
@@ -165,8 +181,8 @@ class Writer:
         self.documents += 1
         self._passages += len(drafts)
 
-    def remove(self, ids: Sequence[str], additions: int = 0) -> list[str]:
-        """They go at one version, that of the last of the `additions` that replace them. Returns the absent."""
+    def remove(self, ids: Sequence[str], additions: int = 0) -> None:
+        """They go at one version, that of the last of the `additions` that replace them."""
         of = passages.c
         old = sorted(self._db.execute(select(of.number, of.chunks, of.shard, of.document).where(self._live(*ids))))
         version = self._log.position + len(old) + additions
@@ -176,23 +192,24 @@ class Writer:
         deletion = documents.delete().where(self._document(*ids)).returning(documents.c.owner, documents.c.size)
         for owner, size in self._db.execute(deletion):
             self._rows.held[owner] -= size
-        found = {row.document for row in old}
-        self.documents -= len(found)
+        self.documents -= len({row.document for row in old})
         self._passages -= len(old)
-        return [id for id in ids if id not in found]
 
-    def remove_many(self, ids: Sequence[str]) -> list[str]:
+    def remove_many(self, ids: Sequence[str]) -> None:
         """As `remove`, with a version for each run, since a purge takes a whole version in one step."""
-        runs = (ids[start : start + _RUN_DOCUMENTS] for start in range(0, len(ids), _RUN_DOCUMENTS))
-        return [id for run in runs for id in self.remove(run)]
+        for start in range(0, len(ids), _RUN_DOCUMENTS):
+            self.remove(ids[start : start + _RUN_DOCUMENTS])
 
     def relabel(self, document: api.Document) -> None:
-        """New metadata for the same text. The passages keep their numbers, and filters see it at once."""
+        """New metadata or times for the same text. The passages keep their numbers, and filters see it at once."""
         db, metadata = self._db, plain(document.metadata)
+        values = {"metadata": metadata, **time_columns(document)}
+        if values["time"] is None:
+            del values["time"]
         numbers = db.scalars(select(passages.c.number).where(self._live(document.id))).all()
-        db.execute(passages.update().where(self._live(document.id)).values(metadata=metadata))
+        db.execute(passages.update().where(self._live(document.id)).values(values))
         version = self._log.skip()
-        db.execute(documents.update().where(self._document(document.id)).values(metadata=metadata, version=version))
+        db.execute(documents.update().where(self._document(document.id)).values(version=version, **values))
         span = {"first": min(numbers), "count": len(numbers)}
         db.execute(relabellings.insert().values(bank=self._bank.uuid, version=version, **span))
         db.execute(labels.delete().where(labels.c.bank == self._bank.uuid, labels.c.first == min(numbers)))

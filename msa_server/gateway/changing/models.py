@@ -83,12 +83,12 @@ class ServedModels:
     def holder_of(self, bank: Bank) -> Serving | None:
         return next((serving for serving in self.all if serving.directory.serves(bank)), None)
 
-    async def find(self, name: str) -> tuple[Serving, Bank]:
+    async def find(self, name: str, may_be_new: bool = False) -> tuple[Serving, Bank]:
         """A bank, with the model that encoded it."""
-        bank = await self.current.directory.bank(name)
+        bank = await self.current.directory.bank(name, may_be_new)
         if not self.holder_of(bank):
             await self.refresh()
-            bank = await self.current.directory.bank(name)
+            bank = await self.current.directory.bank(name, may_be_new)
         serving = self.holder_of(bank) or self.current
         serving.directory.require_served(bank)
         return serving, bank

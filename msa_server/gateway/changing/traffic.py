@@ -35,6 +35,8 @@ class Wish(NamedTuple):
     adapter: str = ""
     names_tokens: bool = False
     names_passages: bool = False
+    # A bank that doesn't exist reads as empty.
+    may_be_new: bool = False
 
 
 class Traffic:
@@ -45,7 +47,7 @@ class Traffic:
     async def choose(self, wish: Wish) -> tuple[Serving, Bank | None]:
         """The model, and the bank as that model has it."""
         models = self._models
-        holder, bank = (models.current, None) if wish.bank is None else await models.find(wish.bank)
+        holder, bank = (models.current, None) if wish.bank is None else await models.find(wish.bank, wish.may_be_new)
         new = models.next
         if not new or holder is new or not await self._is_for(new, holder, wish, bank):
             return holder, bank

@@ -18,6 +18,7 @@ from msa_server.gateway.indexing.rounds import Rounds
 from msa_server.gateway.nodes.cluster import Cluster
 from msa_server.gateway.nodes.dispatch import Dispatcher
 from msa_server.gateway.nodes.requests import Prompt, Session
+from msa_server.gateway.text.conversation import Conversation
 
 # Neither banks nor keys share a cache, so each pair costs a prefill. The others' first requests cache them as usual.
 _MAX_PAIRS = 16
@@ -79,4 +80,6 @@ class Warmer:
         """The prompt of a real request, whose question is all that will differ."""
         strategy = await self._strategies.open(Scope(bank))
         session = Session(f"system:{bank}:{salt}:{digest(system.encode()).hex()}")
-        return replace(strategy.opening_prompt(Question("?", system=system)), salt=salt, session=session)
+        return replace(
+            strategy.opening_prompt(Question("?", conversation=Conversation(system))), salt=salt, session=session
+        )

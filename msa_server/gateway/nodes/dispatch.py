@@ -63,14 +63,15 @@ class Dispatcher:
         )
         return Retrieved(hits_of(response.by_meaning), hits_of(response.by_terms))
 
-    async def rerank(self, reranker: str, pin: str, question: str, passages: Sequence[str]) -> Sequence[float]:
+    async def rerank(self, reranker: str, pin: str, question: str, passages: Sequence[str]) -> node.RerankResponse:
         request = node.RerankRequest(
             reranker=reranker, pin=pin, question=question, passages=passages, caller=wire.caller()
         )
-        response = await self._on_any_prefill(
-            "reranking", lambda prefill: prefill.rerank(request), _tokens_in(passages)
-        )
-        return response.logits
+        return await self._on_any_prefill("reranking", lambda prefill: prefill.rerank(request), _tokens_in(passages))
+
+    async def embed(self, encoder: str, pin: str, texts: Sequence[str], questions: bool) -> node.EmbedResponse:
+        request = node.EmbedRequest(encoder=encoder, pin=pin, texts=texts, questions=questions, caller=wire.caller())
+        return await self._on_any_prefill("embedding", lambda prefill: prefill.embed(request), _tokens_in(texts))
 
     async def warm(self, member: Member, prompt: Prompt) -> None:
         request = node.WarmRequest(prompt=await wire.prompt_message(prompt))

@@ -1,13 +1,12 @@
 """Passages that are turns of a conversation. A turn often means nothing without the one that it replies to."""
 
-import re
 from collections.abc import Collection, Mapping
 
 from msa_server.gateway.ranking import Scores
+from msa_server.gateway.text.memories import speaker_and_words
 from msa_server.gateway.text.templates import Passage
 from msa_server.gateway.text.words import words_of
 
-_SPEAKER = re.compile(r"\s*(?:\[[^]\n]{1,40}\] )?([^\W\d_][\w.'-]{0,24}(?: [\w.'-]{1,24})?): ")
 _LEAST_SHARE = 0.8
 _MOST_SPEAKERS = 6
 # What a turn gains of the score of the turn before it and of the one after, and if the question names its speaker.
@@ -48,5 +47,4 @@ def in_context(turn: Passage, earlier: Passage) -> str:
 
 
 def _speaker_of(passage: Passage) -> str:
-    match = _SPEAKER.match(passage.text)
-    return match[1] if match else ""
+    return speaker_and_words(passage.text)[0]

@@ -1,13 +1,15 @@
-"""A request's JSON schema or regular expression, as a grammar for llguidance."""
+"""A request's JSON schema, regular expression or tools, as a grammar for llguidance."""
 
 import json
 import re
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
 
 from msa_core.errors import InvalidArgument, quoted
 from msa_server import limits
+from msa_server.gateway.text.conversation import Tool
+from msa_server.gateway.text.tool_use import ToolUse
 from msa_server.metadata import json_object
 
 # With free white space, a weak model may write nothing else until its tokens run out.
@@ -21,16 +23,32 @@ class Constraint(NamedTuple):
     text: str
 
 
-def grammar_of(constraint: Constraint, after_marker: bool) -> str:
+def grammar_of(constraint: Constraint | None, use: ToolUse | None, after_marker: bool) -> str:
     """An answer that follows a marker on the same line may open with a space."""
-    kind, text = constraint
-    limits.require_short(f"the {kind}", text, limits.CONSTRAINT_CHARACTERS)
-    if kind == "regex":
-        grammar = _valid(kind, LLMatcher.grammar_from_regex(text))
-        return _valid(kind, LLMatcher.grammar_from_regex(f" ?(?:{text})")) if after_marker else grammar
-    schema = json_object(text, "the json_schema") | {"x-guidance": _LAYOUT}
     opening = '" "? ' if after_marker else ""
-    return _valid(kind, f"start: {opening}body\nbody: %json {json.dumps(schema)}")
+    if constraint:
+        kind, text = constraint
+        limits.require_short(f"the {kind}", text, limits.CONSTRAINT_CHARACTERS)
+        if kind == "regex":
+            if use:
+                raise InvalidArgument("a regex can't go with tools")
+            grammar = _valid(kind, LLMatcher.grammar_from_regex(text))
+            return _valid(kind, LLMatcher.grammar_from_regex(f" ?(?:{text})")) if after_marker else grammar
+    body = f"body: {_json(json_object(constraint.text, 'the json_schema'))}" if constraint else ""
+    if not use:
+        return _valid("json_schema", f"start: {opening}body\n{body}")
+    rules = use.rules(list(map(_arguments_of, use.tools)), "body" if constraint else None)
+    return _valid("schema of a tool", f"start: {opening}reply\n{rules}\n{body}")
+
+
+def _arguments_of(tool: Tool) -> str:
+    """A model that may add arguments of its own tends not to stop, so it may only where the schema says so."""
+    closed = {"additionalProperties": False} if "properties" in tool.parameters or not tool.parameters else {}
+    return _json(closed | tool.parameters | {"type": "object"}, lenient=not tool.strict)
+
+
+def _json(schema: dict[str, Any], lenient: bool = False) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | {'lenient': lenient}})}"
 
 
 def _valid(kind: str, grammar: str) -> str:

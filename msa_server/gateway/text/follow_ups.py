@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
+from msa_server.gateway.text.conversation import Turn
 from msa_server.gateway.text.languages import ENGLISH, word_set
 from msa_server.gateway.text.names import names_in
 from msa_server.gateway.text.terms import stem_of, stems_of
-from msa_server.gateway.text.tokenizer import Turn
 from msa_server.gateway.text.words import words_of
 
 _POINTERS = word_set(
@@ -33,7 +33,8 @@ def whole_question(question: str, history: Sequence[Turn]) -> str:
     """Each earlier question is made whole in turn, so that a subject carries through several follow-ups."""
     asked = ""
     answered = ""
-    for role, text in history[-2 * _EXCHANGES :]:
+    spoken = [(turn.role, turn.text) for turn in history if turn.role in ("user", "assistant") and turn.text.strip()]
+    for role, text in spoken[-2 * _EXCHANGES :]:
         if role == "user":
             asked = _completed(text[-_TURN_CHARACTERS:], asked, answered)
             answered = ""

@@ -126,7 +126,7 @@ class Interleave:
         self._begin_generating()
 
     def injection(self, passages: Iterable[Passage]) -> str:
-        return "".join(f"[{passage.number}]. {passage.titled}\n" for passage in passages)
+        return "".join(f"[{passage.number}]. {passage.shown}\n" for passage in passages)
 
     def inject(self, injection: str) -> None:
         """Ends the round. With no passage in it, the next round routes as this one did."""

@@ -5,7 +5,7 @@ from typing import Self
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
-from msa_core.errors import InvalidArgument
+from msa_core.errors import TooLong
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.text.work import TextWork
@@ -31,4 +31,4 @@ class ServedModel:
         """Refuses a text that is far too long, before anything tokenises it whole."""
         limit = self.checkpoint.max_positions
         if await self.text_work.run(lambda: self.tokenizer.clearly_exceeds(text, limit), len(text)):
-            raise InvalidArgument(f"{what} is too long: the model's limit is {limit} tokens")
+            raise TooLong(f"{what} is too long: the model's limit is {limit} tokens")

@@ -49,6 +49,9 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
+        # The stop string that came, and what came after it in the same piece.
+        self.matched = ""
+        self.beyond = ""
         self.can_stop = bool(stops)
         self._stops = stops
         self._held = ""
@@ -61,8 +64,10 @@ class StopStrings:
         text = self._held + text
         # The first to end wins, so that the result doesn't depend on where tokens break.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            end, start = min(found)
             self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
+            self.matched, self.beyond = text[start:end], text[end:]
+            return text[:start]
         earliest = max(0, len(text) - max(map(len, self._stops)))
         cut = next(
             (at for at in range(earliest, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)),
@@ -88,6 +93,10 @@ class AnswerText:
     @property
     def stopped(self) -> bool:
         return self._stops.stopped
+
+    @property
+    def matched(self) -> str:
+        return self._stops.matched
 
     def feed(self, text: str) -> str:
         if not self._started:

@@ -59,7 +59,7 @@ class Evidence:
         """`is_ordinary` tells a word that has a capital only because it opens a sentence."""
         # A citation shows its document's id, which is often a file's name that tells its subject.
         texts = [
-            f"{passage.titled}\n{'' if passage.document_id.isdigit() else passage.document_id}" for passage in passages
+            f"{passage.shown}\n{'' if passage.document_id.isdigit() else passage.document_id}" for passage in passages
         ]
         self._is_ordinary = is_ordinary
         self._wordings = list(map(_wording, texts))

@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
+from msa_server.gateway.text.chat_template import ChatTemplate
+from msa_server.gateway.text.conversation import ALONE, Conversation
+from msa_server.gateway.text.languages import is_english_question
+from msa_server.gateway.text.memories import OWNER
 from msa_server.gateway.text.outline import Place
-from msa_server.gateway.text.tokenizer import Control, Tokenizer, Turn, spelled
+from msa_server.gateway.text.tokenizer import Control, Tokenizer, spelled
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,26 @@ class Passage:
     page: int | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     place: Place = field(default_factory=Place)
+    # Its document's, in seconds since 1970.
+    time: float | None = None
+    # It is a memory that revises another which the model is shown.
+    is_update: bool = False
 
     @property
     def titled(self) -> str:
-        """What the model reads."""
+        """What is encoded and reranked."""
         return titled(self.title, self.place, self.text)
+
+    @property
+    def is_memory(self) -> bool:
+        return OWNER in self.metadata
+
+    @property
+    def shown(self) -> str:
+        """What the model reads. A memory has its time."""
+        if not self.is_memory or self.time is None:
+            return self.titled
+        return f"[{datetime.fromtimestamp(self.time, UTC):%Y-%m-%d %H:%M}] {self.titled}"
 
 
 def titled(title: str, place: Place, text: str) -> str:
@@ -38,7 +58,8 @@ class Templates:
         # A model without ChatML's tokens uses its own beginning and end.
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
-        self._chat = tokenizer.chat_frame()
+        self.chat = ChatTemplate(tokenizer)
+        self._lone_frame = self.chat.frame()
         self.memory_prefix = [*self._start, *tokenizer.ids("user\n")]
 
     def passage(self, number: int, text: str) -> list[int]:
@@ -50,29 +71,33 @@ class Templates:
         return len(self.passage(number, ""))
 
     def answer_prompt(
-        self,
-        question: str,
-        passages: Sequence[Passage],
-        system: str = "",
-        history: Sequence[Turn] = (),
-        thinking: bool = False,
+        self, question: str, passages: Sequence[Passage], conversation: Conversation = ALONE, thinking: bool = False
     ) -> tuple[list[int], list[int]]:
         """A `chat_prompt`. `passages` come best first, and the best is shown last, next to the question."""
-        context = "\n\n".join(passage.titled.strip() for passage in reversed(passages))
-        turn = f"{context}\n\nBased on the text above, answer this question: {question}" if passages else question
-        return self.chat_prompt(turn, system, history, thinking)
+        return self.chat_prompt(_with_passages(question, passages), conversation, thinking)
 
     def chat_prompt(
-        self, turn: str, system: str = "", history: Sequence[Turn] = (), thinking: bool = False
+        self, turn: str, conversation: Conversation = ALONE, thinking: bool = False
     ) -> tuple[list[int], list[int]]:
         """All that comes before the user's last turn, and the rest."""
-        before, after = (
-            self.tokenizer.chat_frame(system, history, thinking) if system or history or thinking else self._chat
-        )
+        is_lone = conversation == ALONE and not thinking
+        before, after = self._lone_frame if is_lone else self.chat.frame(conversation, thinking)
         tokens = self.tokenizer.encode([*before, turn, *after])
         opening = len(spelled(before))
         cut = sum(end <= opening for _, end in tokens.offsets)
         return tokens.ids[:cut], tokens.ids[cut:]
+
+
+def _with_passages(question: str, passages: Sequence[Passage]) -> str:
+    if not passages:
+        return question
+    context = "\n\n".join("That has changed. " * each.is_update + each.shown.strip() for each in reversed(passages))
+    if "?" not in question and all(passage.is_memory for passage in passages):
+        return f"You remember this from earlier:\n{context}\n\n{question}"
+    # Without this word, a small model goes by the memory that is worded more like the question.
+    if any(passage.is_update for passage in passages) and question.endswith("?") and is_english_question(question):
+        question = f"{question[:-1].removesuffix(' now')} now?"
+    return f"{context}\n\nBased on the text above, answer this question: {question}"
 
 
 def _present(control: Control | None) -> list[int]:

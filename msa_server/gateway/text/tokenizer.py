@@ -5,18 +5,20 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import tokenizers
-from jinja2 import TemplateError
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument, describe
 
-# Stands for a message while a chat template renders, so that the template never sees it.
-_PLACEHOLDER = re.compile("\ue000([0-9]+)\ue000")
 # An added token that is written as a tag, such as <think> or [TOOL_CALLS]. Others, such as runs of spaces, are text.
 _TAG = re.compile(r"<[^\s<>]+>|\[/?[A-Z][A-Z_]+\]")
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+# A byte-level vocabulary writes each printable byte as that character, and the others as those from U+0100 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE}
+_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))}
 # Tokenising takes some 300 bytes for each character, so a longer text is read a window at a time.
 WINDOW_CHARACTERS = 1 << 15
 # The most that a cut between two windows adds.
@@ -28,11 +30,6 @@ class Control(NamedTuple):
     """A control token. The only way to get one into a prompt: its spelling in a string is plain text."""
 
     id: int
-    text: str
-
-
-class Turn(NamedTuple):
-    role: str
     text: str
 
 
@@ -71,13 +68,17 @@ class Tokenizer:
         self._plain.no_truncation()
         self._plain.no_padding()
         self._plain.encode_special_tokens = True
-        added = self._plain.get_added_tokens_decoder()
+        self._added = added = self._plain.get_added_tokens_decoder()
+        self._is_byte_level = "ByteLevel" in str(self._plain.decoder)
         self._by_id = {id: Control(id, token.content) for id, token in added.items() if token.special}
         self.controls = {control.text: control for control in self._by_id.values()}
         spellings = sorted(self.controls, key=len, reverse=True)
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self.bos = self.controls.get(str(self._wrapper.bos_token))
         self.eos = self.controls.get(str(self._wrapper.eos_token))
+        self.has_template = bool(self._wrapper.chat_template)
+        # The spellings of the tokens that end a turn.
+        self.endings = [self.decode([id]) for id in checkpoint.eos_token_ids.union([self.eos.id] if self.eos else [])]
         # What the tokenizer itself puts before any text, such as Llama's BOS.
         adds_bos = self.bos and self._plain.encode("a").ids[:1] == [self.bos.id]
         self.opening: list[Piece] = [self.bos] if self.bos and adds_bos else []
@@ -116,6 +117,13 @@ class Tokenizer:
     def vocabulary_entries(self, token_ids: Sequence[int]) -> list[str]:
         return [self._plain.id_to_token(id) or "" for id in token_ids]
 
+    def utf8(self, token_id: int) -> bytes:
+        """What the token adds to a text, which may be part of a character."""
+        entry = self._plain.id_to_token(token_id) or ""
+        if self._is_byte_level and token_id not in self._added:
+            return bytes(_BYTES[character] for character in entry)
+        return bytes.fromhex(entry[3:5]) if _BYTE_TOKEN.fullmatch(entry) else entry.replace("\u2581", " ").encode()
+
     def pieces_of(self, token_ids: Sequence[int]) -> list[Piece]:
         """Generated tokens as pieces, to be tokenised afresh."""
         pieces: list[Piece] = []
@@ -141,32 +149,13 @@ class Tokenizer:
         beyond = self.decode(token_ids[-len(marker) :]).partition(marker)[2]
         return token_ids[:-1] + self.ids(self.decode(token_ids[-1:]).removesuffix(beyond)) if beyond else token_ids
 
-    def chat_frame(
-        self, system: str = "", history: Sequence[Turn] = (), thinking: bool = False
-    ) -> tuple[list[Piece], list[Piece]]:
-        """What goes before and after the user's last turn, up to where the assistant begins."""
-        earlier = [*([Turn("system", system)] if system else []), *history]
-        if not self._wrapper.chat_template:
-            said = "".join(f"{role.title()}: {text}\n" for role, text in earlier)
-            return [*self.opening, *([f"{said}User: "] if said else [])], ["\nAnswer:"]
-        roles = [*(turn.role for turn in earlier), "user"]
-        try:
-            rendered = self._wrapper.apply_chat_template(
-                [{"role": role, "content": f"\ue000{index}\ue000"} for index, role in enumerate(roles)],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=thinking,
-            )
-        except TemplateError as error:
-            raise InvalidArgument(f"the checkpoint's chat template refuses this conversation: {error}") from None
-        parts = _PLACEHOLDER.split(str(rendered))
-        frames, order = parts[::2], list(map(int, parts[1::2]))
-        if sorted(order) != list(range(len(roles))) or order[-1] != len(earlier):
-            raise InvalidArgument("the checkpoint's chat template drops or repeats a message of this conversation")
-        before = [
-            p for frame, i in zip(frames, order[:-1], strict=False) for p in (*self.parse(frame), earlier[i].text)
-        ]
-        return before + self.parse(frames[-2]), self.parse(frames[-1])
+    def render(self, messages: Sequence[dict[str, Any]], tools: Sequence[dict[str, Any]], thinking: bool) -> str:
+        """By the chat template, up to where the assistant begins."""
+        options: dict[str, Any] = {"tools": tools or None, "enable_thinking": thinking}
+        rendered = self._wrapper.apply_chat_template(
+            list(messages), tokenize=False, add_generation_prompt=True, **options
+        )
+        return str(rendered)
 
 
 def _with_special_tags(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:

@@ -1,13 +1,13 @@
-"""The OpenAI API's requests, as ours. What we can't honour is refused."""
+"""The OpenAI API's requests, as ours. What would change the answer, and can't be honoured, is refused."""
 
-from itertools import takewhile
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictInt
 
 from msa_core.errors import quoted
 from msa_core.proto import api
-from msa_server.client.options import AskOptions, Turn, ask_request, fitting
+from msa_server.client.options import AskOptions, ask_request, fitting
 from msa_server.http.failures import BadParameter
 from msa_server.limits import PROMPTS
 
@@ -16,27 +16,30 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "best_of": (1,),
     "suffix": ("",),
     "modalities": (["text"],),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (True, False),
-    "store": (False,),
-    "service_tier": ("auto", "default"),
 }
-_THINKING_BUDGETS = {"minimal": 64, "low": 256, "medium": 1024, "high": 4096}
+# They tune OpenAI's own service, or label a request for it.
+TUNING = frozenset(
+    """access_programs metadata moderation prediction prompt_cache_key prompt_cache_options prompt_cache_retention
+    safety_identifier service_tier storage_routing store user verbosity""".split()  # noqa: SIM905
+)
 # Ours, and theirs, by the same name.
 _AS_THEY_ARE = (
     *("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("min_tokens", "beams", "length_penalty", "regex", "cache_salt"),
 )
-# What a reply has that the model isn't shown again.
-_SENT_BACK = ("reasoning_content", "parsed")
 
 
-class _Exact(BaseModel):
+def require_none_changes_the_answer(unknown: dict[str, Any] | None, neutral: Mapping[str, Sequence[object]]) -> None:
+    for name, value in (unknown or {}).items():
+        if value is not None and name not in TUNING and not any(_same(value, each) for each in neutral.get(name, ())):
+            raise BadParameter(name, f"{quoted(name)} isn't supported" + " with this value" * (name in neutral))
+
+
+class Exact(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
 
-class Memory(_Exact):
+class Memory(Exact):
     """The bank to answer from."""
 
     bank: str = ""
@@ -44,22 +47,29 @@ class Memory(_Exact):
     top_k: int | None = Field(default=None, description="How many passages routing selects.")
     allow_partial: bool = False
     min_relevance: float | None = Field(default=None, description="0 answers even if nothing is relevant.")
+    half_life: float | None = Field(default=None, description="In seconds. Prefers recent documents.")
+    user: str = Field(default="", description="Whose memories a chat may recall.")
+    remember: bool = Field(default=False, description="Keeps the chat's turns as memories of that user.")
+    ttl: float | None = Field(default=None, description="The seconds that they are kept for.")
+    sources: bool | None = Field(
+        default=None, description="Lists them after the text. Default: if the model is a bank."
+    )
 
 
-class StreamOptions(_Exact):
+class StreamOptions(Exact):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = Field(default=None, description="Usage so far, in every chunk.")
-    include_obfuscation: Literal[False] | None = None
+    include_obfuscation: bool | None = None
 
 
-class NamedSchema(_Exact):
+class NamedSchema(Exact):
     name: str = ""
     description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool | None = Field(default=None, description="The schema is always enforced.")
 
 
-class ResponseFormat(_Exact):
+class ResponseFormat(Exact):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -110,16 +120,9 @@ class Body(BaseModel):
     cache_salt: str | None = Field(default=None, description="Narrows which requests share cached prompts.")
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    # Labels of the caller's own, which change no response.
-    user: str | None = None
-    metadata: dict[str, str] | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
 
     def require_supported(self) -> None:
-        for name, value in (self.model_extra or {}).items():
-            if value is not None and not any(_same(value, neutral) for neutral in _NEUTRAL.get(name, ())):
-                raise BadParameter(name, f"{quoted(name)} isn't supported" + " with this value" * (name in _NEUTRAL))
+        require_none_changes_the_answer(self.model_extra, _NEUTRAL)
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
             raise BadParameter("max_tokens", "'max_tokens' and 'max_completion_tokens' differ; give one")
 
@@ -134,6 +137,7 @@ class Body(BaseModel):
             top_k=memory.top_k,
             allow_partial=memory.allow_partial,
             min_relevance=memory.min_relevance,
+            half_life=memory.half_life,
             max_tokens=next((limit for limit in limits if limit is not None), None),
             stop=[stop for stop in stops if isinstance(stop, str)],
             ignore_eos=bool(self.ignore_eos),
@@ -146,6 +150,8 @@ class Body(BaseModel):
             colocate=bool(self.colocate),
         )
         same: Any = {name: getattr(self, name) for name in _AS_THEY_ARE}
+        if self.top_p == 0:  # It leaves only the likeliest token.
+            same |= {"top_p": None, "sample_top_k": 1}
         request = ask_request(question, memory.bank, options | same | more)
         request.decoding.skip_special_tokens = bool(self.skip_special_tokens)
         with fitting("'stop' or 'stop_token_ids'"):
@@ -163,77 +169,6 @@ class Body(BaseModel):
                 cache_salt=ask.cache_salt,
                 truncate_prompt_tokens=self.truncate_prompt_tokens,
             )
-
-
-class Part(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part] | None = None
-    refusal: str | None = None
-
-    @property
-    def text(self) -> str:
-        if self.content is None:
-            return self.refusal or ""
-        return self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-
-
-class ChatBody(Body):
-    """Without `memory`, it answers from the server's own bank if that holds documents."""
-
-    messages: list[Message] = Field(min_length=1)
-    logprobs: StrictBool | None = None
-    top_logprobs: int | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high"] | None = None
-    thinking_budget: int | None = Field(default=None, description="In tokens, in place of `reasoning_effort`.")
-
-    def with_memory(self, adapter: str) -> api.AskRequest:
-        """A native checkpoint retrieves before it answers, and a client is shown that as reasoning."""
-        if self.truncate_prompt_tokens not in (None, -1):
-            raise BadParameter("truncate_prompt_tokens", "'truncate_prompt_tokens' needs 'memory': false in a chat")
-        request = self._chat(adapter)
-        request.decoding.show_retrieval = True
-        return request
-
-    def _chat(self, adapter: str) -> api.AskRequest:
-        system = [message.text for message in takewhile(lambda m: m.role in ("system", "developer"), self.messages)]
-        turns: list[Turn] = []
-        for index, message in enumerate(self.messages):
-            # A reply that is sent back has its other fields, all empty.
-            if extras := [
-                name for name, value in (message.model_extra or {}).items() if value and name not in _SENT_BACK
-            ]:
-                raise BadParameter(f"messages.{index}", f"{quoted(extras[0])} isn't supported in a message")
-            if message.content is None and not message.refusal:
-                raise BadParameter(f"messages.{index}.content", f"'messages.{index}.content' is required")
-            if message.role == "user" or message.role == "assistant":
-                turns.append({"role": message.role, "content": message.text})
-            elif turns:
-                raise BadParameter(f"messages.{index}", f"a {message.role} message must come before the others")
-        if not turns or turns[-1]["role"] != "user":
-            raise BadParameter("messages", "the last message must be the user's")
-        if self.top_logprobs and not self.logprobs:
-            raise BadParameter("top_logprobs", "'top_logprobs' needs 'logprobs'")
-        budget = self.thinking_budget
-        more = AskOptions(
-            system="\n\n".join(system),
-            history=turns[:-1],
-            logprobs=self.top_logprobs or 0 if self.logprobs else None,
-            thinking_budget=_THINKING_BUDGETS.get(self.reasoning_effort or "") if budget is None else budget,
-        )
-        return self._ask(turns[-1]["content"], adapter, more)
-
-    def without_memory(self, adapter: str) -> api.GenerateRequest:
-        ask = self._chat(adapter)
-        request = self._generation(ask)
-        request.chat.CopyFrom(api.Chat(system=ask.system, history=ask.history, message=ask.question))
-        return request
 
 
 class CompletionBody(Body):
@@ -255,6 +190,8 @@ class CompletionBody(Body):
         return [self._continuation(prompt, adapter) for prompt in prompts]
 
     def _continuation(self, prompt: Any, adapter: str) -> api.GenerateRequest:
+        if isinstance(self.memory, Memory) and (self.memory.user or self.memory.remember):
+            raise BadParameter("memory", "only a chat can recall or keep a user's memories")
         if self.echo and self.stream:
             raise BadParameter("echo", "'echo' isn't supported in a stream")
         logprobs = None if self.logprobs is False else self.logprobs

@@ -23,8 +23,7 @@ def for_completion(tokens: Sequence[api.ScoredToken], offset: int) -> dict[str, 
 
 
 def _entry(token: api.ScoredToken | api.Alternative) -> dict[str, Any]:
-    whole = "\ufffd" not in token.text
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode()) if whole else None}
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.utf8)}
 
 
 def _by_text(token: api.ScoredToken) -> dict[str, float]:

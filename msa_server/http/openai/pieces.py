@@ -10,8 +10,15 @@ from msa_core.proto import api
 from msa_core.rpc.services import Stream
 from msa_core.runtime.tasks import merged
 from msa_server.client.results import Citation, Claim, result_of
+from msa_server.http.openai import sources
 
-_ENDED = (api.FINISH_REASON_STOP, api.FINISH_REASON_NO_ANSWER, api.FINISH_REASON_NOTHING_RELEVANT)
+# Any other is "length".
+_FINISH_REASONS = {
+    api.FINISH_REASON_STOP: "stop",
+    api.FINISH_REASON_NO_ANSWER: "stop",
+    api.FINISH_REASON_NOTHING_RELEVANT: "stop",
+    api.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
 _PROMPTS_AT_ONCE = 16
 
 
@@ -25,7 +32,10 @@ class Piece:
     text: str = ""
     reasoning: str = ""
     tokens: Sequence[api.ScoredToken] = ()
+    # Parts of tool calls.
+    calls: Sequence[api.ToolCall] = ()
     finish_reason: str | None = None
+    stop_string: str = ""
     refusal: str = ""
     prompt: api.PromptScores = field(default_factory=api.PromptScores)
     # The reply's fields of our own.
@@ -40,6 +50,8 @@ async def answered(responses: Stream[api.AskResponse]) -> Pieces:
         async for response in responses:
             if response.WhichOneof("event") in ("text", "reasoning"):
                 yield Piece(response.usage, response.choice, response.text, response.reasoning, response.tokens)
+            elif response.HasField("call"):
+                yield Piece(response.usage, response.choice, calls=[response.call])
             elif response.HasField("answer"):
                 answer = response.answer
                 has_own_word = answer.finish_reason == api.FINISH_REASON_LENGTH
@@ -48,6 +60,7 @@ async def answered(responses: Stream[api.AskResponse]) -> Pieces:
                     "notices": [*answer.notices, *filter(None, ["" if has_own_word else answer.finish_note])],
                     "claims": [result_of(Claim, claim) for claim in answer.claims],
                     "unsupported": list(answer.unsupported),
+                    **({"remembered": list(answer.remembered)} if answer.remembered else {}),
                 }
                 for ending in _endings(answer, extra):
                     yield replace(ending, refusal=answer.refusal)
@@ -59,11 +72,36 @@ async def generated(responses: Stream[api.GenerateResponse], given_notices: Sequ
         async for response in responses:
             if (delta := response.delta).text or delta.reasoning or delta.tokens:
                 yield Piece(response.usage, delta.choice, delta.text, delta.reasoning, delta.tokens)
+            elif delta.HasField("call"):
+                yield Piece(response.usage, delta.choice, calls=[delta.call])
             elif response.notice:
                 notices.append(response.notice)
             elif response.HasField("completion"):
                 for ending in _endings(response.completion, {"citations": [], "notices": notices}):
                     yield ending
+
+
+async def with_sources(pieces: Pieces) -> Pieces:
+    async with aclosing(pieces):
+        async for piece in pieces:
+            if piece.finish_reason in ("stop", "length") and (text := sources.listed(piece.extra["citations"])):
+                yield Piece(piece.usage, piece.choice, text)
+            yield piece
+
+
+def whole(pieces: Sequence[Piece]) -> Piece:
+    """One choice's pieces as one."""
+    *parts, end = pieces
+    calls: dict[int, api.ToolCall] = {}
+    for part in (call for piece in parts for call in piece.calls):
+        calls.setdefault(part.index, api.ToolCall(id=part.id, name=part.name)).arguments += part.arguments
+    return replace(
+        end,
+        text=end.prompt.text + "".join(part.text for part in parts),
+        reasoning="".join(part.reasoning for part in parts),
+        tokens=[*end.prompt.tokens, *(token for part in parts for token in part.tokens)],
+        calls=list(calls.values()),
+    )
 
 
 def side_by_side(prompts: Sequence[Pieces], choices: int) -> Pieces:
@@ -87,5 +125,5 @@ def _endings(result: api.Answer | api.Completion, extra: dict[str, Any]) -> Iter
     extra = extra | {"missing_shards": list(result.missing_shards), "system_fingerprint": result.model_fingerprint}
     reasons = [choice.finish_reason for choice in result.choices] or [result.finish_reason]
     for index, reason in enumerate(reasons):
-        word = "stop" if reason in _ENDED else "length"
-        yield Piece(result.usage, index, finish_reason=word, prompt=result.prompt, extra=extra)
+        ending = Piece(result.usage, index, stop_string=result.stop_string, prompt=result.prompt, extra=extra)
+        yield replace(ending, finish_reason=_FINISH_REASONS.get(reason, "length"))

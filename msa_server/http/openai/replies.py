@@ -4,7 +4,6 @@ import time
 import uuid
 from collections import defaultdict
 from contextlib import aclosing
-from dataclasses import replace
 from typing import Any
 
 from msa_core.proto import api
@@ -12,11 +11,13 @@ from msa_core.rpc.services import Stream
 from msa_server.http.events import event
 from msa_server.http.openai import logprobs
 from msa_server.http.openai.bodies import StreamOptions
-from msa_server.http.openai.pieces import Piece, Pieces
+from msa_server.http.openai.pieces import Piece, Pieces, whole
 
 
 class Reply:
-    def __init__(self, model: str, chat: bool, scored: bool) -> None:
+    def __init__(self, model: str, chat: bool, scored: bool, by_function: bool = False) -> None:
+        """A request that gave `functions`, the older form of tools, is answered `by_function`."""
+        self._by_function = by_function
         self._chat = chat
         self._scored = scored
         self._head = {"id": f"{'chat' * chat}cmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
@@ -27,15 +28,7 @@ class Reply:
         by_choice = defaultdict(list)
         async for piece in pieces:
             by_choice[piece.choice].append(piece)
-        choices = []
-        for _, (*parts, end) in sorted(by_choice.items()):
-            message = replace(
-                end,
-                text=end.prompt.text + "".join(part.text for part in parts),
-                reasoning="".join(part.reasoning for part in parts),
-                tokens=[*end.prompt.tokens, *(token for part in parts for token in part.tokens)],
-            )
-            choices.append(self._choice("message", message))
+        choices = [self._choice("message", whole(own)) for _, own in sorted(by_choice.items())]
         return self._body("chat.completion", choices, usage=_usage(piece.usage), **piece.extra)
 
     async def chunks(self, pieces: Pieces, options: StreamOptions) -> Stream[bytes]:
@@ -51,15 +44,26 @@ class Reply:
     def _choice(self, key: str, piece: Piece) -> dict[str, Any]:
         first, offset = piece.choice not in self._offsets, self._offsets.get(piece.choice, 0)
         self._offsets[piece.choice] = offset + sum(len(token.text) for token in piece.tokens)
-        said: dict[str, str | None] = {"role": "assistant"} if first else {}
+        said: dict[str, Any] = {"role": "assistant"} if first else {}
         said |= {"content": piece.text} if first or piece.text or not piece.finish_reason else {}
         said |= {"reasoning_content": piece.reasoning} if piece.reasoning else {}
         said |= {"content": None, "refusal": piece.refusal} if piece.refusal else {}
+        said |= self._calls(piece, is_whole=key == "message") if piece.calls else {}
         scores = None
         if self._scored:
             scores = logprobs.for_chat(piece.tokens) if self._chat else logprobs.for_completion(piece.tokens, offset)
         content: dict[str, Any] = {key: said} if self._chat else {"text": piece.text}
-        return {"index": piece.choice, **content, "logprobs": scores, "finish_reason": piece.finish_reason}
+        reason = "function_call" if self._by_function and piece.finish_reason == "tool_calls" else piece.finish_reason
+        return {"index": piece.choice, **content, "logprobs": scores, "finish_reason": reason}
+
+    def _calls(self, piece: Piece, is_whole: bool) -> dict[str, Any]:
+        calls: list[dict[str, Any]] = []
+        for call in piece.calls:
+            function = {"arguments": call.arguments} | ({"name": call.name} if call.name else {})
+            head = {"id": call.id, "type": "function"} if call.id else {}
+            calls.append(({} if is_whole else {"index": call.index}) | head | {"function": function})
+        said = {"function_call": calls[0]["function"]} if self._by_function else {"tool_calls": calls}
+        return {"content": piece.text or None, **said}
 
     def _body(self, chat_kind: str, choices: list[dict[str, Any]], **more: object) -> dict[str, Any]:
         return {**self._head, "object": chat_kind if self._chat else "text_completion", "choices": choices, **more}

@@ -9,7 +9,7 @@ from msa_core.proto import api
 from msa_server.client.options import fitting
 from msa_server.gateway.access.guard import Guard
 from msa_server.http.failures import BadParameter
-from msa_server.http.openai.bodies import ChatBody, Message
+from msa_server.http.openai.chat_body import ChatBody, Message, Tool
 from msa_server.http.openai.names import ModelNames
 
 
@@ -21,6 +21,7 @@ class TokenizeBody(BaseModel):
     model: str | None = None
     prompt: str | None = None
     messages: list[Message] | None = Field(default=None, min_length=1)
+    tools: list[Tool] | None = None
     add_special_tokens: bool = Field(default=True, description="What the tokenizer puts before a `prompt`.")
     add_generation_prompt: Literal[True] = True
     parse_control_tokens: bool = Field(default=False, description="As in a completion.")
@@ -30,7 +31,7 @@ class TokenizeBody(BaseModel):
         if (self.prompt is None) == (self.messages is None):
             raise BadParameter("prompt", "give either 'prompt' or 'messages'")
         if self.messages:
-            return api.TokenizeRequest(chat=ChatBody(messages=self.messages).without_memory("").chat)
+            return api.TokenizeRequest(chat=ChatBody(messages=self.messages, tools=self.tools).without_memory("").chat)
         with fitting("'prompt'"):
             bare = not self.add_special_tokens
             return api.TokenizeRequest(text=self.prompt, parse_control_tokens=self.parse_control_tokens, bare=bare)

@@ -64,7 +64,7 @@ MSA_TLS_KEY: /tls/gateway/tls.key
 {{- $keys := list }}
 {{- range $index, $key := $values.auth.keys }}
 {{- $entry := dict "name" .name "secret_variable" (printf "KEY_SECRET_%d" $index) "grant" .grants }}
-{{- range $value, $setting := dict "rate" "rate" "tokenQuota" "token_quota" "quotaPeriod" "quota_period" "storageQuota" "storage_quota" "expires" "expires" }}
+{{- range $value, $setting := dict "rate" "rate" "filter" "filter" "tokenQuota" "token_quota" "quotaPeriod" "quota_period" "storageQuota" "storage_quota" "expires" "expires" }}
 {{- if hasKey $key $value }}
 {{- $_ := set $entry $setting (get $key $value) }}
 {{- end }}

@@ -1,7 +1,7 @@
-"""Usage, keys' quotas, expiry and rotation, and a second model beside the first."""
+"""Usage, keys' limits and rotation, a second model beside the first, documents' times, and the OpenAI API's records."""
 
 from alembic import op
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, Text, false
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, LargeBinary, Text, false, text
 
 revision = "7"
 down_revision = "6"
@@ -16,6 +16,7 @@ def upgrade() -> None:
     op.add_column("api_keys", Column("old_digest", Text))
     op.add_column("api_keys", Column("old_expires", Double))
     op.add_column("api_keys", Column("declared", Boolean, nullable=False, server_default=false()))
+    op.add_column("api_keys", Column("filter", JSON, nullable=False, server_default="{}"))
     op.add_column("documents", Column("owner", Text, nullable=False, server_default=""))
     op.add_column("documents", Column("size", Integer, nullable=False, server_default="0"))
     op.add_column("rebuilds", Column("matches", JSON, nullable=False, server_default="[]"))
@@ -40,4 +41,26 @@ def upgrade() -> None:
         Column("nodes", JSON, nullable=False),
         Column("share", Double, nullable=False),
         Column("bank_shares", JSON, nullable=False),
+    )
+    for table in ("documents", "passages"):
+        op.add_column(table, Column("time", Double))
+        op.add_column(table, Column("expires", Double))
+    expires = text("expires IS NOT NULL")
+    op.create_index("expiring_documents", "documents", ["expires"], sqlite_where=expires, postgresql_where=expires)
+    op.create_table(
+        "records",
+        *(Column(name, Text, primary_key=True) for name in ("kind", "holder", "id")),
+        Column("created", Double, nullable=False),
+        Column("expires", Double),
+        Column("size", BigInteger, nullable=False),
+        Column("body", JSON, nullable=False),
+    )
+    op.create_index("records_in_order", "records", ["kind", "holder", "created", "id"])
+    op.create_index("records_by_id", "records", ["id"])
+    op.create_index("records_by_expiry", "records", ["expires"])
+    op.create_table(
+        "file_parts",
+        Column("file", Text, primary_key=True),
+        Column("number", Integer, primary_key=True, autoincrement=False),
+        Column("data", LargeBinary, nullable=False),
     )
