@@ -24,6 +24,7 @@ GRANTS = 1024
 STOP_TOKENS = 1024
 SOURCE_CHARACTERS = 8192
 LISTED_FILES = 1000
+PAGE_DOCUMENTS = 1000
 # Of a bank or a key.
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 # A compressed file may hold this much, or this many times its own size.

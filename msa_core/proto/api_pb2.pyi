@@ -824,7 +824,7 @@ class RerankResponse(_message.Message):
     def __init__(self, logits: _Optional[_Iterable[float]] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance", "model_fingerprint", "calls", "remembered", "stop_string")
+    __slots__ = ("question", "text", "finish_reason", "citations", "rounds", "transcript", "usage", "timings", "notices", "missing_shards", "choices", "prompt", "reasoning", "refusal", "finish_note", "claims", "unsupported", "relevance", "model_fingerprint", "calls", "remembered", "stop_string", "candidates")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -847,6 +847,7 @@ class Answer(_message.Message):
     CALLS_FIELD_NUMBER: _ClassVar[int]
     REMEMBERED_FIELD_NUMBER: _ClassVar[int]
     STOP_STRING_FIELD_NUMBER: _ClassVar[int]
+    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
     question: str
     text: str
     finish_reason: FinishReason
@@ -869,7 +870,26 @@ class Answer(_message.Message):
     calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     remembered: _containers.RepeatedScalarFieldContainer[str]
     stop_string: str
-    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ..., model_fingerprint: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., remembered: _Optional[_Iterable[str]] = ..., stop_string: _Optional[str] = ...) -> None: ...
+    candidates: _containers.RepeatedCompositeFieldContainer[Candidate]
+    def __init__(self, question: _Optional[str] = ..., text: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., citations: _Optional[_Iterable[_Union[Citation, _Mapping]]] = ..., rounds: _Optional[_Iterable[_Union[Round, _Mapping]]] = ..., transcript: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., notices: _Optional[_Iterable[str]] = ..., missing_shards: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt: _Optional[_Union[PromptScores, _Mapping]] = ..., reasoning: _Optional[str] = ..., refusal: _Optional[str] = ..., finish_note: _Optional[str] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ..., unsupported: _Optional[_Iterable[str]] = ..., relevance: _Optional[float] = ..., model_fingerprint: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., remembered: _Optional[_Iterable[str]] = ..., stop_string: _Optional[str] = ..., candidates: _Optional[_Iterable[_Union[Candidate, _Mapping]]] = ...) -> None: ...
+
+class Candidate(_message.Message):
+    __slots__ = ("number", "id", "routed_rank", "second_rank", "reranked_rank", "logit", "rank")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ROUTED_RANK_FIELD_NUMBER: _ClassVar[int]
+    SECOND_RANK_FIELD_NUMBER: _ClassVar[int]
+    RERANKED_RANK_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    id: str
+    routed_rank: int
+    second_rank: int
+    reranked_rank: int
+    logit: float
+    rank: int
+    def __init__(self, number: _Optional[int] = ..., id: _Optional[str] = ..., routed_rank: _Optional[int] = ..., second_rank: _Optional[int] = ..., reranked_rank: _Optional[int] = ..., logit: _Optional[float] = ..., rank: _Optional[int] = ...) -> None: ...
 
 class AskResponse(_message.Message):
     __slots__ = ("notice", "round", "citation", "text", "answer", "reasoning", "claim", "call", "usage", "choice", "tokens")

@@ -48,7 +48,7 @@ class Citation:
     slide: int | None
     sheet: str
     headings: list[str]
-    time: str | None
+    time: str | None = field(default=None, compare=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,19 @@ class Round:
 
     selections: list[Selection]
     timings: RoundTimings | None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A passage's way through an adapted search. Ranks count from 1, and 0 is none."""
+
+    number: int
+    id: str
+    routed_rank: int
+    second_rank: int
+    reranked_rank: int
+    logit: float | None
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -217,6 +230,7 @@ class Answer:
     unsupported: list[str] = field(default_factory=list)
     relevance: float | None = field(default=None, repr=False)
     model_fingerprint: str = field(default="", repr=False)
+    candidates: list[Candidate] = field(default_factory=list, repr=False)
     remembered: list[str] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:

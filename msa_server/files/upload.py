@@ -16,10 +16,15 @@ from msa_server.sources import UPLOAD
 class Upload(Corpus):
     """Reads them as a folder's: a row without an id is `NAME#INDEX`."""
 
-    def __init__(self, files: Sequence[tuple[str, IO[bytes]]], reading: Reading) -> None:
+    def __init__(self, files: Sequence[tuple[str, IO[bytes]]], reading: Reading, id_prefix: str = "") -> None:
         super().__init__(Path("the upload"), reading)
         self.source = self._folder = UPLOAD
         self._files = files
+        self._id_prefix = id_prefix
+
+    def __contains__(self, id: object) -> bool:
+        is_prefixed = isinstance(id, str) and id.startswith(self._id_prefix)
+        return is_prefixed and super().__contains__(str(id).removeprefix(self._id_prefix))
 
     def _read_all(self) -> Iterator[api.Document]:
         for name, data in self._files:
@@ -33,6 +38,8 @@ class Upload(Corpus):
                 # A pickle can only be read whole, and a small one can fill any memory.
                 if kind_of(path) in kinds.PICKLE:
                     raise InvalidArgument(f"can't read {quoted(name)}: a pickle can't be uploaded")
-                yield from self._read_file(open_data(name, kind_of(path), data, self._reading), name, name)
+                for document in self._read_file(open_data(name, kind_of(path), data, self._reading), name, name):
+                    document.id = self._id_prefix + document.id
+                    yield document
             except MsaError as error:
                 self.problems.append(error)

@@ -21,6 +21,7 @@ from msa_server.gateway.catalog.bank_settings import DEFAULT_ENCODERS
 from msa_server.gateway.catalog.keys import EVERY_BANK
 from msa_server.gateway.probed import ProbedGateway
 from msa_server.http.anthropic.routes import anthropic_routes
+from msa_server.http.caller import caller_routes
 from msa_server.http.edge import Edge
 from msa_server.http.failures import Failure, invalid, refusal
 from msa_server.http.mcp import McpEndpoint
@@ -59,7 +60,8 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     key = Depends(HTTPBearer(auto_error=False, description="Needed once the server has keys."))
     rest = (question_routes(guard), document_routes(guard), bank_routes(guard, gateway.catalog))
     app.add_route("/mcp", McpEndpoint(gateway, guard))  # type: ignore[arg-type]
-    for routes in (*_stock_routes(gateway, guard), *rest):
+    names = ModelNames(gateway.models, gateway.settings.served_names)
+    for routes in (*_stock_routes(gateway, guard, names), *rest, caller_routes(gateway, guard, names)):
         app.include_router(
             routes, dependencies=[key], responses={"default": {"model": Failure, "description": "An error"}}
         )
@@ -98,10 +100,9 @@ def build_app(gateway: Gateway, hosts: Collection[str], requests: Waits) -> Fast
     return app
 
 
-def _stock_routes(gateway: Gateway, guard: Guard) -> list[APIRouter]:
+def _stock_routes(gateway: Gateway, guard: Guard, names: ModelNames) -> list[APIRouter]:
     """Those of other services' APIs."""
     catalog = gateway.catalog
-    names = ModelNames(gateway.models, gateway.settings.served_names)
     chats = Chats(guard, names, ChatBanks(gateway))
     files, stores = Files(catalog), Stores(guard, catalog)
     store_files = StoreFiles(guard, catalog, stores, files)

@@ -26,7 +26,17 @@ _CALLS = ("/v1/", "/tokenize", "/detokenize", "/mcp")
 _ROUTE_WORDS = {
     *("", "v1", "chat", "completions", "models", "tokenize", "detokenize"),
     *("status", "usage", "banks", "ask", "search", "document", "documents", "files", "memories"),
-    *("mcp", "messages", "count_tokens", "embeddings", "rerank", "responses", "vector_stores", "file_batches"),
+    *(
+        "mcp",
+        "caller",
+        "messages",
+        "count_tokens",
+        "embeddings",
+        "rerank",
+        "responses",
+        "vector_stores",
+        "file_batches",
+    ),
 }
 _UPLOADS = re.compile(r"/v1(/banks/[^/]+)?/files")
 _HEADERS = [

@@ -1,11 +1,13 @@
 """Keeps a REST request from meaning what its sender didn't, through an ignored parameter or through its path."""
 
 import posixpath
+import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import get_args, get_origin, get_type_hints
+from urllib.parse import unquote
 
-from fastapi import Request
+from fastapi import Request, UploadFile
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from msa_core.errors import InvalidArgument, Mismatch, quoted
@@ -39,6 +41,11 @@ async def require_known_parameters(request: Request) -> None:
     bank = request.scope["raw_path"].split(b"/")[_SLASHES_BEFORE_BANK:][:1]
     if any(b"%2f" in name.lower() for name in bank):
         raise InvalidArgument("a bank's name can't hold a slash")
+
+
+def file_name_of(part: UploadFile) -> str:
+    """Browsers and curl write a quotation mark or a line break in it as they would in a URL, and nothing else so."""
+    return re.sub("%(22|0D|0A)", lambda match: unquote(match[0]), part.filename or "")
 
 
 async def require_bank_is_meant(catalog: Database, bank: str) -> None:

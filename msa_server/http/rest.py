@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from msa_core.errors import NotFound, quoted
 from msa_core.proto import api
 from msa_core.rpc.services import Stream
+from msa_server import limits
 from msa_server.client import sourcing
 from msa_server.client.asynchronous import client_of
 from msa_server.client.options import AskOptions, BankOptions, Said, SearchOptions, fitting
@@ -21,7 +22,7 @@ from msa_server.gateway.access.guard import Guard
 from msa_server.gateway.catalog.database import Database
 from msa_server.http.events import STREAMED, EventStream, event
 from msa_server.http.failures import BadParameter
-from msa_server.http.parameters import require_bank_is_meant, require_known_parameters
+from msa_server.http.parameters import file_name_of, require_bank_is_meant, require_known_parameters
 from msa_server.metadata import json_object, struct_of
 
 _exact = with_config(ConfigDict(extra="forbid"))
@@ -136,6 +137,8 @@ def document_routes(guard: Guard) -> APIRouter:
     async def add_files(
         bank: str,
         file: list[UploadFile],
+        name: Annotated[list[str] | None, Form(description="For each file, in place of its own name.")] = None,
+        id_prefix: Annotated[str, Form(description="Goes before every id.")] = "",
         metadata: Annotated[str, Form(description="A JSON object, for every document.")] = "{}",
         text_column: Annotated[str, Form()] = Reading.text,
         id_column: Annotated[str, Form()] = Reading.id,
@@ -145,6 +148,7 @@ def document_routes(guard: Guard) -> APIRouter:
         ocr: Annotated[bool, Form(description="Read scans and images, if the server can.")] = True,
         ignore: Annotated[bool, Form(description="Pass over a folder's dependencies and build output.")] = True,
         replace: Annotated[bool, Query(description="Replace documents whose ids another source holds.")] = False,
+        dry_run: Annotated[bool, Query(description="Say what would change, and change nothing.")] = False,
         wait: bool = True,
         ttl: Ttl = None,
     ) -> Added:
@@ -160,16 +164,20 @@ def document_routes(guard: Guard) -> APIRouter:
             ocr=ocr,
             ignore=ignore,
         )
-        upload = Upload([(part.filename or "", part.file) for part in file], reading)
-        head = api.PutDocumentsRequest(bank=bank, background=not wait, ttl_seconds=ttl)
+        names = name or list(map(file_name_of, file))
+        if len(names) != len(file):
+            raise BadParameter("name", "'name' must be given once for each file")
+        upload = Upload([(own, part.file) for own, part in zip(names, file, strict=True)], reading, id_prefix)
+        head = api.PutDocumentsRequest(bank=bank, background=not wait, ttl_seconds=ttl, dry_run=dry_run)
         return (await sourcing.add(guard, head, [upload], replace)).added([upload])
 
     @routes.get("/documents")
     async def list_documents(
         bank: str,
-        limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+        limit: Annotated[int, Query(ge=1, le=limits.PAGE_DOCUMENTS)] = 100,
         after: int = 0,
         ids_only: bool = False,
+        brief: Annotated[bool, Query(description="Leaves out the text.")] = False,
         filter: Annotated[str, Query(description="A JSON object, as in a search.")] = "{}",
         match: Annotated[str, Query(description="Text that the id or the title must hold.")] = "",
     ) -> Page:
@@ -177,7 +185,7 @@ def document_routes(guard: Guard) -> APIRouter:
         matching = struct_of(json_object(filter, "'filter'"))
         with fitting("`after`"):
             request = api.ListDocumentsRequest(
-                bank=bank, limit=limit, after=after, ids_only=ids_only, filter=matching, match=match
+                bank=bank, limit=limit, after=after, ids_only=ids_only, origins=brief, filter=matching, match=match
             )
         async with aclosing(guard.list_documents(request)) as pages:
             page = await anext(pages, api.ListDocumentsResponse(last=True))
@@ -203,7 +211,7 @@ def document_routes(guard: Guard) -> APIRouter:
     ) -> Deleted:
         """By ids, or by a filter in JSON. If any id is unknown, none is deleted."""
         if not id and filter is None:
-            raise BadParameter("id", "'id' or 'filter' is required")
+            raise BadParameter("id", "'id' is required, or else 'filter'")
         within = None if filter is None else json_object(filter, "'filter'")
         return Deleted(await client.delete(*id or (), filter=within, bank=bank))
 

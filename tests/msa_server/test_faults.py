@@ -250,7 +250,7 @@ async def test_the_client_repeats_only_what_is_safe(tmp_path, monkeypatch):
         async def call(*arguments):
             result = await real(*arguments)
             query = next(filter(callable, arguments))
-            if not failed and query.__name__ in ("delete", "visible_passages"):
+            if not failed and query.__name__ in ("by_ids", "visible_passages"):
                 failed.append(query)
                 raise Unavailable("the answer was lost")
             return result

@@ -197,7 +197,7 @@ async def test_a_structured_reply_parses_after_its_reasoning_and_can_be_sent_bac
 
 
 async def test_models_are_listed_and_another_is_not_found(sdk):
-    assert [model.id async for model in sdk.models.list()] == [(await sdk.models.retrieve(MODEL)).id] == [MODEL]
+    assert (await sdk.models.list()).data[0].id == (await sdk.models.retrieve(MODEL)).id == MODEL
     with pytest.raises(openai.NotFoundError) as caught:
         await sdk.chat.completions.create(model="gpt-4o", messages=ASKED)
     assert caught.value.code == "model_not_found" and "gpt-4o" in caught.value.message
@@ -214,7 +214,7 @@ async def test_models_are_listed_and_another_is_not_found(sdk):
         ({"frequency_penalty": 5}, "frequency_penalty"),
         ({"logit_bias": {"five": 1}}, "logit_bias"),
         ({"response_format": {"type": "json_object"}, "regex": "a"}, "not both"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"web_search_options": {}}, "web_search_options"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"temprature": 1}, "temprature"),
         ({"memory": {"bnak": "a"}}, "memory.bnak"),
@@ -225,11 +225,11 @@ async def test_models_are_listed_and_another_is_not_found(sdk):
         ({"max_tokens": 3, "max_completion_tokens": 4}, "differ"),
         ({"temperature": -1}, "temperature"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
-        ({"messages": [{"role": "user", "content": "x", "name": "Ann"}]}, "name"),
-        ({"messages": [*ASKED, {"role": "assistant", "content": "x"}]}, "the user's"),
-        ({"messages": [*ASKED, {"role": "system", "content": "x"}, *ASKED]}, "before the others"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "'messages.0.content.0' has the type 'image_url'",
+        ),
         ({"messages": [{"role": "user", "content": "x " * 40_000}]}, "too long"),
     ],
 )

@@ -45,13 +45,14 @@ async def test_banks_and_documents_are_made_read_paged_and_deleted(http):
     documents = [{"id": id, "text": f"text {n}", "title": "", "metadata": {"n": n}} for n, id in enumerate(ids)]
     assert (await http.post("/v1/banks/rest/documents", json={"documents": documents})).json()["added"] == 5
     for path, document in zip(("a/b.md", "%C3%BC%20%3F%23%252F", "%2E%2E"), documents, strict=False):
-        assert (await http.get(f"/v1/banks/rest/documents/{path}")).json() == document
+        assert (await http.get(f"/v1/banks/rest/documents/{path}")).json().items() >= document.items()
 
     for limit in (1, 2, 5, 6):
         pages = [{"next": 0, "documents": []}]
         while (after := pages[-1]["next"]) is not None:
             pages.append((await http.get("/v1/banks/rest/documents", params={"limit": limit, "after": after})).json())
-        assert [d for page in pages for d in page["documents"]] == documents and len(pages) - 1 == -(-5 // limit)
+        found = [{key: each[key] for key in documents[0]} for page in pages for each in page["documents"]]
+        assert found == documents and len(pages) - 1 == -(-5 // limit)
     hits = (await http.post("/v1/banks/rest/search", json={"question": "q", "filter": {"n": {"$gt": 3}}})).json()[
         "hits"
     ]
@@ -112,7 +113,7 @@ async def test_uploads_are_read_as_files_are_and_a_bad_one_spoils_nothing(http, 
         ("banks/bad/files", b"{}", 400, "'file' is required"),
         ("banks", b'{"name": "default", "settings": {"passage_tokens": 7}}', 409, "passage_tokens"),
         ("banks", b'{"name": "bad", "settings": {"bank": 7}}', 400, "settings.bank"),
-        ("embeddings", b"{}", 404, "/v1/embeddings"),
+        ("moderations", b"{}", 404, "/v1/moderations"),
         ("status", b"{}", 405, "POST"),
     ],
     ids=lambda value: str(value)[:30],
@@ -166,13 +167,13 @@ async def test_other_sites_are_kept_out(loaded, headers, allowed):
         assert (await http.get("/health", headers=headers)).json() == {"ready": True}
 
 
-async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_path):
+async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_path, smol):
     async def key(name, scope, bank, rate=0):
         request = api.CreateKeyRequest(key={"name": name, "grants": [{"bank": bank, "scope": scope}], "rate": rate})
         return {"authorization": f"Bearer {(await cluster.gateway.create_key(request)).secret}"}
 
     async with (
-        start_cluster(tmp_path, grpc=False) as cluster,
+        start_cluster(tmp_path, grpc=False, gateway={"encoders": tiny.WITH_RERANKER}) as cluster,
         serving_http(cluster.gateway) as server,
         http_client(server) as http,
     ):
@@ -219,6 +220,7 @@ async def test_every_route_needs_a_key_with_its_scope_and_shares_grpcs_rate(tmp_
             "post /v1/vector_stores/{store}/file_batches/{id}/cancel": ("write", {}),
             "post /v1/banks/{bank}/memories": ("write", {"json": {"turns": ["a"]}}),
             "delete /v1/banks/{bank}/memories": ("write", {"params": {"user": "a"}}),
+            "get /v1/caller": ("", {}),
             "get /v1/usage": ("", {}),
             "get /v1/status": ("", {}),
             "get /v1/banks": ("", {}),

@@ -7,7 +7,7 @@ import pytest
 
 from msa_core.errors import Unavailable
 from msa_core.proto import api
-from msa_server.http.openai.memory import Memories
+from msa_server.http.openai.banks import ChatBanks
 from tests.support import tiny
 from tests.support.cluster import ask, break_streams, generate, hold, put, start_cluster
 from tests.support.command import msa
@@ -31,7 +31,7 @@ async def test_a_chat_waits_for_a_banks_first_documents_or_says_that_it_had_none
         await put(cluster.api, tiny.CORPUS, background=True)
         chat = asyncio.create_task(http.post("/v1/chat/completions", json=CHAT))
         with pytest.raises(Unavailable, match="still loading"):
-            await Memories(cluster.gateway, patience=0.3).await_loaded("default")
+            await ChatBanks(cluster.gateway, patience=0.3).await_loaded("default")
         assert not chat.done()
         gate.set()
         assert (await chat).json()["citations"]

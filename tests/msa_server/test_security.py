@@ -31,8 +31,8 @@ from tests.support.command import daemon, msa, msa_json
 
 METHODS = {m.name: m for service in api.DESCRIPTOR.services_by_name.values() for m in service.methods}
 ANY_KEY = {"ListBanks", "Status", "EvictSession", "Tokenize", "Detokenize", "ListUsage"}
-READ = ANY_KEY | {"Ask", "BatchAsk", "Search", "Generate", "GetDocument", "ListDocuments"}
-WRITE = READ | {"PutDocuments", "DeleteDocuments", "CreateBank"}
+READ = ANY_KEY | {"Ask", "BatchAsk", "Search", "Generate", "GetDocument", "ListDocuments", "Embed", "Rerank"}
+WRITE = READ | {"PutDocuments", "DeleteDocuments", "Remember", "CreateBank"}
 ADMIN = WRITE | {"DeleteBank", "CompactBank", "ReindexBank", "SnapshotBank", "RestoreBank"}
 
 
@@ -78,7 +78,7 @@ async def test_each_scope_opens_exactly_its_calls_on_its_banks(tmp_path, catalog
             "msa_x": [set()] * 3,
         }
         for scope, calls in (("read", READ), ("write", WRITE), ("admin", ADMIN)):
-            expected[await new_key(cluster.api, scope, (scope, "a"))] = [calls, ANY_KEY, ANY_KEY]
+            expected[await new_key(cluster.api, scope, (scope, "a"))] = [calls, ANY_KEY, ANY_KEY | {"Embed", "Rerank"}]
         expected[await new_key(cluster.api, "wide", ("read", "*"), ("write", "default"))] = [READ, READ, WRITE]
 
         server = Server("127.0.0.1", 0)

@@ -94,7 +94,10 @@ async def test_with_memory_an_adapter_changes_the_question_and_not_the_bank(tune
         with pytest.raises(NotFound, match=r"'other'.*share tuned"):
             await asked(adapter="other")
         async with serving_http(cluster.gateway) as server, http_client(server) as http:
-            assert [card["id"] for card in (await http.get("/v1/models")).json()["data"]] == [str(tiny.MODEL), "tuned"]
+            assert [card["id"] for card in (await http.get("/v1/models")).json()["data"][:2]] == [
+                str(tiny.MODEL),
+                "tuned",
+            ]
             bodies = [{"model": name, "prompt": "Once", "logprobs": 1} for name in ("tuned", "default")]
             with_it, without = [(await http.post("/v1/completions", json=body)).json() for body in bodies]
         assert with_it["model"] == "tuned" and with_it["choices"] != without["choices"]

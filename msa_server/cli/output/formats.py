@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from msa_core.proto import api
+from msa_server.gateway.text.memories import OWNER
 from msa_server.messages import fields
 from msa_server.metadata import plain
 from msa_server.terminal import safe
@@ -11,7 +12,7 @@ from msa_server.terminal import safe
 _OPTIONAL = ("title", "page", "slide", "sheet", "headings", "metadata")
 
 # The keys that an answer has only if they say something.
-_WHERE_SET = ("choices", "prompt", "reasoning", "claims", "unsupported", "relevance")
+_WHERE_SET = ("candidates", "remembered", "choices", "prompt", "reasoning", "claims", "unsupported", "relevance")
 
 
 def excerpt(text: str, width: int = 100) -> str:
@@ -45,7 +46,7 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
         "question": answer.question,
         "answer": answer.text,
         "finish_reason": finish_reason(answer),
-        "citations": list(map(_without_blanks, values["citations"])),
+        "citations": list(map(_passage_json, values["citations"])),
         "rounds": list(map(_round_json, answer.rounds)),
         "transcript": answer.transcript,
         "usage": values["usage"],
@@ -58,7 +59,13 @@ def answer_json(answer: api.Answer) -> dict[str, Any]:
 
 
 def hit_json(hit: api.SearchHit) -> dict[str, Any]:
-    return _without_blanks(fields(hit))
+    return _passage_json(fields(hit))
+
+
+def _passage_json(values: dict[str, Any]) -> dict[str, Any]:
+    """Only a memory has its time, so that two banks of the same files print the same."""
+    is_memory = OWNER in (values["metadata"] or {})
+    return _without_blanks({key: value for key, value in values.items() if is_memory or key != "time"})
 
 
 def document_json(document: api.Document) -> dict[str, Any]:

@@ -206,10 +206,18 @@ def _every_bank(_: Message) -> list[str]:
 
 
 def _cost(request: Message) -> int:
-    """Towards a key's rate. Progress bars poll ListBanks, and mustn't starve the call that they show."""
-    if isinstance(request, api.ListBanksRequest):
+    """Towards a key's rate. Progress bars and the web page poll banks and names, and mustn't starve questions."""
+    if isinstance(request, api.ListBanksRequest) or _is_a_page_of_names(request):
         return 0
     return len(request.requests) if isinstance(request, api.BatchAskRequest) else 1
+
+
+def _is_a_page_of_names(request: Message) -> bool:
+    """A search among them may read the whole bank, and so isn't one."""
+    if not isinstance(request, api.ListDocumentsRequest) or request.passages or not request.origins:
+        return False
+    is_search = request.filter.fields or request.match or request.files or request.HasField("source")
+    return 0 < request.limit <= limits.PAGE_DOCUMENTS and not is_search
 
 
 def _require(key: api.Key, scope: "api.Scope", bank: str) -> None:

@@ -10,7 +10,7 @@ from msa_core.checkpoint.encoder_files import NONE
 from msa_core.errors import InvalidArgument, Unavailable
 from msa_core.routing import Hit, Reductions
 from msa_core.rpc.services import Stream
-from msa_server.gateway.answering.events import Cited, Event, Finish, Judged, Notice, Routed
+from msa_server.gateway.answering.events import Cited, Event, Finish, Judged, Notice, Ranked, Routed
 from msa_server.gateway.answering.found import Found
 from msa_server.gateway.answering.meter import Usage
 from msa_server.gateway.answering.modes import Modes
@@ -104,6 +104,7 @@ class Adapted:
         run.meter.count_routing(len(found.rounds), selecting.prefill_seconds)
         for selections in found.rounds:
             yield Routed(selections)
+        yield Ranked(found)
         if found.relevance is not None:
             yield Judged(found.relevance)
 

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import TypeAlias
 
 from msa_core.routing import Selections
+from msa_server.gateway.answering.found import Found
 from msa_server.gateway.nodes.results import Scores
 from msa_server.gateway.text.conversation import Call
 from msa_server.gateway.text.support import Claim
@@ -32,6 +33,13 @@ class Routed:
     """One round of routing."""
 
     selections: Selections
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """The end of an adapted search."""
+
+    found: Found
 
 
 @dataclass(frozen=True)
@@ -96,4 +104,4 @@ class Finished:
     completions: Sequence[Completion] = ()
 
 
-Event: TypeAlias = Notice | Routed | Judged | Cited | Delta | Called | Checked | Finished
+Event: TypeAlias = Notice | Routed | Ranked | Judged | Cited | Delta | Called | Checked | Finished

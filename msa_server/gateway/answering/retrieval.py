@@ -55,7 +55,7 @@ class Retriever:
     async def retrieve(self, count: int) -> Found:
         retrieved = await self._route(self._text, self._text, max(count, fusion.DEPTH))
         routed = fusion.fuse(*retrieved)
-        found = Found(_top(routed, count), [self._round_of(routed)], _top(routed, count))
+        found = Found(_top(routed, count), [self._round_of(routed)], _top(routed, count), router_scores=[routed])
         candidates = await self._best_passages(routed, _CANDIDATES) if self._view.routing.rerank else {}
         if not candidates:
             found.hits = _top(await self._by_age(routed, recency.ROUTED_ADVANTAGE), count)
@@ -63,16 +63,16 @@ class Retriever:
 
         is_dialogue = dialogue.is_dialogue(candidates.values())
         logits = await (self._rerank_turns(routed) if is_dialogue else self._rerank(candidates))
+        found.logits = dict(logits)
         found.relevance = self._relevance(logits, retrieved, self._reranker_for(candidates).english)
         scores = logits if is_dialogue else fusion.with_router(logits, routed)
         if self._max_rounds > 1 and not is_dialogue and len(candidates) > 1:
-            scores |= await self._follow_links(scores, found.rounds)
+            scores |= await self._follow_links(scores, found)
         scores = await self._by_age(scores, recency.RERANKED_ADVANTAGE)
         found.revision = self._revision_among(scores, logits)
         if found.revision is not None:
             scores[found.revision] = max(scores.values()) + _REVISION_LEAD
         found.hits = _top(fusion.followed_by(scores, routed), count)
-        found.logits = logits
         return found
 
     async def best_sentence(self, passage: Passage) -> str:
@@ -106,18 +106,21 @@ class Retriever:
             logits[number] += dialogue.CONTEXT_SHARE * (logit - logits[number])
         return logits
 
-    async def _follow_links(self, scores: Scores, rounds: list[Selections]) -> Scores:
-        """New scores for the passages that the best one leads to. If that takes a round, it is added to `rounds`."""
+    async def _follow_links(self, scores: Scores, found: Found) -> Scores:
+        """New scores for the passages that the best one leads to. If that takes a round, it is added to `found`."""
         [first] = _top(scores, 1)
         links = Links(self._text, self._passages[first.number])
         leads = {hit.number: self._passages[hit.number] for hit in _top(scores, len(scores))}
         if words := links.query():
             routed = fusion.fuse(*await self._route("", words, fusion.DEPTH))
-            rounds.append(self._round_of(routed))
+            found.rounds.append(self._round_of(routed))
+            found.router_scores.append(routed)
             leads |= await self._best_passages(routed, _LEADS_SEEN)
         linked = [number for number, passage in leads.items() if links.lead_to(passage)]
         unscored = [number for number in linked if number not in scores][:_LEADS_RERANKED]
-        known = scores | await self._rerank({number: leads[number] for number in unscored})
+        logits = await self._rerank({number: leads[number] for number in unscored})
+        found.logits |= logits
+        known = scores | logits
         return {number: promoted(known[number], first.score) for number in linked if number in known}
 
     async def _by_age(self, scores: Scores, advantage: float) -> Scores:

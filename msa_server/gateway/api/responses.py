@@ -20,6 +20,7 @@ from msa_server.gateway.answering.events import (
     Finished,
     Judged,
     Notice,
+    Ranked,
     Routed,
 )
 from msa_server.gateway.answering.found import Found
@@ -72,9 +73,13 @@ class AskWriter:
                     case Routed(selections):
                         routed = round_of(selections)
                         if self._explain:
-                            await _name_documents(self._view, routed.selections)
+                            await _name_documents(self._view, _hits_in(routed.selections))
                         self._answer.rounds.append(routed)
                         yield api.AskResponse(round=routed)
+                    case Ranked(found) if self._explain:
+                        candidates = [api.Candidate(**each._asdict()) for each in found.candidates()]
+                        await _name_documents(self._view, candidates)
+                        self._answer.candidates.extend(candidates)
                     case Cited(passage):
                         citation = citation_message(passage)
                         self._answer.citations.append(citation)
@@ -171,7 +176,7 @@ async def search_message(view: View, found: Found, explain: bool) -> api.SearchR
     if explain:
         routed = selection_of(0, found.routed)
         rounds = [round_of(selections) for selections in found.rounds]
-        await _name_documents(view, [routed, *(layer for each in rounds for layer in each.selections)])
+        await _name_documents(view, _hits_in([routed, *(layer for each in rounds for layer in each.selections)]))
         response.rounds.extend(rounds)
         response.router_hits.extend(routed.hits)
     return response
@@ -207,8 +212,11 @@ def _reference(passage: Passage) -> dict[str, Any]:
     }
 
 
-async def _name_documents(view: View, selections: Sequence[api.Selection]) -> None:
-    hits = [hit for selection in selections for hit in selection.hits]
+def _hits_in(selections: Sequence[api.Selection]) -> list[api.Hit]:
+    return [hit for selection in selections for hit in selection.hits]
+
+
+async def _name_documents(view: View, hits: Sequence[api.Hit | api.Candidate]) -> None:
     passages = await view.passages({hit.number for hit in hits})
     for hit in hits:
         hit.id = passages[hit.number].document_id if hit.number in passages else ""

@@ -47,7 +47,7 @@ class Listing:
         if self.detail is Detail.WHOLE:
             return document_of(row)
         origin = api.Origin(file=row.file, metadata_keys=row.file_keys, digest=row.digest)
-        return api.Document(id=row.id, source=row.source, metadata=row.metadata or None, origin=origin)
+        return api.Document(id=row.id, title=row.title, source=row.source, metadata=row.metadata or None, origin=origin)
 
 
 EVERYTHING = Listing(with_expired=True)

@@ -21,6 +21,7 @@ from msa_server.gateway.catalog import holdings, records
 from msa_server.gateway.catalog.database import Database
 from msa_server.gateway.catalog.records import Kind, Record
 from msa_server.http.openai.objects import Object, PagingQuery, deleted, new_id
+from msa_server.http.parameters import file_name_of
 
 _PART_BYTES = 4 << 20
 # What an upload that broke off has left is deleted after so long.
@@ -33,7 +34,7 @@ class Files:
 
     async def add(self, upload: UploadFile, purpose: str, ttl_seconds: float | None) -> Record:
         key = KEY.get()
-        body = {"filename": upload.filename or "file", "purpose": purpose, "status": "uploading"}
+        body = {"filename": file_name_of(upload) or "file", "purpose": purpose, "status": "uploading"}
         limits.require_short("the file's name", body["filename"], limits.FILTER_VALUE_CHARACTERS)
         limits.require_short("the purpose", purpose, limits.NAME_CHARACTERS)
         expires = time.time() + limits.require_ttl(ttl_seconds) if ttl_seconds is not None else None
