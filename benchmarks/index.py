@@ -84,7 +84,10 @@ def prepare(chunks: int, folders: list[Path] | None, asked: Path | None) -> tupl
     folders = folders or [Path(sysconfig.get_path(name)) for name in ("purelib", "stdlib", "include")]
     held_out, tokens = corpus(checkpoint, folders, chunks * size)
     passages = tokens[: len(tokens) - len(tokens) % (size * PASSAGE_CHUNKS)].view(-1, size * PASSAGE_CHUNKS)
-    vectors = whitened(model.decoder.embeddings, passages[:: max(1, len(passages) // 128)].flatten())
+    vectors = whitened(
+        model.decoder.embed(torch.arange(model.checkpoint.vocabulary)),
+        passages[:: max(1, len(passages) // 128)].flatten(),
+    )
     keys = functional.embedding_bag(passages.view(-1, size), vectors)
     keys = functional.normalize(keys, out=keys)[:, None]
 

@@ -24,7 +24,15 @@ async def read_start(start: node.Start, engine: Engine, grammars: Grammars) -> R
     rules = None
     if start.HasField("rules"):  # A grammar may take a second to compile.
         rules = await asyncio.to_thread(_read_rules, start.rules, request, engine.model.checkpoint.vocabulary, grammars)
-    request.decoding = Decoding(Sampling.from_proto(start.sampling), rules, _read_report(start))
+    if start.prediction:
+        engine.model.checkpoint.require_tokens(start.prediction)
+    request.decoding = Decoding(
+        sampling=Sampling.from_proto(start.sampling),
+        rules=rules,
+        report=_read_report(start),
+        speculates=not start.no_speculation,
+        prediction=tuple(start.prediction),
+    )
     return request
 
 

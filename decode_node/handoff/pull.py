@@ -71,6 +71,7 @@ class Handoff:
             parts=[part_message(mesh.part_of(rank)) for rank in range(mesh.size)],
             int8=engine.layout.int8,
             prompt_logprobs=start.prompt_logprobs if start.HasField("prompt_logprobs") else None,
+            prompt_hidden_states=start.prompt_hidden_states,
             urgency=start.urgency,
         )
         # What the prefill node said of the first prefill.

@@ -3,7 +3,7 @@
 An answer that quotes its passage goes on as the passage does.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _LONGEST_DRAFT = 12
 # How often a guess is right, by how many tokens matched before it, until a request shows otherwise.
@@ -14,7 +14,9 @@ _LEARNING_RATE = 0.15
 class Lookup:
     """One request's tokens. It scores its own guess at every token, sent or not, so it knows when to resume."""
 
-    def __init__(self, prompt: Iterable[int]) -> None:
+    def __init__(self, prompt: Sequence[int], prediction: Sequence[int] = ()) -> None:
+        if prediction:  # The prompt's end comes again, so that the first match leads into the prediction.
+            prompt = [*prompt, *prediction, *prompt[-len(_FIRST_ODDS) :]]
         # A character for each token, for the speed of `rfind`.
         self._text = "".join(map(chr, prompt))
         self._prompt_tokens = len(self._text)

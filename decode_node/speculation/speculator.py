@@ -22,7 +22,9 @@ class _Text:
     """A request's lookup, and how far that has followed it."""
 
     def __init__(self, request: Request) -> None:
-        self.lookup = Lookup(request.tokens[request.prompt.prefix_tokens : request.prompt.length])
+        self.lookup = Lookup(
+            request.tokens[request.prompt.prefix_tokens : request.prompt.length], request.decoding.prediction
+        )
         self._epoch = -1
         self._length = 0
 
@@ -45,8 +47,7 @@ class LookupSpeculator:
 
     def drafts(self, requests: list[Request]) -> list[list[int]]:
         odds = self._costs.least_odds(len(requests))
-        # A constraint's parser would have to take wrong guesses back.
-        open_ = [request for request in requests if not request.constrained and request.tokens_left > 1]
+        open_ = list(filter(_takes_guesses, requests))
         drafts = {request: self._look_up(request, odds) for request in open_}
         if self._draft_model:
             drafts |= self._draft_model.propose([request for request in open_ if not drafts[request]], odds)
@@ -61,6 +62,11 @@ class LookupSpeculator:
         text = self._texts[request]
         text.follow(request)
         return text.lookup.draft(odds)[request.pending :]  # The first guess is at the token that is in flight.
+
+
+def _takes_guesses(request: Request) -> bool:
+    """A constraint's parser would have to take wrong guesses back."""
+    return request.decoding.speculates and not request.constrained and request.tokens_left > 1
 
 
 def speculator_for(model: Model, settings: NodeSettings) -> LookupSpeculator | None:

@@ -4,10 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from msa_core.checkpoint import families
 from msa_core.errors import InvalidArgument, TooLong, Unsupported, quoted
 from msa_core.routing import Reductions
 
-MODEL_TYPES = ("msa", "qwen3", "qwen2", "llama")
+# These can run on the tuned path, and are read without transformers.
+TUNED_TYPES = ("msa", "qwen3", "qwen2", "llama", "smollm3")
+_SHAPE = ("num_hidden_layers", "hidden_size", "vocab_size")
+# Transformers widens these as it loads them.
+_QUANTISATIONS = ("fp8", "compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -49,16 +54,14 @@ class Architecture:
     def __init__(self, config: dict[str, Any], name: str) -> None:
         self.name = name
         self.config = config
-        require_supported(self.config, name)
         try:
-            self.depth = int(self.config["num_hidden_layers"])
-            self.hidden_size = int(self.config["hidden_size"])
-            self.vocabulary = int(self.config["vocab_size"])
-            self.max_positions = int(self.config["max_position_embeddings"])
+            shape = _shape_of(config, name)
+            self.depth, self.hidden_size, self.vocabulary = (int(shape[key]) for key in _SHAPE)
+            self.max_positions = int(shape["max_position_embeddings"])
             self.native = NativeRouting.parse(self.config["msa_config"], self.depth) if _is_native(config) else None
         except KeyError as error:
             raise InvalidArgument(f"the config.json of {name} lacks {error}") from None
-        except (TypeError, ValueError) as error:
+        except (AttributeError, TypeError, ValueError) as error:
             raise InvalidArgument(f"the config.json of {name} has a bad value: {error}") from None
         # Of a new bank.
         self.chunk_tokens = self.native.chunk_tokens if self.native else self.ADAPTED_CHUNK_TOKENS
@@ -77,13 +80,18 @@ class Architecture:
             )
 
 
-def require_supported(config: dict[str, Any], name: str) -> None:
-    if (model_type := config.get("model_type")) not in MODEL_TYPES:
+def _shape_of(config: dict[str, Any], name: str) -> dict[str, Any]:
+    """Raises if the model can't be served."""
+    if (given := config.get("quantization_config")) and given.get("quant_method") not in _QUANTISATIONS:
         raise Unsupported(
-            f"{name} has the architecture {model_type!r}; the supported ones are {', '.join(MODEL_TYPES)}"
+            f"{name} has a quantization_config of the kind {given.get('quant_method')!r}; "
+            f"those that can be read are {' and '.join(_QUANTISATIONS)}"
         )
-    if config.get("quantization_config"):
-        raise Unsupported(f"{name} has a quantization_config; quantised checkpoints aren't supported")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if config.get("model_type") in TUNED_TYPES and "longrope" not in rope.values():
+        return config
+    text = families.text_config(config, name)
+    return {key: getattr(text, key) for key in _SHAPE} | {"max_position_embeddings": families.context_of(text)}
 
 
 def _is_native(config: dict[str, Any]) -> bool:

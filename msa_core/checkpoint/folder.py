@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from msa_core.checkpoint import hub
-from msa_core.checkpoint.architecture import Architecture, require_supported
+from msa_core.checkpoint.architecture import Architecture
 from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 
 DOWNLOADS = ["*.json", "model*.safetensors", "*.jinja"]
@@ -33,7 +33,7 @@ class Checkpoint(Architecture):
             return cls(hub.cached(model, revision, DOWNLOADS), model, revision)
         except (NotFound, Unavailable):
             # The config comes first, so that an unsupported model is refused before its weights load.
-            require_supported(read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
+            Architecture(read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
             return cls(hub.download(model, revision, DOWNLOADS, on_progress), model, revision)
 
     @property

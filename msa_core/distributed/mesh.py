@@ -28,7 +28,10 @@ class Mesh:
         tp = settings.tp
         if tp > config.heads:
             raise InvalidArgument(f"the model has {config.heads} attention heads, so {tp} ranks can't share a layer")
-        bounds = pairwise(accumulate(_layer_counts(config.depth, settings), initial=0))
+        counts = _layer_counts(config.depth, settings)
+        if config.general and tp * len(counts) > 1:
+            raise InvalidArgument("this model runs on the general path, where a node has one rank")
+        bounds = pairwise(accumulate(counts, initial=0))
         stages = (Stage(range(*layers), range(index * tp, (index + 1) * tp)) for index, layers in enumerate(bounds))
         return cls(config, tuple(stages), tp if settings.stripe_kv else 1)
 

@@ -1,7 +1,7 @@
 """Launches a scheduled batch without waiting for the device: the forward pass, then sampling or routing queries."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy
 from torch import Tensor
@@ -16,7 +16,7 @@ from msa_core.handoff.exporter import Export
 from msa_core.kv.cache import slots_of
 from msa_core.models.packed import embed
 from msa_core.sampling.decoding import Row
-from msa_core.sampling.logprobs import logprobs_of, read_logprobs
+from msa_core.sampling.logprobs import TokenScores, logprobs_of, read_logprobs
 from msa_core.sampling.sampler import Sampled
 from msa_core.transport.staging import Download, upload_arrays
 
@@ -104,13 +104,19 @@ class Executor:
                 for start in range(first, stop, _SCORED_ROWS):
                     token_ids = request.tokens[start + 1 : min(start + _SCORED_ROWS, stop) + 1]
                     self._score(request, hidden.narrow(0, offset + start - run.start, len(token_ids)), token_ids)
+                if request.prompt_hidden_states and run.start + run.count >= request.prompt.length > run.start:
+                    last = self._decoder.final_norm(hidden.narrow(0, offset + stop - run.start, 1))
+                    request.prompt_scores.append(TokenScores(0, hidden_state=last[0].tolist()))
             offset += run.count + len(run.draft)
 
     def _score(self, request: Request, hidden: Tensor, token_ids: list[int]) -> None:
         [ids] = upload_arrays([numpy.array(token_ids, numpy.int32)], self._decoder.device)
-        logits = self._decoder.logits(self._decoder.final_norm(hidden))
-        download = Download(logprobs_of(logits, ids, request.prompt_logprobs or 0))
-        request.prompt_scores += read_logprobs(token_ids, download.wait())
+        states = self._decoder.final_norm(hidden)
+        download = Download(logprobs_of(self._decoder.logits(states), ids, request.prompt_logprobs or 0))
+        scores = read_logprobs(token_ids, download.wait())
+        if request.prompt_hidden_states:
+            scores = [replace(each, hidden_state=state) for each, state in zip(scores, states.tolist(), strict=True)]
+        request.prompt_scores += scores
 
 
 def _exports(batch: Batch[Request]) -> list[Export]:

@@ -152,7 +152,7 @@ class ModelRunner:
             return self.model.empty_hidden(len(edges.token_ids))
         if inputs.first_layer:
             return self.cache.state_rows.index_select(0, edges.state_reads)
-        return self.model.decoder.embeddings.index_select(0, self.token_table.index_select(0, edges.token_ids))
+        return self.model.decoder.embed(self.token_table.index_select(0, edges.token_ids))
 
     def _metadata(self, inputs: LayerInputs[Tensor], max_query_length: int, max_context_length: int) -> PagedMetadata:
         return PagedMetadata(

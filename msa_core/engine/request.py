@@ -108,6 +108,7 @@ class Request(Sequence):
     held_there: list[int] = field(default_factory=list)
     # If set, the prompt's tokens are scored, each with so many alternatives.
     prompt_logprobs: int | None = None
+    prompt_hidden_states: bool = False
     # Called on the event loop.
     listener: Callable[[Output], None] = ignore
     # For whoever supplies its KV or its memory, on the event loop.

@@ -68,6 +68,7 @@ def score_prompt(request: Request, message: node.Start | node.PrefillRequest) ->
     """Has the engine score the request's prompt, if the message asks for that."""
     if message.HasField("prompt_logprobs"):
         request.prompt_logprobs = require_alternatives("prompt_logprobs", message.prompt_logprobs)
+        request.prompt_hidden_states = message.prompt_hidden_states
         request.skips_cached = False
 
 

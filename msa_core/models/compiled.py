@@ -62,10 +62,11 @@ class CompiledDecoder(LlamaDecoder):
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         if not (isinstance(attention, PagedAttention) and _fuses(attention) and tokens.adapter_ids is None):
             return super().forward(hidden, tokens, layers, attention)
-        first = self._structures[layers.start - self._first_layer]
-        pool = describe_pool(attention.cache.layers[layers.start])
-        batch = describe_batch(attention.metadata, layers.start)
-        self._kernels("step", first, len(layers), hidden, *self.rope.at(tokens.positions), len(hidden), pool, batch)
+        for run, rotation in self.rotations(layers, tokens.positions):
+            first = self._structures[run[0] - self._first_layer]
+            pool = describe_pool(attention.cache.layers[run[0]])
+            batch = describe_batch(attention.metadata, run[0])
+            self._kernels("step", first, len(run), hidden, *rotation, len(hidden), pool, batch)
         return hidden
 
 

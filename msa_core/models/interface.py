@@ -36,15 +36,15 @@ class Decoder(Protocol):
     config: DecoderConfig
     device: torch.device
     dtype: torch.dtype
-    # [vocabulary, hidden]
-    embeddings: Tensor
+
+    def embed(self, token_ids: Tensor) -> Tensor: ...
 
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         """From the input of the first of `layers` to the output of the last. It may overwrite `hidden`."""
         ...
 
     def project(self, layer: int, hidden: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        """The `q` and `kv` that a layer would attend with."""
+        """The `q` and `kv` that a layer would attend with. Only a native checkpoint is asked."""
         ...
 
     def input_norm(self, layer: int, hidden: Tensor) -> Tensor:

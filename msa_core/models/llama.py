@@ -1,6 +1,7 @@
-"""The Llama family: Llama, Qwen2, Qwen3 and MSA, which differ only in biases and in a norm of Q and K."""
+"""The tuned path: Llama, Qwen2, Qwen3, SmolLM3 and MSA, which differ in biases, QK-norm and which layers rotate."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -78,16 +79,29 @@ class LlamaDecoder:
             names = (f"model.layers.{index}.input_layernorm.weight" for index in range(config.depth))
             self._input_norms = [weights.tensor(name, config.hidden_size) for name in names]
 
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.embeddings.index_select(0, token_ids)
+
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
-        rotation = self.rope.at(tokens.positions)
-        for index in layers:
-            layer = self.layers[index]
-            q, kv = layer.project(hidden, rotation, tokens.adapter_ids)
-            layer.finish(hidden, attention(index, q, kv), tokens.adapter_ids)
+        for run, rotation in self.rotations(layers, tokens.positions):
+            for index in run:
+                layer = self.layers[index]
+                q, kv = layer.project(hidden, rotation, tokens.adapter_ids)
+                layer.finish(hidden, attention(index, q, kv), tokens.adapter_ids)
         return hidden
 
     def project(self, layer: int, hidden: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
-        return self.layers[layer].project(hidden, self.rope.at(tokens.positions), tokens.adapter_ids)
+        [(_, rotation)] = self.rotations(range(layer, layer + 1), tokens.positions)
+        return self.layers[layer].project(hidden, rotation, tokens.adapter_ids)
+
+    def rotations(self, layers: range, positions: Tensor) -> list[tuple[Sequence[int], Rotation]]:
+        """The layers in runs that turn alike. One that doesn't rotate has every token at position 0."""
+        turning = self.rope.at(positions)
+        if not self.config.unrotated:
+            return [(layers, turning)]
+        still = self.rope.at(torch.zeros_like(positions))
+        runs = groupby(layers, self.config.unrotated.__contains__)
+        return [(list(run), still if is_still else turning) for is_still, run in runs]
 
     def input_norm(self, layer: int, hidden: Tensor) -> Tensor:
         return ops.rms_norm(hidden, self._input_norms[layer], self.config.norm_eps)

@@ -6,13 +6,14 @@ from functools import cached_property
 import torch
 
 from msa_core.attention.choose import choose_attention
+from msa_core.attention.general import GeneralBackend
 from msa_core.attention.interface import AttentionBackend
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.distributed.group import Group
 from msa_core.distributed.mesh import Mesh
-from msa_core.errors import NotFound
+from msa_core.errors import NotFound, Unsupported
 from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.layers.lora import NO_ADAPTER
 from msa_core.layers.weights import Weights
@@ -58,6 +59,13 @@ def load_model(checkpoint: Checkpoint, settings: NodeSettings, group: Group | No
         torch.cuda.set_device(device)
     dtype, int8 = pick_precision(settings.dtype, settings.weights, config.stored_dtype, device)
     attention = choose_attention(settings.attention, device, dtype, config.head_dim, settings.block_size)
+    if config.general:
+        from msa_core.models.general import GeneralDecoder  # Slow to import.
+
+        if settings.adapters:
+            raise Unsupported(f"{checkpoint.name} runs on the general path, which has no LoRA adapters")
+        general = GeneralDecoder(checkpoint, config, Weights(checkpoint, device, dtype, int8))
+        return Model(checkpoint, general, GeneralBackend(attention, config.general), group, int8, {})
     adapters = open_adapters(settings.adapters, config)
     decoder = _decoder(config, Weights(checkpoint, device, dtype, int8), list(adapters.values()), group)
     digests = {name: adapter.digest for name, adapter in adapters.items()}

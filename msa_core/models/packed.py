@@ -17,7 +17,7 @@ from msa_core.transport.staging import upload_arrays
 
 def embed(model: Model, token_ids: list[int]) -> Tensor:
     [ids] = upload_arrays([numpy.array(token_ids, numpy.int32)], model.decoder.device)
-    return model.decoder.embeddings.index_select(0, ids)
+    return model.decoder.embed(ids)
 
 
 def run_layer(model: Model, layer: int, lengths: list[int], gather_kv: bool, hidden: Tensor | None) -> list[Tensor]:

@@ -417,7 +417,7 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., greedy: _Optional[bool] = ...) -> None: ...
 
 class Decoding(_message.Message):
-    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states", "colocate", "skip_special_tokens", "show_retrieval")
+    __slots__ = ("choices", "beams", "length_penalty", "json_schema", "regex", "thinking_budget", "adapter", "logprobs", "prompt_logprobs", "logits", "hidden_states", "colocate", "skip_special_tokens", "show_retrieval", "prediction", "no_speculation", "prompt_hidden_states")
     CHOICES_FIELD_NUMBER: _ClassVar[int]
     BEAMS_FIELD_NUMBER: _ClassVar[int]
     LENGTH_PENALTY_FIELD_NUMBER: _ClassVar[int]
@@ -432,6 +432,9 @@ class Decoding(_message.Message):
     COLOCATE_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SHOW_RETRIEVAL_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
+    NO_SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     choices: int
     beams: int
     length_penalty: float
@@ -446,7 +449,10 @@ class Decoding(_message.Message):
     colocate: bool
     skip_special_tokens: bool
     show_retrieval: bool
-    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., show_retrieval: _Optional[bool] = ...) -> None: ...
+    prediction: str
+    no_speculation: bool
+    prompt_hidden_states: bool
+    def __init__(self, choices: _Optional[int] = ..., beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., thinking_budget: _Optional[int] = ..., adapter: _Optional[str] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., logits: _Optional[bool] = ..., hidden_states: _Optional[bool] = ..., colocate: _Optional[bool] = ..., skip_special_tokens: _Optional[bool] = ..., show_retrieval: _Optional[bool] = ..., prediction: _Optional[str] = ..., no_speculation: _Optional[bool] = ..., prompt_hidden_states: _Optional[bool] = ...) -> None: ...
 
 class Alternative(_message.Message):
     __slots__ = ("id", "text", "logprob", "utf8")

@@ -647,7 +647,7 @@ class Reservation(_message.Message):
     def __init__(self, held_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "reservation", "int8", "parts")
+    __slots__ = ("prompt", "sampling", "fingerprint", "block_size", "prompt_logprobs", "urgency", "reservation", "int8", "parts", "prompt_hidden_states")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -657,6 +657,7 @@ class PrefillRequest(_message.Message):
     RESERVATION_FIELD_NUMBER: _ClassVar[int]
     INT8_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     fingerprint: Fingerprint
@@ -666,7 +667,8 @@ class PrefillRequest(_message.Message):
     reservation: Reservation
     int8: bool
     parts: _containers.RepeatedCompositeFieldContainer[KVPart]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., reservation: _Optional[_Union[Reservation, _Mapping]] = ..., int8: _Optional[bool] = ..., parts: _Optional[_Iterable[_Union[KVPart, _Mapping]]] = ...) -> None: ...
+    prompt_hidden_states: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., block_size: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., reservation: _Optional[_Union[Reservation, _Mapping]] = ..., int8: _Optional[bool] = ..., parts: _Optional[_Iterable[_Union[KVPart, _Mapping]]] = ..., prompt_hidden_states: _Optional[bool] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("address", "part")
@@ -859,7 +861,7 @@ class BeamStep(_message.Message):
     def __init__(self) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "feed", "rules", "prompt_logprobs", "handle", "parent", "number", "beams")
+    __slots__ = ("prompt", "sampling", "stopping", "prefill_address", "token_ids", "report", "urgency", "feed", "rules", "prompt_logprobs", "handle", "parent", "number", "beams", "prediction", "no_speculation", "prompt_hidden_states")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     STOPPING_FIELD_NUMBER: _ClassVar[int]
@@ -874,6 +876,9 @@ class Start(_message.Message):
     PARENT_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     BEAMS_FIELD_NUMBER: _ClassVar[int]
+    PREDICTION_FIELD_NUMBER: _ClassVar[int]
+    NO_SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_HIDDEN_STATES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     sampling: _api_pb2.Sampling
     stopping: Stopping
@@ -888,7 +893,10 @@ class Start(_message.Message):
     parent: str
     number: int
     beams: BeamSearch
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., feed: _Optional[str] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ..., number: _Optional[int] = ..., beams: _Optional[_Union[BeamSearch, _Mapping]] = ...) -> None: ...
+    prediction: _containers.RepeatedScalarFieldContainer[int]
+    no_speculation: bool
+    prompt_hidden_states: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., sampling: _Optional[_Union[_api_pb2.Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., prefill_address: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., urgency: _Optional[_Union[Urgency, _Mapping]] = ..., feed: _Optional[str] = ..., rules: _Optional[_Union[Rules, _Mapping]] = ..., prompt_logprobs: _Optional[int] = ..., handle: _Optional[str] = ..., parent: _Optional[str] = ..., number: _Optional[int] = ..., beams: _Optional[_Union[BeamSearch, _Mapping]] = ..., prediction: _Optional[_Iterable[int]] = ..., no_speculation: _Optional[bool] = ..., prompt_hidden_states: _Optional[bool] = ...) -> None: ...
 
 class Rewind(_message.Message):
     __slots__ = ("keep", "token_ids", "stopping")

@@ -45,6 +45,9 @@ class Decoding:
     sampling: Sampling = field(default_factory=Sampling)
     rules: Rules | None = None
     report: Report | None = None
+    speculates: bool = True
+    # Tokens that the answer is expected to repeat.
+    prediction: tuple[int, ...] = ()
 
 
 class Row(NamedTuple):

@@ -75,6 +75,9 @@ class AskOptions(SearchOptions, total=False):
     colocate: bool
     logits: bool
     hidden_states: bool
+    prompt_hidden_states: bool
+    prediction: str | None
+    no_speculation: bool
     top_k: int | None
     select: Sequence[int] | None
     min_relevance: float | None

@@ -258,7 +258,7 @@ async def open_gateway(
 
     Given a model that has been retired, a gateway whose nodes run elsewhere serves the one that took its place.
     """
-    model = await asyncio.to_thread(ServedModel.load, checkpoint)
+    model = await asyncio.to_thread(ServedModel.load, checkpoint, settings.answer_prompt)
     fingerprint = model.fingerprint
     follows = not (model_nodes or settings.other_models)
     with contextlib.closing(Database(settings.catalog)) as catalog:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from msa_core.proto import api
+from msa_server.gateway.text.answer_prompt import USUAL_PROMPT, AnswerPrompt
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class GatewaySettings:
     other_models: bool = False
     # Kept cached on every prefill node.
     system_prompts: tuple[str, ...] = ()
+    # What wraps a question and its passages, for an adapted checkpoint.
+    answer_prompt: AnswerPrompt = USUAL_PROMPT
     # Questions, searches and generations under way at once.
     max_requests: int = 256
     # Nodes, or pairs of them, that one round is tried on.

@@ -161,3 +161,19 @@ async def test_tokens_that_travel_together_give_the_same_answers_in_fewer_messag
         for case in tiny.CASES[8:14]:  # Their markers fall in the middle of a message.
             *events, last = [event async for event in cluster.api.ask(api.AskRequest(question=case["question"]))]
             assert last.answer.transcript == case["transcript"] and last.answer.text == "".join(e.text for e in events)
+
+
+async def test_a_request_can_bring_its_own_guesses_or_refuse_all(smol, tmp_path):
+    async def run(**decoding):
+        before = (await stats(cluster.api)).decode
+        text = "Here is a poem about the sea.\n"
+        completion = await generate(cluster.api, text=text, stopping={"max_tokens": 30}, decoding=decoding)
+        after = (await stats(cluster.api)).decode
+        return completion.text, after.accepted_tokens - before.accepted_tokens, after.draft_tokens - before.draft_tokens
+
+    async with start_cluster(tmp_path, smol, grpc=False, dtype="float32", kv_tokens=512) as cluster:
+        text, found, _ = await run()
+        assert await run(no_speculation=True, prediction=text) == (text, 0, 0)
+        predicted, accepted, _ = await run(prediction=text)
+        assert predicted == text and accepted >= found + 12
+        assert (await run(prediction="Something else entirely. " * 9000))[0] == text

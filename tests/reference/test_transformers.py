@@ -132,3 +132,17 @@ def test_a_config_is_read_with_transformers_defaults(family, given):
         theirs.tie_word_embeddings,
         theirs.rope_parameters,
     )
+
+
+@pytest.mark.parametrize(("family", "one_engine"), [("llama", False), ("mistral", True)])
+async def test_a_prompts_hidden_states_match(family, one_engine, tmp_path):
+    model = random_model(tmp_path / "model", family, {})
+    checkpoint, asked = Checkpoint.open(str(tmp_path / "model")), {"prompt_hidden_states": True}
+    async with start_cluster(tmp_path, checkpoint, one_engine=one_engine, step_tokens=16, kv_tokens=512) as cluster:
+        for ids in (list(range(length)) for length in (1, 16, 17, 50, 50)):
+            completion = await generate(cluster.api, token_ids={"ids": ids}, decoding=asked, stopping={"max_tokens": 0})
+            tokens = completion.prompt.tokens
+            with torch.no_grad():
+                expected = model.model(torch.tensor([ids])).last_hidden_state[0]
+            assert [token.id for token in tokens] == ids
+            assert_close(torch.tensor([list(token.hidden_state) for token in tokens]), expected, **tiny.TOLERANCE)

@@ -12,10 +12,13 @@ from tests.support import tiny
 def random_model(folder, family, overrides):
     torch.manual_seed(0)
     shape = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 6, "num_key_value_heads": 2}
-    config = transformers.AutoConfig.for_model(
-        family, vocab_size=608, num_hidden_layers=3, max_position_embeddings=1024, **shape | overrides
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    shape |= {"vocab_size": 608, "num_hidden_layers": 3, "max_position_embeddings": 1024, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **shape | overrides)
+    # Only eager attention caps its scores.
+    return randomised(folder, transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval())
+
+
+def randomised(folder, model):
     # Norms start at one and biases at zero, where a forgotten one wouldn't show.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1 if "norm" in name else 0, 0.2)

@@ -18,6 +18,7 @@ from msa_server.cli.options.security import NodeSecret, NodeSecurity
 from msa_server.cli.options.shared import BankOptions, Catalog, LocalOptions, ModelOptions, StageLayers, count
 from msa_server.files.decoding import text_at
 from msa_server.gateway.settings import GatewaySettings
+from msa_server.gateway.text.answer_prompt import USUAL_PROMPT, AnswerPrompt
 from msa_server.launcher.layout import Layout, Span, catalog_file
 from msa_server.progress import open_checkpoint
 from msa_server.terminal import say
@@ -46,6 +47,9 @@ class GatewayOptions:
     split_tokens: Annotated[int, count("A shorter prompt stays on one node, if any has both roles.", 0)] = (
         GatewaySettings.split_tokens
     )
+    answer_prompt: Annotated[
+        Path | None, flag("What wraps a question: text with {passages} and {question}.", metavar="FILE")
+    ] = None
     admin_key: Annotated[
         str, flag("Keep an admin key with this secret in the catalog. Prefer MSA_ADMIN_KEY.", show_default=False)
     ] = ""
@@ -62,6 +66,7 @@ class GatewayOptions:
             shards,
             other_models=self.reindex,
             system_prompts=tuple(map(_read_prompt, self.cache_system_prompt or ())),
+            answer_prompt=AnswerPrompt(_read_prompt(self.answer_prompt)) if self.answer_prompt else USUAL_PROMPT,
             max_requests=self.max_requests,
             attempts=self.attempts,
             stage_seconds=self.stage_seconds,
@@ -208,5 +213,5 @@ def _read_prompt(path: Path) -> str:
     """Without the line break at the file's end, as a shell's $(cat FILE) gives it."""
     text = text_at(path).rstrip("\r\n")
     if not text.strip():
-        raise InvalidArgument(f"the system prompt in {path} is empty")
+        raise InvalidArgument(f"the prompt in {path} is empty")
     return text

@@ -113,6 +113,8 @@ class DecodingOptions:
     )
     logits: Annotated[bool, flag("With --json: each token's logits.", "--logits")] = False
     hidden_states: Annotated[bool, flag("With --json: each token's last hidden state.", "--hidden-states")] = False
+    prompt_hidden_states: Annotated[bool, flag("The same for the prompt's tokens.", "--prompt-hidden-states")] = False
+    prediction: Annotated[str | None, flag("Text that the answer may repeat, which makes it faster.")] = None
 
     def __post_init__(self) -> None:
         _ = self.values  # A slip shows before a model loads.

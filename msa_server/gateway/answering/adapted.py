@@ -208,7 +208,7 @@ class _PromptRoom:
         asked = (
             len(self._model.tokenizer.ids(question.flattened)) + frames + _TOOLS_POSITIONS * bool(conversation.tools)
         )
-        return self._model.checkpoint.max_positions - asked - _SPARE_POSITIONS
+        return self._model.checkpoint.max_positions - asked - self._model.templates.added_tokens - _SPARE_POSITIONS
 
     def take(self, text: str, passages: int) -> bool:
         """Counts the text as injected if it fits a prompt that has so many passages."""

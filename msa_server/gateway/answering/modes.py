@@ -7,7 +7,7 @@ from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument
 from msa_core.sampling.params import Penalties, Sampling, require_alternatives
 from msa_server import limits
-from msa_server.gateway.nodes.requests import Report, Session
+from msa_server.gateway.nodes.requests import Report, Session, Speculation
 from msa_server.gateway.text.constraints import Constraint
 from msa_server.gateway.text.tool_use import ToolUse
 
@@ -35,6 +35,8 @@ class Modes:
     thinking_budget: int | None
     report: Report
     prompt_logprobs: int | None
+    prompt_hidden_states: bool
+    speculation: Speculation
     # The name of a LoRA adapter, or nothing.
     adapter: str
     colocate: bool
@@ -89,10 +91,11 @@ class Modes:
         size = token_bytes * tokens
         if self.prompt_logprobs is not None:
             size += _SCORED_TOKEN_BYTES * (1 + self.prompt_logprobs) * prompt_tokens
+        size += 4 * self.prompt_hidden_states * checkpoint.hidden_size * prompt_tokens
         if size > limits.SCORES_BYTES:
             raise InvalidArgument(
                 f"the scores asked for could take {size >> 20} MiB, and the limit is {limits.SCORES_BYTES >> 20}; "
-                "lower max_tokens, or the number of choices or alternatives"
+                "lower max_tokens or the number of choices or alternatives, or shorten the prompt"
             )
 
     def _check_counts(self) -> None:

@@ -77,7 +77,14 @@ class Run:
             prompt, session=modes.session, adapter=self._adapter, salt=modes.cache_salt, colocate=modes.colocate
         )
         stopping = stopping or (self.stopping() if modes.plain else Stopping(1))
-        decoding = Decoding(modes.sampling, stopping, self.urgency(), prompt_logprobs=modes.prompt_logprobs)
+        decoding = Decoding(
+            sampling=modes.sampling,
+            stopping=stopping,
+            urgency=self.urgency(),
+            prompt_logprobs=modes.prompt_logprobs,
+            prompt_hidden_states=modes.prompt_hidden_states,
+            speculation=modes.speculation,
+        )
 
         async with contextlib.AsyncExitStack() as stack:
             with self.meter.prefilling() as timings:
@@ -109,6 +116,7 @@ class Run:
             stopping=Stopping(max_tokens, self._end_token_ids),
             urgency=self.urgency(),
             rules=Rules(after, self.modes.penalties),
+            speculation=self.modes.speculation,
         )
 
     def answering(self, choice: int, after: int, max_tokens: int) -> Decoding:

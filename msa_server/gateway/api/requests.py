@@ -18,11 +18,13 @@ from msa_server.gateway.answering.routing import AskedRouting, GivenSelections
 from msa_server.gateway.answering.view import Scope
 from msa_server.gateway.api.conversations import Offer, read_conversation
 from msa_server.gateway.changing.traffic import Wish
-from msa_server.gateway.nodes.requests import Report, Session
+from msa_server.gateway.nodes.requests import Report, Session, Speculation
 from msa_server.gateway.text.constraints import Constraint
 from msa_server.gateway.text.model import ServedModel
 from msa_server.metadata import plain
 
+# A prediction is only a hint, so more is left unread.
+_PREDICTED_CHARACTERS = 32_000
 _DEFAULT_MAX_TOKENS = 512
 _DEFAULT_SESSION_SECONDS = 600
 
@@ -119,7 +121,11 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel
         constraint=Constraint(constraint_kind, getattr(decoding, constraint_kind)) if constraint_kind else None,
         thinking_budget=_optional(decoding, "thinking_budget"),
         report=Report(_optional(decoding, "logprobs"), decoding.logits, decoding.hidden_states),
-        prompt_logprobs=_optional(decoding, "prompt_logprobs"),
+        prompt_logprobs=_optional(decoding, "prompt_logprobs", 0 if decoding.prompt_hidden_states else None),
+        prompt_hidden_states=decoding.prompt_hidden_states,
+        speculation=Speculation(
+            decoding.no_speculation, model.tokenizer.ids(decoding.prediction[:_PREDICTED_CHARACTERS])
+        ),
         adapter=decoding.adapter,
         colocate=decoding.colocate,
         priority=request.priority,

@@ -263,8 +263,11 @@ def _call_message(index: int, call: Call) -> api.ToolCall:
 
 
 def _prompt_scores(run: Run) -> api.PromptScores:
-    logprobs = [token.logprob for token in run.prompt_scores]
-    tokens = _spelled(run, [api.ScoredToken(id=run.prompt_ids[0]), *run.prompt_scores])
+    tokens = _spelled(run, [api.ScoredToken(id=run.prompt_ids[0]), *run.prompt_scores][: len(run.prompt_ids)])
+    if run.modes.prompt_hidden_states:  # A token's own state is the one that scored the next.
+        for token, following in zip(tokens, run.prompt_scores, strict=True):
+            token.hidden_state[:] = following.hidden_state
+    logprobs = [token.logprob for token in tokens[1:]]
     loss = -sum(logprobs) / len(logprobs) if logprobs else None
     return api.PromptScores(tokens=tokens, loss=loss, text=run.model.tokenizer.decode([token.id for token in tokens]))
 

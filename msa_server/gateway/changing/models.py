@@ -138,7 +138,7 @@ class ServedModels:
                 return serving
 
         checkpoint = await asyncio.to_thread(open_checkpoint, wanted.name, wanted.revision)
-        model = await asyncio.to_thread(ServedModel.load, checkpoint)
+        model = await asyncio.to_thread(ServedModel.load, checkpoint, self._shared.settings.answer_prompt)
         wanted.fingerprint.require(model.fingerprint, "the model that was added", "the one that this gateway finds")
         stored = await self._shared.catalog.read(banks.every)
         dtype = next((bank.fingerprint.dtype for bank in stored if wanted.matches(bank.fingerprint)), "")

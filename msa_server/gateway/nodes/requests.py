@@ -93,6 +93,13 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    is_off: bool = False
+    # Tokens that the answer is expected to repeat.
+    prediction: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
 class BeamSearch:
     width: int
     length_penalty: float
@@ -112,3 +119,5 @@ class Decoding:
     report: Report = Report()
     beams: BeamSearch | None = None
     prompt_logprobs: int | None = None
+    prompt_hidden_states: bool = False
+    speculation: Speculation = Speculation()

@@ -67,6 +67,9 @@ def start_message(prompt: node.Prompt, decoding: Decoding) -> node.Start:
         urgency=urgency_message(decoding.urgency),
         report=node.Report(**vars(decoding.report)),
         prompt_logprobs=decoding.prompt_logprobs,
+        prompt_hidden_states=decoding.prompt_hidden_states,
+        prediction=decoding.speculation.prediction,
+        no_speculation=decoding.speculation.is_off,
     )
     if rules := decoding.rules:
         start.rules.answer_start = rules.answer_start

@@ -6,6 +6,7 @@ from typing import Self
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.errors import TooLong
+from msa_server.gateway.text.answer_prompt import AnswerPrompt
 from msa_server.gateway.text.templates import Templates
 from msa_server.gateway.text.tokenizer import Tokenizer
 from msa_server.gateway.text.work import TextWork
@@ -22,10 +23,10 @@ class ServedModel:
     text_work: TextWork = field(default_factory=TextWork)
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self:
+    def load(cls, checkpoint: Checkpoint, wording: AnswerPrompt) -> Self:
         tokenizer = Tokenizer(checkpoint)
         eos_token_ids = checkpoint.eos_token_ids.union([tokenizer.eos.id] if tokenizer.eos else [])
-        return cls(checkpoint, tokenizer, Templates(tokenizer), eos_token_ids, Fingerprint.of(checkpoint))
+        return cls(checkpoint, tokenizer, Templates(tokenizer, wording), eos_token_ids, Fingerprint.of(checkpoint))
 
     async def require_within_context(self, what: str, text: str) -> None:
         """Refuses a text that is far too long, before anything tokenises it whole."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from msa_server.gateway.text.answer_prompt import USUAL_PROMPT, AnswerPrompt
 from msa_server.gateway.text.chat_template import ChatTemplate
 from msa_server.gateway.text.conversation import ALONE, Conversation
 from msa_server.gateway.text.languages import is_english_question
@@ -53,8 +54,11 @@ def titled(title: str, place: Place, text: str) -> str:
 
 
 class Templates:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, wording: AnswerPrompt = USUAL_PROMPT) -> None:
         self.tokenizer = tokenizer
+        self._wording = wording
+        # What an operator's wording takes beyond the usual one.
+        self.added_tokens = max(0, len(tokenizer.ids(wording.text)) - len(tokenizer.ids(USUAL_PROMPT.text)))
         # A model without ChatML's tokens uses its own beginning and end.
         self._start = _present(tokenizer.controls.get("<|im_start|>") or tokenizer.bos)
         self._end = _present(tokenizer.controls.get("<|im_end|>") or tokenizer.eos)
@@ -74,7 +78,7 @@ class Templates:
         self, question: str, passages: Sequence[Passage], conversation: Conversation = ALONE, thinking: bool = False
     ) -> tuple[list[int], list[int]]:
         """A `chat_prompt`. `passages` come best first, and the best is shown last, next to the question."""
-        return self.chat_prompt(_with_passages(question, passages), conversation, thinking)
+        return self.chat_prompt(_with_passages(question, passages, self._wording), conversation, thinking)
 
     def chat_prompt(
         self, turn: str, conversation: Conversation = ALONE, thinking: bool = False
@@ -88,7 +92,7 @@ class Templates:
         return tokens.ids[:cut], tokens.ids[cut:]
 
 
-def _with_passages(question: str, passages: Sequence[Passage]) -> str:
+def _with_passages(question: str, passages: Sequence[Passage], wording: AnswerPrompt) -> str:
     if not passages:
         return question
     context = "\n\n".join("That has changed. " * each.is_update + each.shown.strip() for each in reversed(passages))
@@ -97,7 +101,7 @@ def _with_passages(question: str, passages: Sequence[Passage]) -> str:
     # Without this word, a small model goes by the memory that is worded more like the question.
     if any(passage.is_update for passage in passages) and question.endswith("?") and is_english_question(question):
         question = f"{question[:-1].removesuffix(' now')} now?"
-    return f"{context}\n\nBased on the text above, answer this question: {question}"
+    return wording.filled(context, question)
 
 
 def _present(control: Control | None) -> list[int]:

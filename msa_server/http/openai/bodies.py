@@ -19,7 +19,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 # They tune OpenAI's own service, or label a request for it.
 TUNING = frozenset(
-    """access_programs metadata moderation prediction prompt_cache_key prompt_cache_options prompt_cache_retention
+    """access_programs metadata moderation prompt_cache_key prompt_cache_options prompt_cache_retention
     safety_identifier service_tier storage_routing store user verbosity""".split()  # noqa: SIM905
 )
 # Ours, and theirs, by the same name.
@@ -83,6 +83,22 @@ class ResponseFormat(Exact):
         return {"type": "object"} if self.type == "json_object" else None
 
 
+class PredictedPart(Exact):
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Exact):
+    """Text that the answer is expected to repeat. It changes only the speed."""
+
+    type: Literal["content"]
+    content: str | list[PredictedPart]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class Body(BaseModel):
     """What chats and completions share."""
 
@@ -115,6 +131,8 @@ class Body(BaseModel):
     length_penalty: float | None = None
     response_format: ResponseFormat | None = None
     regex: str | None = Field(default=None, description="A regular expression that the text must match.")
+    prediction: Prediction | None = None
+    no_speculation: bool | None = None
     priority: int | None = None
     colocate: bool | None = Field(default=None, description="Runs the prompt on the node that answers, if it can.")
     cache_salt: str | None = Field(default=None, description="Narrows which requests share cached prompts.")
@@ -148,6 +166,8 @@ class Body(BaseModel):
             seed=None if self.seed is None else self.seed % 2**64,  # Theirs is signed.
             priority=self.priority or 0,
             colocate=bool(self.colocate),
+            prediction=self.prediction.text if self.prediction else None,
+            no_speculation=bool(self.no_speculation),
         )
         same: Any = {name: getattr(self, name) for name in _AS_THEY_ARE}
         if self.top_p == 0:  # It leaves only the likeliest token.

@@ -1,0 +1,70 @@
+"""Loads a checkpoint as transformers' modules, with our own linear layers in place of torch's."""
+
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from msa_core.checkpoint import Checkpoint
+from msa_core.errors import Corrupt, Unsupported, describe
+from msa_core.layers.weights import Weights
+
+# Latent attention reads this one's weights, and doesn't call it.
+_NEVER_CALLED = "kv_b_proj"
+
+
+def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> Any:
+    """`attention` is the name that its attention function was registered under."""
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if not kind._can_set_attn_implementation():
+        raise Unsupported(f"{checkpoint.name} ({config.model_type}) attends outside transformers' attention interface")
+    try:
+        model, loaded = kind.from_pretrained(
+            checkpoint.folder,
+            # Rounding to int8 starts from the stored numbers, which take half the memory.
+            dtype="auto" if weights.int8 else weights.dtype,
+            attn_implementation=attention,
+            use_safetensors=True,
+            output_loading_info=True,
+            **_widening(checkpoint),
+        )
+    except ImportError as error:
+        raise Unsupported(f"{checkpoint.name} needs the `quantised` extra: {describe(error)}") from None
+    except (RuntimeError, SafetensorError) as error:
+        raise Corrupt(f"the weights of {checkpoint.name} don't fit its config: {describe(error)}") from None
+    if missing := loaded["missing_keys"]:  # Transformers would fill them at random.
+        raise Corrupt(f"the weights of {checkpoint.name} lack {min(missing)}")
+
+    model.eval().requires_grad_(False)
+    for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
+        if type(linear := model.get_submodule(name)) is nn.Linear and not name.endswith(_NEVER_CALLED):
+            model.set_submodule(name, _Linear(linear, weights))
+    return model.to(weights.device, weights.dtype) if weights.int8 else model.to(weights.device)
+
+
+def _widening(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The options that make quantised weights ordinary ones."""
+    match (checkpoint.config.get("quantization_config") or {}).get("quant_method"):
+        case "fp8":
+            return {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+        case "compressed-tensors":
+            return {"quantization_config": transformers.CompressedTensorsConfig(run_compressed=False)}
+    return {}
+
+
+class _Linear(nn.Module):
+    def __init__(self, linear: nn.Linear, weights: Weights) -> None:
+        super().__init__()
+        bias = None if linear.bias is None else linear.bias.to(weights.device, weights.dtype)
+        self._product = weights.linear_of(linear.weight.detach(), bias)
+        # Some families ask it for its dtype.
+        self.weight = torch.empty(0, dtype=weights.dtype, device=weights.device)
+
+    def forward(self, x: Tensor) -> Tensor:
+        product = self._product(x.reshape(-1, x.shape[-1]))
+        return product.view(*x.shape[:-1], product.shape[-1])
