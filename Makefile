@@ -107,7 +107,7 @@ $(UV):
 $(LOWEST)/installed: pyproject.toml | $(UV) .venv/installed
 	$(UV) venv --quiet --clear --python $(PYTHON) $(LOWEST)
 	$(UV) pip compile --quiet --python $(LOWEST) --resolution lowest-direct --output-file $(LOWEST)/versions.txt \
-		--extra eval --extra ocr --extra parquet --extra postgres --extra redis --extra tracing pyproject.toml
+		--extra eval --extra ocr --extra parquet --extra postgres --extra quantised --extra redis --extra tracing pyproject.toml
 	$(UV) pip install --quiet --python $(LOWEST) --requirement $(LOWEST)/versions.txt \
 		httpx hypothesis openai psutil 'pypdf[crypto]' python-docx pytest pytest-asyncio pytest-timeout pytest-xdist
 	CC=false CXX=false $(UV) pip install --quiet --python $(LOWEST) --no-deps --editable .

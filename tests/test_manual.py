@@ -21,6 +21,7 @@ from tests.support.web import serving_http
 ROOT = Path(__file__).parent.parent
 # These set up, test, or need what a test machine lacks: a GPU, containers or a cluster.
 NOT_RUN = ("make ", "pip install ", "MAX_JOBS=", "docker ", "kubectl ", "helm install ", "helm upgrade ")
+OF_ORDINARY_MODELS = ("clients.md", "memory.md")
 SERVERS = ("msa serve", "msa gateway", "msa node")
 
 
@@ -117,6 +118,13 @@ class Shell:
         return process, log
 
 
+def given_cluster(page, folder):
+    if page.name not in OF_ORDINARY_MODELS:
+        return start_cluster(folder / "given", corpus=tiny.CORPUS)
+    settings = {"encoders": tiny.WITH_RERANKER}
+    return start_cluster(folder / "given", tiny.ordinary(folder / "ordinary"), corpus=tiny.CORPUS, gateway=settings)
+
+
 async def _stop(process):
     if process.returncode is None:
         process.terminate()
@@ -133,7 +141,7 @@ async def test_a_pages_examples_succeed(page, tmp_path):
     async with contextlib.AsyncExitStack() as stack:
         # A page that starts no gateway takes one for granted.
         if not any(example.startswith(SERVERS[:2]) for example in examples):
-            cluster = await stack.enter_async_context(start_cluster(tmp_path / "given", corpus=tiny.CORPUS))
+            cluster = await stack.enter_async_context(given_cluster(page, tmp_path))
             web = await stack.enter_async_context(serving_http(cluster.gateway))
             ports |= {"50051": cluster.address.rpartition(":")[2], "8000": web.url.rpartition(":")[2]}
         shell = Shell(tmp_path, ports, stack)

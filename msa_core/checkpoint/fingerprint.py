@@ -31,6 +31,9 @@ class Fingerprint:
     @classmethod
     def of(cls, checkpoint: Checkpoint, dtype: str = "") -> Self:
         """An empty `dtype` matches any: the gateway does no arithmetic and learns it from the nodes."""
+        if checkpoint.source:  # Another release of transformers may unpack it to other bytes.
+            digest = digest_of([checkpoint.source])
+            return cls(checkpoint.name, digest, digest, digest, dtype)
         config = {key: value for key, value in checkpoint.config.items() if key not in _INCIDENTAL}
         return cls(
             checkpoint.name,

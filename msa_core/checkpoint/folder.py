@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Self
 
-from msa_core.checkpoint import hub
+from msa_core.checkpoint import gguf, hub
 from msa_core.checkpoint.architecture import Architecture
 from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 
@@ -15,10 +15,12 @@ _INDEX = "model.safetensors.index.json"
 class Checkpoint(Architecture):
     """A folder in Hugging Face layout."""
 
-    def __init__(self, folder: Path, name: str, revision: str | None = None) -> None:
+    def __init__(self, folder: Path, name: str, revision: str | None = None, source: Path | None = None) -> None:
         super().__init__(read_json(folder / "config.json"), name)
         self.folder = folder
         self.revision = revision
+        # The GGUF file that the folder was unpacked from.
+        self.source = source
         self.weight_files = weight_files_in(folder)
         for path in (*self.weight_files, folder / "tokenizer.json"):
             if not path.is_file():
@@ -26,7 +28,10 @@ class Checkpoint(Architecture):
 
     @classmethod
     def open(cls, model: str, revision: str | None = None, on_progress: hub.OnProgress | None = None) -> Self:
-        """`model` is a folder or a hub name. A copy in the hub's cache is used without going online."""
+        """`model` is a folder, a GGUF file or a hub name. A copy in the hub's cache is used without going online."""
+        if gguf.is_gguf(model):
+            source = gguf.find(model, revision, on_progress)
+            return cls(gguf.unpacked(source), model, revision, source)
         if folder := local_folder(model):
             return cls(folder, model)
         try:
@@ -47,7 +52,9 @@ class Checkpoint(Architecture):
 
 
 def read_architecture(model: str, revision: str | None = None) -> Architecture:
-    """Of a folder or a hub name. Downloads no weights."""
+    """Of a folder or a hub name. Downloads no weights, but for a GGUF file's."""
+    if gguf.is_gguf(model):
+        return Checkpoint.open(model, revision)
     folder = local_folder(model)
     if folder is None:
         try:

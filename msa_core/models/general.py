@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
-from transformers.modeling_outputs import MoeModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutput
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
@@ -54,7 +55,7 @@ class GeneralDecoder:
                 module.expand_kv = _unexpanded
         # From here on the whole model only turns states into logits, with whatever scale or cap its family has.
         self._body = body.forward
-        body.forward = lambda *_, inputs_embeds, **__: MoeModelOutputWithPast(last_hidden_state=inputs_embeds)
+        body.forward = lambda *_, inputs_embeds, **__: _BodyOutput(last_hidden_state=inputs_embeds)
         self._require_servable(checkpoint.name)
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -102,6 +103,15 @@ class GeneralDecoder:
             raise Unsupported(f"{name} can't run a packed batch from its embeddings alone: {describe(error)}") from None
         if slots != [self.config.slot_shape] * self.config.depth:
             raise Unsupported(f"the layers of {name} don't each attend once, with keys and values of one shape")
+
+
+@dataclass
+class _BodyOutput(BaseModelOutput):
+    """Each family copies some fields of its own from it, all of which may be None."""
+
+    def __getattr__(self, name: str) -> None:
+        if name.startswith("_"):
+            raise AttributeError(name)
 
 
 _IDLE = _Step(lambda layer, q, kv: q, iter(()))

@@ -48,7 +48,7 @@ FAMILIES = {
     "llama-yarn": ("llama", {"rope_parameters": YARN}),
     "qwen2-window": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
 }
-UNNAMED = ["mixtral", "granite", "olmo2", "cohere", "starcoder2", "stablelm", "glm4", "gemma"]
+UNNAMED = ["mixtral", "granite", "olmo2", "cohere", "starcoder2", "stablelm", "glm4", "gemma", "gpt_neox", "gpt2"]
 # Room for the longest prompt, and not for all of them as they grow.
 CRAMPED = {"kv_tokens": 256, "block_size": 4, "kv_watermark": 0, "step_tokens": 32}
 
@@ -79,7 +79,7 @@ async def test_logits_match_in_a_mixed_batch_after_preemption_and_past_the_windo
 
 @pytest.mark.parametrize("family", UNNAMED)
 async def test_a_family_that_our_code_never_names_matches_too(family, tmp_path):
-    model = random_model(tmp_path / "model", family, {})
+    model = random_model(tmp_path / "model", family, {"num_key_value_heads": 6})
     async with start_cluster(tmp_path, Checkpoint.open(str(tmp_path / "model")), grpc=False, **CRAMPED) as cluster:
         await assert_logits_match(model, cluster)
 
@@ -164,4 +164,12 @@ async def test_quantised_weights_give_the_logits_of_the_rounded_model(quantise, 
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": described}
     (folder / "config.json").write_text(json.dumps(config))
     async with start_cluster(tmp_path, Checkpoint.open(str(folder)), grpc=False, **CRAMPED) as cluster:
+        await assert_logits_match(model, cluster)
+
+
+@pytest.mark.long
+async def test_a_pretrained_model_with_learned_positions_matches(tmp_path):
+    checkpoint = Checkpoint.open("distilbert/distilgpt2")
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint.folder)
+    async with start_cluster(tmp_path, checkpoint, dtype="float32", kv_tokens=1024) as cluster:
         await assert_logits_match(model, cluster)

@@ -37,6 +37,7 @@ ARCHITECTURES = {
     "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3_ROPE}),
     "qwen2": ("qwen2", {}),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "tie_word_embeddings": False}),
     "qwen3": ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
     "qwen3-biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
 }
@@ -57,11 +58,11 @@ async def test_logits_match_at_every_step(name, device, tmp_path):
         assert_close(logits, expected, **tiny.TOLERANCE)
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases"])
+@pytest.mark.parametrize("name", ["llama-biases", "qwen3-biases", "smollm3", "mistral"])
 async def test_int8_weights_give_the_logits_of_the_rounded_model(name, build, tmp_path):
-    family, overrides = ARCHITECTURES[name]
+    family, overrides = ARCHITECTURES.get(name, (name, {}))
     # One head size that the attention kernel takes, and one that it doesn't.
-    model = random_model(tmp_path / "model", family, overrides | {"head_dim": 32 if family == "qwen3" else 24})
+    model = random_model(tmp_path / "model", family, overrides | {"head_dim": 24 if family == "llama" else 32})
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             module.weight.data = torch.mul(*round_rows(module.weight.data))
