@@ -49,7 +49,6 @@ def unpacked(file: Path) -> Path:
 
 def _unpack(file: Path, folder: Path) -> None:
     """Float16 has three more bits than bfloat16, and a GGUF block's scale is one."""
-    import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -58,7 +57,7 @@ def _unpack(file: Path, folder: Path) -> None:
         transformers.AutoTokenizer.from_pretrained(source, gguf_file=name).save_pretrained(folder)
         widening = transformers.GgufConfig(dequantize=True)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, gguf_file=name, quantization_config=widening, dtype=torch.float16
+            source, gguf_file=name, quantization_config=widening, dtype="float16"
         )
         model.save_pretrained(folder, save_original_format=False)
     except ImportError as error:
