@@ -30,4 +30,4 @@ class Records(Sequence[Record]):
         return (self._kind(*row) for row in self._array.tolist())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> numpy.ndarray:
-        return numpy.array(self._array, dtype, copy=copy)
+        return numpy.array(self._array, dtype) if copy else numpy.asarray(self._array, dtype)
