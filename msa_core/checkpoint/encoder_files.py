@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from msa_core.checkpoint import hub
-from msa_core.checkpoint.fingerprint import digest_of
+from msa_core.checkpoint.digests import digest_of
 from msa_core.checkpoint.folder import DOWNLOADS, local_folder, read_json, weight_files_in
 from msa_core.errors import Mismatch, NotFound, Unavailable, Unsupported
 

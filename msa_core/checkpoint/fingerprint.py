@@ -1,17 +1,14 @@
 """What must be equal for two nodes, or a node and a bank, to share KV."""
 
-import contextlib
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.digests import digest_of, digest_of_text
 from msa_core.errors import Mismatch
 from msa_core.proto import node
-from msa_core.runtime.folders import cache_folder, make_private_folder, write_private
 
 # Keys of config.json that a save rewrites without changing what the model computes.
 _INCIDENTAL = ("transformers_version", "_name_or_path", "use_cache")
@@ -38,7 +35,7 @@ class Fingerprint:
         return cls(
             checkpoint.name,
             digest_of(checkpoint.weight_files),
-            _digest([json.dumps(config, sort_keys=True)]),
+            digest_of_text([json.dumps(config, sort_keys=True)]),
             digest_of([checkpoint.folder / "tokenizer.json"]),
             dtype,
         )
@@ -51,7 +48,7 @@ class Fingerprint:
     @property
     def digest(self) -> str:
         """Of the checkpoint's files, wherever they lie."""
-        return _digest([self.weights, self.config, self.tokenizer])
+        return digest_of_text([self.weights, self.config, self.tokenizer])
 
     def to_proto(self) -> node.Fingerprint:
         return node.Fingerprint(**vars(self))
@@ -70,27 +67,3 @@ class Fingerprint:
 def require_block_size(size: int, other: int, ours: str, theirs: str) -> None:
     if size != other:
         raise Mismatch(f"{theirs} doesn't match {ours}: block size {other} against {size}")
-
-
-def digest_of(files: Iterable[Path]) -> str:
-    return _digest(map(_file_digest, files))
-
-
-def _digest(parts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:16]
-
-
-def _file_digest(path: Path) -> str:
-    """The file's SHA-256, remembered so that gigabytes of weights are read once, not at every start."""
-    stat = path.stat()
-    key = f"{path.resolve()}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-    memo = cache_folder() / "digests" / _digest([ascii(key)])
-    with contextlib.suppress(OSError):
-        if len(known := memo.read_text()) == 64:
-            return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):  # A read-only home only costs time.
-        make_private_folder(memo.parent)
-        write_private(memo, digest)
-    return digest

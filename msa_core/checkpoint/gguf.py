@@ -1,7 +1,6 @@
 """Unpacks a GGUF file, once, into a checkpoint folder in the cache."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from msa_core.checkpoint import hub
+from msa_core.checkpoint.digests import digest_of
 from msa_core.errors import InvalidArgument, NotFound, Unavailable, Unsupported, describe, quoted
 from msa_core.runtime.folders import cache_folder, lack_of_space, make_private_folder
 
@@ -32,9 +32,7 @@ def find(model: str, revision: str | None, on_progress: hub.OnProgress | None) -
 
 
 def unpacked(file: Path) -> Path:
-    stat = file.stat()
-    key = ascii((str(file.resolve()), stat.st_size, stat.st_mtime_ns))
-    folder = cache_folder() / "gguf" / hashlib.sha256(key.encode()).hexdigest()[:16]
+    folder = cache_folder() / "gguf" / digest_of([file])
     make_private_folder(folder.parent)
     with FileLock(folder.with_suffix(".lock")):  # A cluster's nodes start together.
         if not folder.is_dir():

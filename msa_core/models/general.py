@@ -64,11 +64,11 @@ class GeneralDecoder:
 
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         assert len(layers) == self.config.depth
-        _STEP.set(_Step(attention, count()))
+        before = _STEP.set(_Step(attention, count()))
         try:
             output = self._body(inputs_embeds=hidden[None], position_ids=tokens.positions[None].long(), use_cache=False)
         finally:
-            _STEP.set(_IDLE)
+            _STEP.reset(before)
         states: Tensor = output.last_hidden_state[0]
         return states
 
@@ -112,9 +112,6 @@ class _BodyOutput(BaseModelOutput):
     def __getattr__(self, name: str) -> None:
         if name.startswith("_"):
             raise AttributeError(name)
-
-
-_IDLE = _Step(lambda layer, q, kv: q, iter(()))
 
 
 def _unexpanded(latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:

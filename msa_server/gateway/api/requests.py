@@ -105,6 +105,7 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel
     limits.require_between("the size of logit_bias", len(request.sampling.logit_bias), 0, limits.BIASED_TOKENS)
     default_max_tokens = max(_DEFAULT_MAX_TOKENS, stopping.min_tokens) + decoding.thinking_budget
     stop_strings, stop_token_ids = _read_stops(stopping, model)
+    prediction = decoding.prediction[:_PREDICTED_CHARACTERS]
     constraint_kind = decoding.WhichOneof("constraint")
     return Modes(
         sampling=_read_sampling(request.sampling, decoding),
@@ -123,9 +124,7 @@ def read_modes(request: api.AskRequest | api.GenerateRequest, model: ServedModel
         report=Report(_optional(decoding, "logprobs"), decoding.logits, decoding.hidden_states),
         prompt_logprobs=_optional(decoding, "prompt_logprobs", 0 if decoding.prompt_hidden_states else None),
         prompt_hidden_states=decoding.prompt_hidden_states,
-        speculation=Speculation(
-            decoding.no_speculation, model.tokenizer.ids(decoding.prediction[:_PREDICTED_CHARACTERS])
-        ),
+        speculation=Speculation(decoding.no_speculation, model.tokenizer.ids(prediction) if prediction else ()),
         adapter=decoding.adapter,
         colocate=decoding.colocate,
         priority=request.priority,
