@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+import sqlite3
 
 import pytest
 from sqlalchemy import select
@@ -12,7 +13,7 @@ from memory_node.storage.segment import map_segment
 from msa_core.errors import Unavailable
 from msa_core.proto import api
 from msa_server.gateway.answering.question import Question
-from msa_server.gateway.catalog import banks, schema
+from msa_server.gateway.catalog import banks, deleting, schema
 from msa_server.gateway.maintenance import compactor, keeper
 from tests.support import tiny
 from tests.support.cluster import ask, compact, delete, eventually, put, scores, start_cluster
@@ -26,6 +27,10 @@ SECRET = "xyzzy-plugh"
 
 def stored_numbers(folder):
     return {addition.number for path in segments(folder) for addition in map_segment(path).additions}
+
+
+def files_with_secret(folder):
+    return [path for path in folder.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
 
 
 def every_row(db):
@@ -44,7 +49,7 @@ async def test_compaction_leaves_no_trace_of_a_deleted_or_replaced_document(tmp_
 
         outcome = await compact(cluster.api)
         assert SECRET not in await cluster.gateway.catalog.read(every_row)
-        assert not [path for path in tmp_path.rglob("*") if path.is_file() and SECRET.encode() in path.read_bytes()]
+        assert not files_with_secret(tmp_path)
         assert stored_numbers(tmp_path) == {number for _, number in before}
         assert outcome.bytes == sum(path.stat().st_size for path in segments(tmp_path))
         assert await scores(cluster.api) == pytest.approx(before, abs=1e-5)
@@ -52,6 +57,34 @@ async def test_compaction_leaves_no_trace_of_a_deleted_or_replaced_document(tmp_
     async with start_cluster(tmp_path, catalog=catalog, shards=2, replicas=2, corpus=tiny.CORPUS) as cluster:
         assert await scores(cluster.api) == pytest.approx(before, abs=1e-5) and len(encoded) == encodings
         assert keys == [replica.shard._keys.nbytes for memory in cluster.memory for replica in memory.replicas.values()]
+
+
+@pytest.mark.parametrize("removal", ["deleted", "replaced"])
+async def test_compaction_covers_a_removal_that_is_written_but_not_yet_visible(removal, tmp_path, catalog):
+    async with start_cluster(tmp_path, catalog=catalog, corpus=[SECRET, "harmless"], grpc=False) as cluster:
+        database = cluster.gateway.catalog
+        if removal == "deleted":
+            await database.write("default", deleting.by_ids, await database.read(banks.get, "default"), ["0"])
+        else:
+            await put(cluster.api, {"0": "harmless " * 900}, background=True)
+        await compact(cluster.api)
+        assert SECRET not in await database.read(every_row) and not files_with_secret(tmp_path)
+
+
+@pytest.mark.parametrize("erasure", ["compact", "delete the bank"])
+async def test_erasing_outlasts_a_long_reader_of_the_catalog(erasure, tmp_path):
+    async with start_cluster(tmp_path, corpus=[SECRET], grpc=False) as cluster:
+        with contextlib.closing(sqlite3.connect(cluster.gateway.catalog.name)) as reader:
+            reader.executescript("BEGIN; SELECT count(*) FROM passages")
+            if erasure == "compact":
+                await delete(cluster.api, "0")
+                erasing = asyncio.create_task(compact(cluster.api))
+            else:
+                erasing = asyncio.create_task(cluster.api.delete_bank(api.DeleteBankRequest(name="default")))
+            await asyncio.wait([erasing], timeout=5 if erasure == "compact" else 2)
+            assert not erasing.done()
+        await erasing
+        assert not files_with_secret(tmp_path)
 
 
 async def test_the_background_merges_and_purges_by_itself(tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from sqlalchemy import Connection, exc, make_url
 from msa_core.errors import InvalidArgument, Mismatch, Unavailable
 from msa_core.runtime.fairness import CALLER, FairQueue
 from msa_core.runtime.waits import Waits
-from msa_server.gateway.catalog.dialects import EVERYTHING, READERS, URL_FORMS, Dialect
+from msa_server.gateway.catalog.dialects import EVERYTHING, READERS, URL_FORMS, WAIT_SECONDS, Dialect
 from msa_server.gateway.catalog.migrations import migrate
 from msa_server.gateway.catalog.postgresql import PostgreSQL
 from msa_server.gateway.catalog.sqlite import SQLite
@@ -81,9 +81,18 @@ class Database:
         return result
 
     async def erase_deleted(self) -> None:
+        """Overwrites what deleted rows left in the files, once the readers that began earlier have ended."""
+        deadline = time.monotonic() + WAIT_SECONDS
+        while not await self.try_to_erase_deleted():
+            if time.monotonic() > deadline:
+                raise Unavailable(f"deleted rows are still in the files of {self.name}: a long read holds them there")
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def try_to_erase_deleted(self) -> bool:
+        """As `erase_deleted`, but False behind a long reader. Later writes then overwrite the rows."""
         with self._translating():
             async with self._waits.waiting():
-                await self._run(self._writers, self._dialect.erase_deleted)
+                return await self._run(self._writers, self._dialect.erase_deleted)
 
     def warnings(self) -> list[str]:
         if shortage := self._dialect.lack_of_space():

@@ -32,8 +32,8 @@ class Dialect(Protocol):
         """Empty unless its disk is ours to see, and is full."""
         ...
 
-    def erase_deleted(self) -> None:
-        """Overwrites what deleted rows left in the files, where that is ours to do."""
+    def erase_deleted(self) -> bool:
+        """Overwrites what deleted rows left in the files, where that is ours to do. False if a reader is in the way."""
         ...
 
     def is_silent(self) -> bool:

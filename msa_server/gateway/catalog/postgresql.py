@@ -90,8 +90,8 @@ class PostgreSQL:
     def lack_of_space(self) -> str:
         return ""
 
-    def erase_deleted(self) -> None:
-        pass  # That is autovacuum's work.
+    def erase_deleted(self) -> bool:
+        return True  # That is autovacuum's work.
 
     def is_silent(self) -> bool:
         from psycopg.errors import ConnectionTimeout

@@ -42,9 +42,9 @@ def purgeable(db: Connection, grace: float) -> set[str]:
 
 
 def is_due(db: Connection, bank: Bank) -> bool:
-    """True if a removal that was visible when `bank` was read hasn't been purged."""
+    """True if a removal that had been written when `bank` was read, visible or not, hasn't been purged."""
     horizon = banks.again(db, bank).horizon
-    return db.scalar(_removals(bank.uuid, horizon, bank.visible_version).limit(1)) is not None
+    return db.scalar(_removals(bank.uuid, horizon, bank.version).limit(1)) is not None
 
 
 def retire(db: Connection, bank: Bank) -> None:

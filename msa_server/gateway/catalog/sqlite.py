@@ -50,12 +50,13 @@ class SQLite:
     def lack_of_space(self) -> str:
         return lack_of_space(self._folder)
 
-    def erase_deleted(self) -> None:
+    def erase_deleted(self) -> bool:
         with self.engine.connect() as db:
-            # Behind a long reader this gives up, and the write-ahead log is overwritten in its own time.
+            # Writers wait while a checkpoint does, so it gives up soon.
             db.exec_driver_sql("PRAGMA busy_timeout = 1000")
-            db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+            is_blocked = db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
             db.exec_driver_sql(f"PRAGMA busy_timeout = {WAIT_SECONDS * 1000}")
+        return not is_blocked
 
     def is_silent(self) -> bool:
         return False

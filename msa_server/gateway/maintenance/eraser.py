@@ -36,22 +36,19 @@ class Eraser:
     async def erase(self, uuids: Iterable[str]) -> None:
         """Of these deleted banks, now. It doesn't wait for any other's rows."""
         for uuid in uuids:
-            while not await self._erase_some(uuid):
+            while not await self._catalog.write(erasing.SCOPE, erasing.erase_some, uuid):
                 pass
         await self._tell_nodes()
+        await self._catalog.erase_deleted()
 
     async def step(self) -> bool:
         """Of whatever nobody has finished. True if there may be more to do at once."""
         unerased = await self._catalog.read(erasing.unerased)
         for uuid in unerased:
-            await self._erase_some(uuid)
+            if await self._catalog.write(erasing.SCOPE, erasing.erase_some, uuid):
+                await self._catalog.try_to_erase_deleted()
         await self._tell_nodes()
         return bool(unerased)
-
-    async def _erase_some(self, uuid: str) -> bool:
-        if is_done := await self._catalog.write(erasing.SCOPE, erasing.erase_some, uuid):
-            await self._catalog.erase_deleted()
-        return is_done
 
     async def _tell_nodes(self) -> None:
         members = self._cluster.members

@@ -167,7 +167,7 @@ class Keeper:
         if is_behind and await catalog.read(purging.unread_until, bank, readers) > bank.horizon:
             if await catalog.write(bank.name, purging.purge, bank, readers):
                 self._compactor.purged.add(bank.uuid)
-                await catalog.erase_deleted()
+                await catalog.try_to_erase_deleted()
             return True
         return await self._compactor.tend(bank) or busy
 
