@@ -1,4 +1,4 @@
-"""Supplies the prompts that run in this node's engine: with memory from the shards, and KV from the shared cache."""
+"""Supplies the prompts that run in this node's engine: with images, the shards' memory and the shared cache's KV."""
 
 import asyncio
 
@@ -7,6 +7,7 @@ from msa_core.engine.request import Request
 from msa_core.engine.wire import score_prompt
 from msa_core.proto import node
 from msa_core.routing import round_of
+from prefill_node.images import Images
 from prefill_node.routing.registry import Routers
 from prefill_node.routing.retrieval import Retrieval
 from prefill_node.routing.shards import Shards
@@ -40,6 +41,7 @@ class LocalPrefiller:
     """An embedded decode node uses it too, in place of a handoff."""
 
     def __init__(self, engine: Engine, routers: Routers, shards: Shards, shared: SharedTier | None) -> None:
+        self.images = Images(engine.model, engine.worker)
         self._engine = engine
         self._routers = routers
         self._shards = shards
@@ -50,6 +52,8 @@ class LocalPrefiller:
         return await self.prepare(request, start.prompt)
 
     async def prepare(self, request: Request, prompt: node.Prompt) -> LocalSupply:
+        if prompt.images:
+            request.images = await self.images.embed(prompt, request.caller)
         retrieval = None
         if prompt.HasField("memory"):
             memory = read_prompts_memory(prompt)

@@ -105,6 +105,7 @@ class PrefillNode:
                 await self.shared.store.forget_banks(banks)
             return node.EvictResponse()
         self._shards.cache.reset()
+        self.prefiller.images.forget()
         await self.engine.reset_cache()
         if self.shared:
             await self.shared.forget(None)

@@ -58,16 +58,16 @@ class DraftModel:
             checkpoint, replace(settings, device=str(device), adapters=None, tp=1, pp=1, stage_layers=None)
         )
         seat_blocks = -(-_SEAT_TOKENS // model.attention.block_size)
-        config = CacheConfig(_SEATS * seat_blocks, model.attention.block_size, checkpoint.depth, _SEATS)
+        config = CacheConfig(_SEATS * seat_blocks, model.attention.block_size, checkpoint.kv_layers, _SEATS)
         self._runner = ModelRunner(model, config.blocks, _SEATS, int8=False, keeps_states=False)
         if device.type == "cuda":
             warm_up(self._runner, config, encodes=False)
         self._inputs = InputBuilder(config, checkpoint.vocabulary)
-        self._layers = range(checkpoint.depth)
+        self._layers = range(checkpoint.kv_layers)
         self._capacity = min(_SEAT_TOKENS, checkpoint.max_positions)
         self._vocabulary = min(checkpoint.vocabulary, target.checkpoint.vocabulary)  # They may be padded differently.
         self._free = [
-            BlockTable(row, [], list(range(row * seat_blocks, (row + 1) * seat_blocks)), [0] * checkpoint.depth)
+            BlockTable(row, [], list(range(row * seat_blocks, (row + 1) * seat_blocks)), [0] * checkpoint.kv_layers)
             for row in range(_SEATS)
         ]
         self._seats: dict[Request, _Seat] = {}
@@ -113,7 +113,7 @@ class DraftModel:
         decoder = self._runner.model.decoder
         sequences = [each.seat.sequence for each in wanted]
         runs = [Run(own, own.epoch, own.computed, own.uncomputed, completes=True) for own in sequences]
-        hidden, edges = self._runner.forward(self._inputs.build(self._layers, runs))
+        hidden, edges, _ = self._runner.forward(self._inputs.build(self._layers, runs))
         states = decoder.final_norm(hidden.index_select(0, edges.sampled_tokens))
         rows = [
             Row(

@@ -1,9 +1,10 @@
-"""Decides which guesses a step checks: the prompt's own continuation, or else a draft model's.
+"""Decides which guesses a step checks: the prompt's own continuation, or else a draft's.
 
 A step checks them by sampling at each, and a sample depends only on the seed and the position. So
 guessing never changes the output, nor its distribution.
 """
 
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from decode_node.speculation.draft_model import DraftModel
@@ -16,6 +17,19 @@ from msa_core.settings import NodeSettings
 # What one more token adds to a step of one token, until steps of several sizes have been timed.
 _FIRST_SHARE = 0.15
 _MEMORY = 0.98
+# How often multi-token prediction is taken to be right. DeepSeek reports 85% to 90%.
+_MTP_ODDS = 0.8
+
+
+class Draft(Protocol):
+    def propose(self, requests: list[Request], least_odds: float) -> dict[Request, list[int]]: ...
+
+
+class MtpDraft:
+    """The checkpoint's own guesses, which each step has left with its requests."""
+
+    def propose(self, requests: list[Request], least_odds: float) -> dict[Request, list[int]]:
+        return {request: request.foreseen for request in requests if least_odds < _MTP_ODDS}
 
 
 class _Text:
@@ -39,18 +53,18 @@ class _Text:
 
 
 class LookupSpeculator:
-    def __init__(self, draft_model: DraftModel | None) -> None:
-        self.overlaps = draft_model is None
+    def __init__(self, draft: Draft | None) -> None:
+        self.overlaps = draft is None
         self._costs = StepCosts()
-        self._draft_model = draft_model
+        self._draft = draft
         self._texts: WeakKeyDictionary[Request, _Text] = WeakKeyDictionary()
 
     def drafts(self, requests: list[Request]) -> list[list[int]]:
         odds = self._costs.least_odds(len(requests))
         open_ = list(filter(_takes_guesses, requests))
         drafts = {request: self._look_up(request, odds) for request in open_}
-        if self._draft_model:
-            drafts |= self._draft_model.propose([request for request in open_ if not drafts[request]], odds)
+        if self._draft:
+            drafts |= self._draft.propose([request for request in open_ if not drafts[request]], odds)
         return [drafts.get(request, []) for request in requests]
 
     def observe(self, tokens: int, seconds: float) -> None:
@@ -75,7 +89,9 @@ def speculator_for(model: Model, settings: NodeSettings) -> LookupSpeculator | N
         if settings.draft_model:
             raise InvalidArgument("--draft-model is of no use with --no-speculation")
         return None
-    return LookupSpeculator(DraftModel(settings.draft_model, model, settings) if settings.draft_model else None)
+    if settings.draft_model:
+        return LookupSpeculator(DraftModel(settings.draft_model, model, settings))
+    return LookupSpeculator(MtpDraft() if model.mtp else None)
 
 
 class StepCosts:

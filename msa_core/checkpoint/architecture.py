@@ -66,6 +66,15 @@ class Architecture:
         # Of a new bank.
         self.chunk_tokens = self.native.chunk_tokens if self.native else self.ADAPTED_CHUNK_TOKENS
 
+    @property
+    def has_mtp(self) -> bool:
+        """True if the weights have a layer for multi-token prediction. A config may name one that they lack."""
+        return False
+
+    @property
+    def kv_layers(self) -> int:
+        return self.depth + self.has_mtp
+
     def require_tokens(self, token_ids: Sequence[int]) -> None:
         """One bad id would fail a whole batch, and on CUDA the whole process."""
         if not token_ids:

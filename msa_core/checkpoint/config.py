@@ -46,6 +46,7 @@ class GeneralAttention:
 
 @dataclass(frozen=True)
 class DecoderConfig:
+    # The layers that have KV. A layer for multi-token prediction is the last.
     depth: int
     hidden_size: int
     mlp_size: int
@@ -84,8 +85,11 @@ class DecoderConfig:
         heads = text.num_attention_heads
         latent = field("kv_lora_rank") and text.kv_lora_rank + text.qk_rope_head_dim
         experts = field("n_routed_experts", "num_experts", "num_local_experts", default=1)
+        windows = families.windows_of(text)
+        if checkpoint.has_mtp:
+            windows += families.windows_of(text.get_mtp_config())[:1]
         return cls(
-            depth=checkpoint.depth,
+            depth=checkpoint.kv_layers,
             hidden_size=checkpoint.hidden_size,
             mlp_size=experts * field("moe_intermediate_size", "intermediate_size", default=3 * text.hidden_size),
             heads=heads,
@@ -97,7 +101,7 @@ class DecoderConfig:
             tied_embeddings=bool(field("tie_word_embeddings")),
             rope={},
             stored_dtype=_stored_dtype(checkpoint.config),
-            general=GeneralAttention(families.windows_of(text), field("attn_logit_softcapping"), bool(latent)),
+            general=GeneralAttention(windows, field("attn_logit_softcapping"), bool(latent)),
         )
 
     @classmethod

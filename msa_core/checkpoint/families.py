@@ -7,6 +7,8 @@ from typing import Any
 
 from msa_core.errors import InvalidArgument, Unsupported, describe
 
+# The family whose images we take.
+VISION_TYPES = ("idefics3", "smolvlm")
 _RECURRENT = frozenset(["linear_attention", "hybrid"])
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 
@@ -17,7 +19,7 @@ def text_config(config: dict[str, Any], name: str) -> Any:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not isinstance(model_type, str) or model_type not in (*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *VISION_TYPES):
         raise Unsupported(
             f"{name} has the architecture {model_type!r}, which isn't a language model that transformers knows; "
             "no code from a checkpoint is run"

@@ -1,11 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the hub."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from safetensors import safe_open
+
 from msa_core.checkpoint import gguf, hub
-from msa_core.checkpoint.architecture import Architecture
+from msa_core.checkpoint.architecture import TUNED_TYPES, Architecture
 from msa_core.errors import InvalidArgument, NotFound, Unavailable, quoted
 
 DOWNLOADS = ["*.json", "model*.safetensors", "*.jinja"]
@@ -40,6 +43,15 @@ class Checkpoint(Architecture):
             # The config comes first, so that an unsupported model is refused before its weights load.
             Architecture(read_json(hub.download(model, revision, ["config.json"]) / "config.json"), model)
             return cls(hub.download(model, revision, DOWNLOADS, on_progress), model, revision)
+
+    @cached_property
+    def has_mtp(self) -> bool:
+        declared = self.config.get("num_nextn_predict_layers") or self.config.get("num_mtp_layers")
+        quantisation = (self.config.get("quantization_config") or {}).get("quant_method")
+        if not declared or self.config["model_type"] in TUNED_TYPES or quantisation == "compressed-tensors":
+            return False
+        names = (name for path in self.weight_files for name in safe_open(path, "numpy").keys())  # noqa: SIM118
+        return any(name.startswith((f"model.layers.{self.depth}.", "mtp", "model.mtp")) for name in names)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:

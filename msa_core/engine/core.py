@@ -252,21 +252,23 @@ class EngineCore:
         if self._speculator and all(run.count == 1 for run in runs):
             seconds = time.perf_counter() - max(launched.began, self._last_finished)
             self._speculator.observe(len(output.token_ids), seconds)
+        guesses = launched.guesses.wait()[0].tolist() if launched.guesses else []
         row = 0
         for run in runs:
             if run.completes and not run.void:
-                self._accept(run, output, row)
+                last_row = self._accept(run, output, row)
+                run.sequence.foreseen = guesses[last_row : last_row + 1]
             row += run.completes + len(run.draft)
 
-    def _accept(self, run: Run[Request], output: SamplerOutput, first_row: int) -> None:
-        """Gives the request its tokens, as far as the first that its draft didn't foresee."""
+    def _accept(self, run: Run[Request], output: SamplerOutput, first_row: int) -> int:
+        """Gives the request its tokens, as far as the first that its draft didn't foresee. Returns that one's row."""
         request = run.sequence
         self.outbox.announce(request, self._layers)
         accepted = 0
         while True:
             if failure := output.failures.get(first_row + accepted):
                 self.fail([request], failure)
-                return
+                return first_row
             token = output.token_ids[first_row + accepted]
             finish = request.append(token)
             if not request.steer:
@@ -279,6 +281,7 @@ class EngineCore:
         self.counters.accepted_tokens += accepted
         if request.steer:
             request.steer(request, output.scores[first_row])
+        return first_row + accepted
 
     def _count(self, batches: list[Batch[Request]], began: float) -> None:
         runs = [run for batch in batches for run in batch.runs]

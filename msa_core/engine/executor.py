@@ -9,7 +9,8 @@ from torch import Tensor
 from msa_core.engine.inputs import InputBuilder
 from msa_core.engine.kv_cache_manager import CacheConfig
 from msa_core.engine.model_runner import ModelOutput, ModelRunner
-from msa_core.engine.request import Request
+from msa_core.engine.mtp import guess_ahead
+from msa_core.engine.request import Embedded, Request
 from msa_core.engine.scheduler import Batch, Run
 from msa_core.engine.sequence import Status
 from msa_core.handoff.exporter import Export
@@ -32,6 +33,8 @@ class Launched:
     began: float
     # A row for each run that completes the last stage, and one more for each token of its draft.
     sampled: Sampled | None = None
+    # For each of those rows, multi-token prediction's guess at the token after the sampled one.
+    guesses: Download | None = None
     # The runs that complete an earlier stage and must route, and their queries.
     routing: list[Run[Request]] = field(default_factory=list)
     queries: Download | None = None
@@ -48,10 +51,12 @@ class Executor:
         launched = Launched(batch, time.perf_counter())
         if batch.layers:
             inputs = self._inputs.build(batch.layers, batch.runs, self._graph_size(batch))
-            output = self._runner.forward(inputs, _exports(batch))
+            output = self._runner.forward(inputs, _exports(batch), _images(batch))
             if batch.layers.stop == self._config.layers:
                 self._score_prompts(batch, output.hidden)
                 launched.sampled = self._sample(batch, output)
+                if self._runner.model.mtp:
+                    launched.guesses = guess_ahead(self._runner.model, batch, output, launched.sampled)
                 return launched
         launched.routing = [run for run in batch.runs if run.completes and run.sequence.router]
         launched.queries = Download([self._query(run.sequence, batch.layers.stop) for run in launched.routing])
@@ -67,7 +72,7 @@ class Executor:
         rows = [row for run in batch.runs if run.completes for row in self._rows(run)]
         if not rows:
             return None
-        hidden, edges = output
+        hidden, edges, _ = output
         if len(rows) < len(hidden):
             hidden = hidden.index_select(0, edges.sampled_tokens)
         states = self._decoder.final_norm(hidden)
@@ -117,6 +122,17 @@ class Executor:
         if request.prompt_hidden_states:
             scores = [replace(each, hidden_state=state) for each, state in zip(scores, states.tolist(), strict=True)]
         request.prompt_scores += scores
+
+
+def _images(batch: Batch[Request]) -> list[Embedded]:
+    """The parts of images that are in the batch, by its rows."""
+    parts = []
+    row = 0
+    for run in batch.runs:
+        if run.sequence.images and run.start < run.sequence.prompt.length:
+            parts.append(run.sequence.images.within(run.start, run.start + run.count, row))
+        row += run.count + len(run.draft)
+    return parts
 
 
 def _exports(batch: Batch[Request]) -> list[Export]:

@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 from msa_core.engine.block_pool import BlockPool
 from msa_core.engine.sequence import BlockTable, Sequence, Status
+from msa_core.engine.sliding import Slider
 from msa_core.engine.stats import Counters
 from msa_core.engine.transfers import Copy, Fill, SwapIn, SwapOut, Transfer
 from msa_core.kv.block_keys import BlockKey
+from msa_core.kv.window import Window
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class CacheConfig:
     max_sequences: int
     swap_blocks: int = 0
     prefix_caching: bool = True
+    window: Window | None = None
 
 
 class _Swapped(NamedTuple):
@@ -34,6 +37,8 @@ class _Swapped(NamedTuple):
     memory_blocks: int
     token_blocks: int
     memory_lengths: list[int]
+    # The entries of its table that had left the sliding window.
+    slid: list[int]
 
 
 class KVCacheManager:
@@ -43,6 +48,7 @@ class KVCacheManager:
         self.transfers: list[Transfer] = []
         self.swap_free = config.swap_blocks
         self._counters = counters
+        self._slider = config.window and Slider(self.pool, config.window)
         self._free_rows = list(reversed(range(config.max_sequences)))
         self._swapped: dict[Sequence, _Swapped] = {}
         self._swap_owners = count()
@@ -80,12 +86,15 @@ class KVCacheManager:
     def fork(self, parent: Sequence, child: Sequence, tokens: int) -> None:
         """Gives the child the parent's blocks, as far as so many tokens. Whichever writes to one first copies it."""
         source = parent.blocks
+        token_blocks = source.token_blocks[: self.pool.blocks_for(tokens)]
+        self.pool.share(self._held(token_blocks))
         child.table = BlockTable(
             self._free_rows.pop(),
             self.pool.share(source.memory_blocks),
-            self.pool.share(source.token_blocks[: self.pool.blocks_for(tokens)]),
+            token_blocks,
             list(source.memory_lengths),
             published=min(source.published, tokens // self.pool.block_size),
+            slid=source.slid,
         )
         source.writable = 0
 
@@ -137,6 +146,15 @@ class KVCacheManager:
         table.writable = written.stop * pool.block_size
         return True
 
+    def slide(self, sequence: Sequence) -> None:
+        """Gives back the blocks that have left its sliding window."""
+        if self._slider:
+            self.transfers += self._slider.slide(sequence.blocks, min(sequence.computed, len(sequence.tokens) - 1))
+
+    def can_resume(self, sequence: Sequence, tokens: int) -> bool:
+        """True if its blocks are enough to go on after so many of its computed tokens."""
+        return not self._slider or self._slider.can_resume(sequence.blocks, tokens)
+
     def rewind(self, sequence: Sequence) -> None:
         """Gives back the blocks beyond its computed tokens, of which there are now fewer."""
         table = sequence.blocks
@@ -170,12 +188,15 @@ class KVCacheManager:
     def swap_out(self, sequence: Sequence) -> bool:
         """Moves its KV to host memory. False if there is no room there."""
         table = sequence.blocks
-        token_blocks = table.token_blocks[: self.pool.blocks_for(sequence.computed)]
+        token_blocks = self._held(table.token_blocks[: self.pool.blocks_for(sequence.computed)])
         blocks = table.memory_blocks + token_blocks
         if not 0 < len(blocks) <= self.swap_free:
             return False
         owner = next(self._swap_owners)
-        self._swapped[sequence] = _Swapped(owner, len(table.memory_blocks), len(token_blocks), table.memory_lengths)
+        slid = table.token_blocks[: table.slid]
+        self._swapped[sequence] = _Swapped(
+            owner, len(table.memory_blocks), len(token_blocks), table.memory_lengths, slid
+        )
         self.transfers.append(SwapOut(owner, blocks))
         self.swap_free -= len(blocks)
         self.free(sequence)
@@ -185,7 +206,7 @@ class KVCacheManager:
         """Its blocks in the pool or, if it has none there, in host memory."""
         if table := sequence.table:
             # A block is of no use without those before it, so a sequence's end is evicted first.
-            self.pool.release([*table.memory_blocks, *reversed(table.token_blocks)])
+            self.pool.release([*table.memory_blocks, *reversed(self._held(table.token_blocks))])
             self._free_rows.append(table.row)
             sequence.table = None
         elif sequence in self._swapped:
@@ -196,9 +217,13 @@ class KVCacheManager:
             full, lower = cache_keys(sequence, len(sequence.tokens), self.pool.block_size)
             self.pool.keep(session, [*reversed(full), *reversed(lower)])
 
+    def _held(self, entries: list[int]) -> list[int]:
+        """The blocks among a table's entries."""
+        return [entry for entry in entries if entry < self.pool.total]
+
     def _full_hits(self, sequence: Sequence) -> list[int]:
         if sequence.status is Status.SWAPPED:
-            tokens = sequence.computed
+            tokens = 0 if self._swapped[sequence].slid else sequence.computed
         else:
             tokens = _reusable(sequence) if sequence.skips_cached else 0
         size = self.pool.block_size
@@ -232,9 +257,13 @@ class KVCacheManager:
     def _swap_in(self, sequence: Sequence) -> None:
         table, swapped = sequence.blocks, self._swapped[sequence]
         table.memory_lengths = swapped.memory_lengths
-        lacked = range(table.published, self.pool.blocks_for(sequence.computed))
-        places = [*range(swapped.memory_blocks), *(swapped.memory_blocks + index for index in lacked)]
-        self._end_swap(sequence, places, table.memory_blocks + table.token_blocks[lacked.start : lacked.stop])
+        cached = table.published
+        if self._slider and swapped.slid:
+            self._slider.restore(table, swapped.slid)
+        lacked = self._held(table.token_blocks[cached : self.pool.blocks_for(sequence.computed)])
+        first = swapped.memory_blocks + cached
+        places = [*range(swapped.memory_blocks), *range(first, first + len(lacked))]
+        self._end_swap(sequence, places, table.memory_blocks + lacked)
 
     def _end_swap(self, sequence: Sequence, places: list[int], blocks: list[int]) -> None:
         swapped = self._swapped.pop(sequence)

@@ -13,10 +13,12 @@ from msa_core.attention.metadata import PagedMetadata
 from msa_core.distributed.exchange import gather_kv, scatter_kv
 from msa_core.engine.cuda_graphs import CudaGraphs
 from msa_core.engine.inputs import EdgeInputs, LayerInputs, ModelInputs
-from msa_core.engine.transfers import Copy, Fill, SwapIn, SwapOut, Transfer
+from msa_core.engine.request import Embedded
+from msa_core.engine.transfers import Copy, Fill, Fold, SwapIn, SwapOut, Transfer
 from msa_core.handoff.exporter import Export, Exporter
 from msa_core.kernels.quantization import quantize
 from msa_core.kv.cache import KVCache, KVLayout, slots_of
+from msa_core.kv.window import Window
 from msa_core.layers.attention import PagedAttention, StripedAttention
 from msa_core.models.interface import Attention, Tokens
 from msa_core.models.loader import Model
@@ -27,6 +29,8 @@ class ModelOutput(NamedTuple):
     # [tokens, hidden], after the batch's last layer.
     hidden: Tensor
     edges: EdgeInputs[Tensor]
+    # What the layers were run with, unless a CUDA graph ran them.
+    context: tuple[Tokens, Attention] | None = None
 
 
 def kv_layout(model: Model, int8: bool, keeps_states: bool) -> KVLayout:
@@ -40,6 +44,7 @@ def kv_layout(model: Model, int8: bool, keeps_states: bool) -> KVLayout:
         block_size=model.attention.block_size * model.group.mesh.stripes,
         int8=int8,
         state_size=config.hidden_size * keeps_states,
+        window=Window.of(config.general.windows) if config.general else None,
     )
 
 
@@ -71,13 +76,17 @@ class ModelRunner:
 
         self.graphs = CudaGraphs(self.model, run_layers, len(self._block_tables))
 
-    def forward(self, inputs: ModelInputs, exports: Sequence[Export] = ()) -> ModelOutput:
+    def forward(
+        self, inputs: ModelInputs, exports: Sequence[Export] = (), images: Sequence[Embedded] = ()
+    ) -> ModelOutput:
         """One upload and no wait. The `exports` get each layer's KV, before that layer attends."""
         with self._group.together("forward", inputs, exports):
             staged, layer_inputs, edges = self._upload(inputs)
             if len(edges.table_places):
                 self._block_tables.view(-1).index_copy_(0, edges.table_places.long(), edges.table_values)
             hidden = self._input_states(inputs, edges)
+            for rows, embeddings in images:
+                hidden[torch.from_numpy(rows).to(self._device)] = embeddings
             if inputs.graphed:
                 assert self.graphs and staged is not None
                 self.cache.settle()
@@ -93,7 +102,7 @@ class ModelRunner:
             hidden = self._group.pipeline(hidden, range(inputs.first_layer, inputs.stop_layer), run)
             if len(edges.state_writes) and self._group.leads:
                 self.cache.state_rows.index_copy_(0, edges.state_writes.long(), hidden)
-            return ModelOutput(hidden, edges)
+            return ModelOutput(hidden, edges, (tokens, attention))
 
     def remember(self, token_ids: Tensor, table_rows: Tensor) -> None:
         """Keeps sampled tokens on the device, so that the next step can read them before the host has."""
@@ -112,6 +121,8 @@ class ModelRunner:
             case Copy(sources, targets):
                 with self._group.together("copy", sources, targets):
                     self.cache.copy(sources, targets)
+            case Fold(sources, target):  # Only on the general path, which has one rank.
+                self.cache.fold(sources, target)
             case SwapOut(owner, blocks):
                 with self._group.together("swap_out", owner, blocks):
                     self.cache.swap_out(owner, blocks)

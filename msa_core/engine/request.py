@@ -94,6 +94,19 @@ class RouterHook(NamedTuple):
     query: Callable[[int, Tensor], Tensor]
 
 
+class Embedded(NamedTuple):
+    """Tokens whose embeddings are given, as an image's are."""
+
+    # In rising order.
+    indices: numpy.ndarray
+    embeddings: Tensor
+
+    def within(self, start: int, stop: int, offset: int) -> "Embedded":
+        """Those from `start` to `stop`, numbered from `offset`."""
+        first, last = self.indices.searchsorted([start, stop])
+        return Embedded(self.indices[first:last] - start + offset, self.embeddings[first:last])
+
+
 def ignore(output: Output) -> None:
     """The listener of a request that nobody is waiting for."""
 
@@ -103,6 +116,8 @@ class Request(Sequence):
     decoding: Decoding = field(default_factory=Decoding)
     # Set if it routes in this engine.
     router: RouterHook | None = None
+    # Set if its prompt has images, and runs in this engine.
+    images: Embedded | None = None
     # Set if its KV is for a decode node. That holds so many of the first tokens, by layer.
     destination: Destination | None = None
     held_there: list[int] = field(default_factory=list)
@@ -119,6 +134,8 @@ class Request(Sequence):
     arrived: float = field(default_factory=time.perf_counter)
     queue_seconds: float | None = None
     prompt_scores: list[TokenScores] = field(default_factory=list)
+    # What multi-token prediction expects after its last sampled token.
+    foreseen: list[int] = field(default_factory=list)
     # Its listener has had `Prefilled`.
     announced: bool = False
     # Since then, or since its last rewind, it has waited only for tokens. The delays are those not yet told.

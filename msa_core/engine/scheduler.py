@@ -122,9 +122,12 @@ class Scheduler(Generic[S]):
             return False
         if not child.table and not self.kv.has_free_row:
             return False
+        common = common_length(parent.tokens[: parent.computed], child.tokens[:-1])
+        if not self.kv.can_resume(parent, common):
+            return False
         self._drop(child)
         child.inherit(parent)
-        child.computed = common_length(parent.tokens[: parent.computed], child.tokens[:-1])
+        child.computed = common
         self.kv.fork(parent, child, child.computed)
         insort(self.admitted, child, key=BY_PLACE)
         self._begin_decoding(child)
@@ -151,10 +154,10 @@ class Scheduler(Generic[S]):
         sequence.stopping = stopping
         sequence.generated = 0
         sequence.finished = len(sequence.tokens) >= sequence.max_length
-        if sequence.status is Status.DECODING:
+        if sequence.status is Status.DECODING and self.kv.can_resume(sequence, sequence.computed):
             self.kv.rewind(sequence)
             return not sequence.finished
-        if sequence.table:  # The KV that is being computed again is that of the old tokens.
+        if sequence.table:  # Its KV is being computed again for the old tokens, or has left the sliding window.
             self._drop(sequence)
         self._enqueue(sequence)
         return not sequence.finished
@@ -327,6 +330,7 @@ class Scheduler(Generic[S]):
             raise InvalidArgument(f"layer {layer} came with {slots} slots of memory; {reserved} are reserved")
 
     def _grow(self, sequence: S, count: int) -> bool:
+        self.kv.slide(sequence)
         while not self.kv.grow(sequence, count):
             if not (victims := self._victims(sequence)):
                 # Those that rank before it will end or preempt it, and those that are prefilling will become victims.

@@ -63,6 +63,8 @@ class BlockTable:
     published_lower: int = 0
     # The slots of so many tokens are in blocks that it alone may write.
     writable: int = 0
+    # So many of `token_blocks` have left the sliding window. Those of them beyond the pool's numbers are no blocks.
+    slid: int = 0
 
 
 @dataclass(eq=False, kw_only=True)

@@ -38,6 +38,7 @@ def cache_config(model: Model, settings: NodeSettings, layout: KVLayout, swaps: 
         max_sequences=settings.max_num_seqs,
         swap_blocks=-(-swap_tokens // layout.block_size) * swaps,
         prefix_caching=settings.prefix_cache,
+        window=layout.window,
     )
 
 

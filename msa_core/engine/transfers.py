@@ -16,6 +16,13 @@ class Copy(NamedTuple):
     targets: list[int]
 
 
+class Fold(NamedTuple):
+    """The global layers' KV of blocks that have left the sliding window, into one block, which may be among them."""
+
+    sources: list[int]
+    target: int
+
+
 class SwapOut(NamedTuple):
     owner: int
     blocks: list[int]
@@ -29,4 +36,4 @@ class SwapIn(NamedTuple):
     blocks: list[int]
 
 
-Transfer: TypeAlias = Fill | Copy | SwapOut | SwapIn
+Transfer: TypeAlias = Fill | Copy | Fold | SwapOut | SwapIn

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from msa_core.kernels.quantization import SCALE_BYTES
 from msa_core.kv.parts import KVPart
+from msa_core.kv.window import Window
 from msa_core.runtime import pages
 from msa_core.transport.rows import Rows
 from msa_core.transport.staging import SideUpload, upload, upload_arrays
@@ -30,6 +31,7 @@ class KVLayout:
     int8: bool = False
     # The width of a hidden state, in an engine whose prompts wait between two layers. Else 0.
     state_size: int = 0
+    window: Window | None = None
 
     @property
     def slot_shape(self) -> tuple[int, int, int]:
@@ -66,7 +68,12 @@ class KVCache:
         self.kv = pages.empty((own.layers, blocks, own.block_size, *own.slot_shape), layout.stored_dtype, device)
         if not self.kv.is_cpu:  # A kernel may read a block's unused slots, so they must not hold NaN.
             self.kv.zero_()
-        self.layers = dict(zip(part.layers, self.kv.unbind(), strict=True))
+        window = layout.window
+        order = window.global_layers + window.sliding_layers if window else part.layers
+        self._places = {layer: place for place, layer in enumerate(order)}
+        self.layers = {layer: self.kv[place] for layer, place in self._places.items()}
+        for layer in window.global_layers if window else ():
+            self.layers[layer] = self.kv[self._places[layer] :].flatten(0, 1)
         self._bytes = self.kv.view(-1).view(torch.uint8)
         # [2, blocks, block size, hidden]. The first holds each token's input to its first router layer, which is
         # cached with the lower layers' KV. The second holds its input to the router layer that it now waits at.
@@ -108,7 +115,7 @@ class KVCache:
         _, blocks, block_size, _, own_heads, row = self.kv.shape
         row_bytes = row * self.kv.itemsize
         # Counted through all layers.
-        places = (layer - self.part.first_layer) * blocks * block_size + slots.astype(numpy.int64) // self.part.stripes
+        places = self._places[layer] * blocks * block_size + slots.astype(numpy.int64) // self.part.stripes
         if heads == self.part.heads:
             return Rows(self._bytes, 2 * own_heads * row_bytes, places)
         # So many neighbouring heads make one row.
@@ -123,6 +130,14 @@ class KVCache:
         source, target = self._indices(sources, targets)
         for tensor in (self.kv, self.states):
             tensor.index_copy_(1, target, tensor.index_select(1, source))
+
+    def fold(self, sources: list[int], target: int) -> None:
+        """See `Window`."""
+        assert self.layout.window
+        self.settle()
+        [index] = self._indices(sources)
+        kept = self.kv[: len(self.layout.window.global_layers)].index_select(1, index).transpose(0, 1).flatten(0, 1)
+        self.kv[: len(kept), target] = kept
 
     def read_states(self, blocks: list[int]) -> Tensor:
         """A copy of their cached hidden states."""

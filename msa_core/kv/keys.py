@@ -1,6 +1,6 @@
 """Names for KV that are the same in every process.
 
-A token's KV at a layer depends on the adapter, the tokens up to it, their positions, and the passages
+A token's KV at a layer depends on the adapter, the tokens and images up to it, their positions, and the passages
 selected at the layers below. A prompt's prefix sees no memory, so for its tokens the selections don't count.
 """
 
@@ -15,7 +15,6 @@ from msa_core.proto import api, node
 PAGE_TOKENS = 16
 
 _TOKEN = struct.Struct("<ii")
-_PAGE_BYTES = PAGE_TOKENS * _TOKEN.size
 
 Selections = Mapping[int, Sequence[int]]
 
@@ -42,6 +41,8 @@ class Chain:
         """`bank` is a UUID, or empty. Chains that differ in any of the three have no name in common."""
         self.bank = bank
         self._data = bytearray()
+        # The digest of each image, by its first token.
+        self._images: dict[int, bytes] = {}
         self._links = [digest(repr((bank, adapter, salt)).encode())]
 
     @classmethod
@@ -50,6 +51,7 @@ class Chain:
         chain = cls(prompt.memory.bank.uuid or prompt.scope, prompt.adapter, prompt.salt)
         chain.extend(prompt.prefix_ids, 0)
         chain.extend(prompt.token_ids, prompt.first_position)
+        chain._images = {image.first_token: digest(image.data) for image in prompt.images}
         return chain
 
     def __len__(self) -> int:
@@ -66,6 +68,13 @@ class Chain:
         """Of its first `count` tokens."""
         pages = count // PAGE_TOKENS
         for page in range(len(self._links) - 1, pages):
-            self._links.append(digest(self._links[-1], self._data[page * _PAGE_BYTES : (page + 1) * _PAGE_BYTES]))
-        rest = self._data[pages * _PAGE_BYTES : count * _TOKEN.size]
+            self._links.append(digest(self._links[-1], self._content(page * PAGE_TOKENS, (page + 1) * PAGE_TOKENS)))
+        rest = self._content(pages * PAGE_TOKENS, count)
         return digest(self._links[pages], rest) if rest else self._links[pages]
+
+    def _content(self, start: int, stop: int) -> bytearray:
+        content = self._data[start * _TOKEN.size : stop * _TOKEN.size]
+        for first_token, image in self._images.items():
+            if start <= first_token < stop:
+                content += image
+        return content

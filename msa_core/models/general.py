@@ -1,10 +1,11 @@
 """The general path: any decoder of transformers, through its own modules, calling our attention in place of its own."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,15 @@ class _Step(NamedTuple):
 _STEP = ContextVar[_Step]("step")
 
 
+@contextlib.contextmanager
+def _attending(attention: Attention, first_layer: int) -> Iterator[None]:
+    before = _STEP.set(_Step(attention, count(first_layer)))
+    try:
+        yield
+    finally:
+        _STEP.reset(before)
+
+
 class GeneralDecoder:
     """It runs all of its layers at once, final norm included, and on one rank."""
 
@@ -47,10 +57,10 @@ class GeneralDecoder:
         self.config = config
         self.device = weights.device
         self.dtype = weights.dtype
-        self._model = load_modules(checkpoint, weights, _ATTENTION)
+        self._model, self._mtp = load_modules(checkpoint, weights, _ATTENTION)
         self._embeddings = self._model.get_input_embeddings()
         body = self._model.get_decoder()
-        for module in body.modules():
+        for module in chain(body.modules(), self._mtp.modules() if self._mtp else ()):
             if hasattr(module, "expand_kv"):
                 module.expand_kv = _unexpanded
         # From here on the whole model only turns states into logits, with whatever scale or cap its family has.
@@ -64,13 +74,21 @@ class GeneralDecoder:
 
     def forward(self, hidden: Tensor, tokens: Tokens, layers: range, attention: Attention) -> Tensor:
         assert len(layers) == self.config.depth
-        before = _STEP.set(_Step(attention, count()))
-        try:
+        with _attending(attention, first_layer=0):
             output = self._body(inputs_embeds=hidden[None], position_ids=tokens.positions[None].long(), use_cache=False)
-        finally:
-            _STEP.reset(before)
         states: Tensor = output.last_hidden_state[0]
         return states
+
+    def look_ahead(self, states: Tensor, following: Tensor, tokens: Tokens, attention: Attention) -> Tensor:
+        positions = tokens.positions[None].long() + 1
+        with _attending(attention, first_layer=self.config.depth - 1):
+            ahead: Tensor = self._mtp.forward_layer(0, states[None], positions, None, None, self.embed(following)[None])
+        return ahead[0]
+
+    def see(self, tile: Tensor) -> Tensor:
+        pixels = tile.to(self.device, self.dtype)[None, None]
+        embeddings: Tensor = self._model.get_image_features(pixels, return_dict=True).pooler_output
+        return embeddings[0]
 
     def project(self, layer: int, hidden: Tensor, tokens: Tokens) -> tuple[Tensor, Tensor]:
         raise NotImplementedError("only a native checkpoint routes")
@@ -96,7 +114,8 @@ class GeneralDecoder:
 
         ids = torch.arange(_PROBE_TOKENS, device=self.device, dtype=torch.int32)
         try:
-            self.logits(self.forward(self.embed(ids), Tokens(ids), range(self.config.depth), noting))
+            states = self.forward(self.embed(ids), Tokens(ids), range(self.config.depth), noting)
+            self.logits(self.look_ahead(states, ids, Tokens(ids), noting) if self._mtp else states)
         except MsaError as error:
             raise Unsupported(f"{name} has {error}, which can't be served") from None
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:

@@ -56,3 +56,17 @@ class Decoder(Protocol):
     def logits(self, states: Tensor) -> Tensor:
         """float32 [rows, vocabulary], from the output of `final_norm`."""
         ...
+
+
+class MultiTokenPredictor(Protocol):
+    """A checkpoint's own draft: one more layer, whose KV is the last layer of the pool."""
+
+    def look_ahead(self, states: Tensor, following: Tensor, tokens: Tokens, attention: Attention) -> Tensor:
+        """From each token's final state and the id that follows it, the state whose logits guess the one after that."""
+        ...
+
+
+class VisionEncoder(Protocol):
+    def see(self, tile: Tensor) -> Tensor:
+        """From [channels, height, width] to what stands in place of the tile's tokens' embeddings."""
+        ...

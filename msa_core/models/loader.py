@@ -10,6 +10,7 @@ from msa_core.attention.general import GeneralBackend
 from msa_core.attention.interface import AttentionBackend
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
+from msa_core.checkpoint.families import VISION_TYPES
 from msa_core.checkpoint.fingerprint import Fingerprint
 from msa_core.distributed.group import Group
 from msa_core.distributed.mesh import Mesh
@@ -18,7 +19,7 @@ from msa_core.layers.adapter import Adapter, open_adapters
 from msa_core.layers.lora import NO_ADAPTER
 from msa_core.layers.weights import Weights
 from msa_core.models.compiled import CompiledDecoder, CompiledLayer
-from msa_core.models.interface import Decoder
+from msa_core.models.interface import Decoder, MultiTokenPredictor, VisionEncoder
 from msa_core.models.llama import LlamaDecoder, LlamaLayer
 from msa_core.runtime.device import dtype_name, pick_device, pick_precision
 from msa_core.settings import NodeSettings
@@ -33,6 +34,8 @@ class Model:
     int8_weights: bool
     # The LoRA adapters' digests, by name, in the order of their ids.
     adapters: dict[str, str]
+    mtp: MultiTokenPredictor | None = None
+    vision: VisionEncoder | None = None
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -65,7 +68,9 @@ def load_model(checkpoint: Checkpoint, settings: NodeSettings, group: Group | No
         if settings.adapters:
             raise Unsupported(f"{checkpoint.name} runs on the general path, which has no LoRA adapters")
         general = GeneralDecoder(checkpoint, config, Weights(checkpoint, device, dtype, int8))
-        return Model(checkpoint, general, GeneralBackend(attention, config.general), group, int8, {})
+        mtp = general if checkpoint.has_mtp else None
+        vision = general if checkpoint.config["model_type"] in VISION_TYPES else None
+        return Model(checkpoint, general, GeneralBackend(attention, config.general), group, int8, {}, mtp, vision)
     adapters = open_adapters(settings.adapters, config)
     decoder = _decoder(config, Weights(checkpoint, device, dtype, int8), list(adapters.values()), group)
     digests = {name: adapter.digest for name, adapter in adapters.items()}

@@ -6,9 +6,13 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.modeling_layers import MtpModel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.families import VISION_TYPES
 from msa_core.errors import Corrupt, Unsupported, describe
 from msa_core.layers.weights import Weights
 
@@ -16,11 +20,12 @@ from msa_core.layers.weights import Weights
 _NEVER_CALLED = "kv_b_proj"
 
 
-def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> Any:
-    """`attention` is the name that its attention function was registered under."""
+def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> tuple[Any, Any]:
+    """The model, and its multi-token prediction or None. `attention` names a registered attention function."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    sees = config.model_type in VISION_TYPES
+    kind: Any = (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if sees else MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)]
     if not kind._can_set_attn_implementation():
         raise Unsupported(f"{checkpoint.name} ({config.model_type}) attends outside transformers' attention interface")
     try:
@@ -28,7 +33,7 @@ def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> An
             checkpoint.folder,
             # Rounding to int8 starts from the stored numbers, which take half the memory.
             dtype="auto" if weights.int8 else weights.dtype,
-            attn_implementation=attention,
+            attn_implementation={"text_config": attention, "vision_config": "sdpa"} if sees else attention,
             use_safetensors=True,
             output_loading_info=True,
             **_widening(checkpoint),
@@ -40,6 +45,28 @@ def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> An
     if missing := loaded["missing_keys"]:  # Transformers would fill them at random.
         raise Corrupt(f"the weights of {checkpoint.name} lack {min(missing)}")
 
+    mtp = _load_mtp(checkpoint, model) if checkpoint.has_mtp else None
+    return _prepared(model, weights), mtp and _prepared(mtp, weights)
+
+
+def _load_mtp(checkpoint: Checkpoint, model: Any) -> Any:
+    """Its first layer for multi-token prediction, without the embeddings and the head that it shares."""
+    # Transformers finds the layer by these patterns, and knows its number only for the published sizes.
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    model._keys_to_ignore_on_load_unexpected = {*patterns, rf"model\.layers\.{checkpoint.depth}\."}
+    model.config.get_text_config().num_mtp_layers = 1
+    if widening := _widening(checkpoint):  # It would otherwise load the layer's FP8 without its scales.
+        quantizer: Any = AutoHfQuantizer.from_config(widening["quantization_config"], pre_quantized=True)
+        model._weight_conversions = quantizer.update_weight_conversions(get_model_conversion_mapping(model), model)
+    try:
+        mtp: Any = MtpModel.from_pretrained(model)
+    except (RuntimeError, SafetensorError) as error:
+        raise Corrupt(f"{checkpoint.name} has a broken layer for multi-token prediction: {describe(error)}") from None
+    mtp.embed_tokens = mtp.shared_head = None
+    return mtp
+
+
+def _prepared(model: Any, weights: Weights) -> Any:
     model.eval().requires_grad_(False)
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
         if type(linear := model.get_submodule(name)) is nn.Linear and not name.endswith(_NEVER_CALLED):

@@ -336,20 +336,30 @@ class Session(_message.Message):
     def __init__(self, id: _Optional[str] = ..., ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class Turn(_message.Message):
-    __slots__ = ("role", "text", "name", "calls", "call_id", "time")
+    __slots__ = ("role", "text", "name", "calls", "call_id", "time", "images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
     CALL_ID_FIELD_NUMBER: _ClassVar[int]
     TIME_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: Role
     text: str
     name: str
     calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     call_id: str
     time: _timestamp_pb2.Timestamp
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ..., name: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., call_id: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., text: _Optional[str] = ..., name: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., call_id: _Optional[str] = ..., time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "after_characters")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    AFTER_CHARACTERS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    after_characters: int
+    def __init__(self, data: _Optional[bytes] = ..., after_characters: _Optional[int] = ...) -> None: ...
 
 class Tool(_message.Message):
     __slots__ = ("name", "description", "parameters", "strict")
@@ -712,7 +722,7 @@ class Timings(_message.Message):
     def __init__(self, first_token_seconds: _Optional[float] = ..., prefill_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., total_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., routing_seconds: _Optional[float] = ..., handoff_bytes: _Optional[int] = ..., handoff_seconds: _Optional[float] = ..., handoff_overlapped_seconds: _Optional[float] = ..., paused_seconds: _Optional[float] = ..., held_up_seconds: _Optional[float] = ...) -> None: ...
 
 class AskRequest(_message.Message):
-    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt", "later", "tools", "continue_last", "user", "remember")
+    __slots__ = ("question", "bank", "sampling", "stopping", "routing", "max_rounds", "max_injected_tokens", "filter", "system", "history", "session", "priority", "explain", "decoding", "cache_salt", "later", "tools", "continue_last", "user", "remember", "images")
     QUESTION_FIELD_NUMBER: _ClassVar[int]
     BANK_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -733,6 +743,7 @@ class AskRequest(_message.Message):
     CONTINUE_LAST_FIELD_NUMBER: _ClassVar[int]
     USER_FIELD_NUMBER: _ClassVar[int]
     REMEMBER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     question: str
     bank: str
     sampling: Sampling
@@ -753,7 +764,8 @@ class AskRequest(_message.Message):
     continue_last: bool
     user: str
     remember: Keeping
-    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ..., user: _Optional[str] = ..., remember: _Optional[_Union[Keeping, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, question: _Optional[str] = ..., bank: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., stopping: _Optional[_Union[Stopping, _Mapping]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., max_rounds: _Optional[int] = ..., max_injected_tokens: _Optional[int] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., session: _Optional[_Union[Session, _Mapping]] = ..., priority: _Optional[int] = ..., explain: _Optional[bool] = ..., decoding: _Optional[_Union[Decoding, _Mapping]] = ..., cache_salt: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ..., user: _Optional[str] = ..., remember: _Optional[_Union[Keeping, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class Keeping(_message.Message):
     __slots__ = ("ttl_seconds", "metadata")
@@ -1040,20 +1052,22 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[str] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., filter: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
 
 class Chat(_message.Message):
-    __slots__ = ("system", "history", "message", "later", "tools", "continue_last")
+    __slots__ = ("system", "history", "message", "later", "tools", "continue_last", "images")
     SYSTEM_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     LATER_FIELD_NUMBER: _ClassVar[int]
     TOOLS_FIELD_NUMBER: _ClassVar[int]
     CONTINUE_LAST_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     system: str
     history: _containers.RepeatedCompositeFieldContainer[Turn]
     message: str
     later: _containers.RepeatedCompositeFieldContainer[Turn]
     tools: Tools
     continue_last: bool
-    def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, system: _Optional[str] = ..., history: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., message: _Optional[str] = ..., later: _Optional[_Iterable[_Union[Turn, _Mapping]]] = ..., tools: _Optional[_Union[Tools, _Mapping]] = ..., continue_last: _Optional[bool] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("text", "token_ids", "chat", "parse_control_tokens", "memory", "sampling", "stopping", "session", "priority", "decoding", "cache_salt", "truncate_prompt_tokens")

@@ -567,7 +567,7 @@ class Memory(_message.Message):
     def __init__(self, bank: _Optional[_Union[Bank, _Mapping]] = ..., version: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., layers: _Optional[_Iterable[int]] = ..., top_k: _Optional[int] = ..., reductions: _Optional[_Union[_api_pb2.Reductions, _Mapping]] = ..., routing_indices: _Optional[_Iterable[int]] = ..., given: _Optional[_Iterable[_Union[_api_pb2.Selection, _Mapping]]] = ..., max_chunks: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter", "salt")
+    __slots__ = ("prefix_ids", "token_ids", "first_position", "memory", "scope", "session", "adapter", "salt", "images")
     PREFIX_IDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -576,6 +576,7 @@ class Prompt(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     prefix_ids: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     first_position: int
@@ -584,7 +585,16 @@ class Prompt(_message.Message):
     session: _api_pb2.Session
     adapter: str
     salt: str
-    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, prefix_ids: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., first_position: _Optional[int] = ..., memory: _Optional[_Union[Memory, _Mapping]] = ..., scope: _Optional[str] = ..., session: _Optional[_Union[_api_pb2.Session, _Mapping]] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("data", "first_token")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    first_token: int
+    def __init__(self, data: _Optional[bytes] = ..., first_token: _Optional[int] = ...) -> None: ...
 
 class Urgency(_message.Message):
     __slots__ = ("priority", "age_seconds", "begun", "caller")

@@ -156,7 +156,7 @@ async def test_the_papers_table_and_the_needles_get_banks_of_their_own(loaded, t
 @pytest.mark.parametrize(("flags", "rounds"), [((), limits.ROUNDS), (("--max-rounds=3",), 3)])
 async def test_the_papers_benchmarks_run_as_the_paper_ran_them(loaded, tmp_path, monkeypatch, flags, rounds):
     asked, read_question = [], requests.read_question
-    monkeypatch.setattr(requests, "read_question", lambda ask, offer: asked.append(ask) or read_question(ask, offer))
+    monkeypatch.setattr(requests, "read_question", lambda ask, *more: asked.append(ask) or read_question(ask, *more))
     (tmp_path / "dureader").mkdir()
     write(tmp_path / "dureader/qdata_dureader.pkl", pickle.dumps([{"query": QUESTION, "answer": "Orla Venn"}]))
     write(tmp_path / "dureader/mdata_dureader.pkl", pickle.dumps([*tiny.CORPUS, "x " * 2100]))

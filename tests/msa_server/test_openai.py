@@ -227,8 +227,8 @@ async def test_models_are_listed_and_another_is_not_found(sdk):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "robot", "content": "x"}]}, "messages.0.role"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
-            "'messages.0.content.0' has the type 'image_url'",
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            "'messages.0.content.0' has the type 'input_audio'",
         ),
         ({"messages": [{"role": "user", "content": "x " * 40_000}]}, "too long"),
     ],

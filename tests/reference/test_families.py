@@ -50,11 +50,11 @@ FAMILIES = {
 }
 UNNAMED = ["mixtral", "granite", "olmo2", "cohere", "starcoder2", "stablelm", "glm4", "gemma", "gpt_neox", "gpt2"]
 # Room for the longest prompt, and not for all of them as they grow.
-CRAMPED = {"kv_tokens": 256, "block_size": 4, "kv_watermark": 0, "step_tokens": 32}
+CRAMPED = {"kv_tokens": 136, "block_size": 4, "kv_watermark": 0, "step_tokens": 32}
 
 
 async def assert_logits_match(model, cluster):
-    prompts = [torch.randint(590, (length,)).tolist() for length in (1, 16, 37, 50, 90)]
+    prompts = [torch.randint(590, (length,)).tolist() for length in (1, 5, 9, 16, 37, 50, 90)]
     results = await asyncio.gather(*(greedy(cluster.gateway, Prompt(prompt), 40) for prompt in prompts))
     for prompt, (ids, logits) in zip(prompts, results, strict=True):
         with torch.no_grad():

@@ -84,7 +84,7 @@ class Adapted:
                 yield event
 
     async def _way_to_answer(self, question: Question, run: Run) -> Stream[Event]:
-        if self.view.given is not None:
+        if self.view.given is not None or question.conversation.all_pictures:
             return self._from_passages(question, run)
         may_decline = self._min_relevance(run.modes) > 0 and not self._is_open(question, run.modes)
         if may_decline and run.modes.plain and (reply := courtesy_reply(question.text)):
@@ -165,10 +165,10 @@ class Adapted:
         return self.view.given is None and relevance < self._min_relevance(modes)
 
     def _is_open(self, question: Question, modes: Modes) -> bool:
-        """True if the model has something to say even without passages: it chats, calls tools, or has their results."""
+        """True if the model has something to say even without passages: it chats, sees, calls tools or has results."""
         is_chat = self.view.scope.user and self.view.scope.routing.min_relevance is None
         has_begun = any(turn.role != "system" for turn in question.conversation.later)
-        return bool(is_chat or modes.tool_use or has_begun)
+        return bool(is_chat or modes.tool_use or has_begun or question.conversation.all_pictures)
 
     def _rivals(self, found: Found) -> list[int]:
         """The passages that are worth reading."""
@@ -189,7 +189,8 @@ class Adapted:
     def _prompt(self, question: Question, passages: Sequence[Passage], thinking: bool) -> Prompt:
         templates = self.view.model.templates
         parts = templates.answer_prompt(question.text, passages, question.conversation, thinking)
-        return prompt_of(parts, self.view.bank.uuid)
+        images = templates.chat.located([*parts[0], *parts[1]], question.conversation)
+        return replace(prompt_of(parts, self.view.bank.uuid), images=images)
 
 
 class _PromptRoom:
@@ -208,6 +209,8 @@ class _PromptRoom:
         asked = (
             len(self._model.tokenizer.ids(question.flattened)) + frames + _TOOLS_POSITIONS * bool(conversation.tools)
         )
+        if pictures := self._model.templates.chat.pictures:
+            asked += sum(len(pictures.pieces(picture)) for picture in conversation.all_pictures)
         return self._model.checkpoint.max_positions - asked - self._model.templates.added_tokens - _SPARE_POSITIONS
 
     def take(self, text: str, passages: int) -> bool:

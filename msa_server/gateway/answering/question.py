@@ -17,7 +17,7 @@ class Question:
 
     def __post_init__(self) -> None:
         conversation = self.conversation
-        if not self.text.strip() and not conversation.later:
+        if not self.text.strip() and not conversation.later and not conversation.pictures:
             raise InvalidArgument("the question is empty")
         limits.require_short_prompt("the question", self.text)
         turns = len(conversation.history) + len(conversation.later)

@@ -58,8 +58,7 @@ def tokenize(model: ServedModel, given: RawPrompt, thinks: bool = False) -> Toke
     if isinstance(content, list):
         return Tokens(content, [(index, index + 1) for index in range(len(content))])
     if isinstance(content, Question):
-        before, after = model.templates.chat.frame(content.conversation, thinks)
-        return tokenizer.encode([*before, content.text, *after])
+        return tokenizer.encode(model.templates.chat.chat(content.text, content.conversation, thinks))
     pieces: list[Piece] = tokenizer.parse(content) if given.parse_control_tokens else [content]
     if content and not given.bare and pieces[:1] != tokenizer.opening:
         pieces = tokenizer.opening + pieces
@@ -75,6 +74,8 @@ def _prompt(given: RawPrompt, view: View | None, run: Run) -> Prompt:
         tokens = Tokens(tokens.ids[-kept:], tokens.offsets[-kept:])
     checkpoint.require_tokens(tokens.ids)
     checkpoint.require_positions(len(tokens.ids))
+    if isinstance(given.content, Question):
+        return Prompt(tokens.ids, images=run.model.templates.chat.located(tokens.ids, given.content.conversation))
     return _with_memory(tokens, given.spans, view) if view else Prompt(tokens.ids)
 
 

@@ -89,7 +89,7 @@ class Run:
         async with contextlib.AsyncExitStack() as stack:
             with self.meter.prefilling() as timings:
                 generation = await stack.enter_async_context(self._generations.start(prompt, decoding, self._pins))
-            self.meter.count_prefill(prompt, generation.prefilled, timings, self.model.checkpoint.depth)
+            self.meter.count_prefill(prompt, generation.prefilled, timings, self.model.checkpoint.kv_layers)
             self.prompt_ids = prompt.token_ids
             self.prompt_scores = generation.prefilled.prompt_scores
             try:

@@ -76,7 +76,7 @@ class InferenceCalls:
         self._ledger.require_tokens()
         async with self._admitted(requests.read_wish(request)) as (serving, bank, meter):
             offer = read_offer(request.tools, serving.model, by_template=bool(bank and bank.settings.adapted))
-            question = requests.read_question(request, offer)
+            question = requests.read_question(request, serving.model, offer)
             await serving.model.require_within_context("the prompt", question.flattened)
             modes = requests.read_modes(request, serving.model, offer)
             strategy = await serving.strategies.open(requests.read_scope(request, request.cache_salt), bank)
@@ -124,7 +124,7 @@ class InferenceCalls:
         async with self._admitted(requests.read_wish(request)) as (serving, bank, meter):
             offer = read_offer(request.chat.tools, serving.model)
             modes = requests.read_modes(request, serving.model, offer)
-            given = requests.read_raw_prompt(request, serving.model.checkpoint, offer)
+            given = requests.read_raw_prompt(request, serving.model, offer)
             with ExitStack() as stack:
                 view = None
                 if bank:
@@ -140,7 +140,7 @@ class InferenceCalls:
 
     async def tokenize(self, request: api.TokenizeRequest) -> api.TokenizeResponse:
         model = self._models.current.model
-        given = requests.read_text_to_tokenize(request, read_offer(request.chat.tools, model))
+        given = requests.read_text_to_tokenize(request, model, read_offer(request.chat.tools, model))
 
         def split() -> api.TokenizeResponse:
             token_ids = raw.tokenize(model, given).ids

@@ -5,7 +5,6 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from msa_core.checkpoint import Checkpoint
 from msa_core.errors import InvalidArgument
 from msa_core.proto import api
 from msa_core.routing import Reductions
@@ -29,16 +28,17 @@ _DEFAULT_MAX_TOKENS = 512
 _DEFAULT_SESSION_SECONDS = 600
 
 
-def read_question(request: api.AskRequest, offer: Offer) -> Question:
+def read_question(request: api.AskRequest, model: ServedModel, offer: Offer) -> Question:
     return Question(
         request.question,
         max_rounds=_optional(request, "max_rounds", Question.max_rounds),
         max_injected_tokens=_optional(request, "max_injected_tokens", Question.max_injected_tokens),
-        conversation=read_conversation(request, offer),
+        conversation=read_conversation(request, model, offer),
     )
 
 
-def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint, offer: Offer) -> RawPrompt:
+def read_raw_prompt(request: api.GenerateRequest, model: ServedModel, offer: Offer) -> RawPrompt:
+    checkpoint = model.checkpoint
     truncation = _optional(request, "truncate_prompt_tokens")
     if truncation is not None and truncation != -1:
         limits.require_between("truncate_prompt_tokens, unless it is -1,", truncation, 1, checkpoint.max_positions)
@@ -51,14 +51,14 @@ def read_raw_prompt(request: api.GenerateRequest, checkpoint: Checkpoint, offer:
     elif request.HasField("chat") and request.HasField("memory"):
         raise InvalidArgument("a chat can't have `memory`; Ask takes a conversation and answers from a bank")
     else:
-        content = _read_text(request, offer)
+        content = _read_text(request, model, offer)
     limits.require_between("the number of routing spans", len(request.memory.spans), 0, limits.SPANS)
     spans = [(span.start, span.end) for span in request.memory.spans]
     return RawPrompt(content, request.parse_control_tokens, spans, truncation)
 
 
-def read_text_to_tokenize(request: api.TokenizeRequest, offer: Offer) -> RawPrompt:
-    return RawPrompt(_read_text(request, offer), request.parse_control_tokens, bare=request.bare)
+def read_text_to_tokenize(request: api.TokenizeRequest, model: ServedModel, offer: Offer) -> RawPrompt:
+    return RawPrompt(_read_text(request, model, offer), request.parse_control_tokens, bare=request.bare)
 
 
 def read_wish(request: api.AskRequest | api.SearchRequest | api.GenerateRequest) -> Wish:
@@ -145,9 +145,9 @@ def session_name(id: str) -> str:
     return f"caller:{id}"
 
 
-def _read_text(request: api.GenerateRequest | api.TokenizeRequest, offer: Offer) -> str | Question:
+def _read_text(request: api.GenerateRequest | api.TokenizeRequest, model: ServedModel, offer: Offer) -> str | Question:
     if request.HasField("chat"):
-        return Question(request.chat.message, conversation=read_conversation(request.chat, offer))
+        return Question(request.chat.message, conversation=read_conversation(request.chat, model, offer))
     limits.require_short_prompt("the prompt", request.text)
     return request.text
 

@@ -43,6 +43,8 @@ class Prompt:
     first_position: int = 0
     memory: Memory | None = None
     session: Session | None = None
+    # Each image's file, by its first token, counted from the start of the prefix.
+    images: Mapping[int, bytes] = field(default_factory=dict)
     # Prompts share cached KV only if these three are equal: the UUID of the bank whose text a prompt without
     # `memory` holds, a LoRA adapter's digest, and what stands for the caller's key.
     scope: str = ""

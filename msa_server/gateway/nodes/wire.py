@@ -19,6 +19,7 @@ async def prompt_message(prompt: Prompt) -> node.Prompt:
         scope=prompt.scope,
         adapter=prompt.adapter,
         salt=prompt.salt,
+        images=[node.Image(data=data, first_token=first) for first, data in prompt.images.items()],
     )
     if prompt.session:
         message.session.CopyFrom(api.Session(id=prompt.session.name, ttl_seconds=prompt.session.ttl_seconds))

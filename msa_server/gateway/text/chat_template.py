@@ -6,6 +6,7 @@ Their texts go through it as placeholders, so none can become a control token or
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -15,9 +16,12 @@ from jinja2 import TemplateError
 from msa_core.errors import InvalidArgument
 from msa_server.gateway.text.call_format import PLAIN, PROBE_CALLS, PROBE_TOOL, CallFormat, format_shown_by
 from msa_server.gateway.text.conversation import ALONE, Call, Conversation, Turn
+from msa_server.gateway.text.pictures import PictureTokens, split_at
 from msa_server.gateway.text.tokenizer import Piece, Tokenizer, spelled
 
 _MARK = "\ue000"
+# Stands for a picture in a message's content, where callers' texts are only placeholders.
+_PICTURE = f"{_MARK}picture{_MARK}"
 _PLACEHOLDER = re.compile(f"{_MARK}([0-9]+){_MARK}")
 
 Frame = tuple[list[Piece], list[Piece]]
@@ -30,9 +34,27 @@ class _Unfit(InvalidArgument):
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # Set if the model sees.
+        self.pictures = tokenizer.vision and PictureTokens(tokenizer, tokenizer.vision)
+
+    def chat(self, text: str, conversation: Conversation, thinking: bool) -> list[Piece]:
+        """The whole prompt, with the last turn's pictures each at its place in the text."""
+        within = [picture for picture in conversation.pictures if picture.after]
+        opening = [picture for picture in conversation.pictures if not picture.after]
+        pieces, after = self.frame(replace(conversation, pictures=opening), thinking)
+        *texts, last = split_at(text, within)
+        for said, picture in zip(texts, within, strict=True):
+            assert self.pictures
+            pieces += [said, *self.pictures.pieces(picture)]
+        return [*pieces, last, *after]
+
+    def located(self, token_ids: Sequence[int], conversation: Conversation) -> dict[int, bytes]:
+        """The files of its pictures, by where each begins in the prompt."""
+        pictures = conversation.all_pictures
+        return self.pictures.located(token_ids, pictures) if self.pictures and pictures else {}
 
     def frame(self, conversation: Conversation = ALONE, thinking: bool = False) -> Frame:
-        """What goes before and after the user's last turn, up to where the assistant goes on."""
+        """What goes before the user's last turn, its pictures included, and after it up to the assistant's reply."""
         if not self._tokenizer.has_template:
             return self._bare_frame(conversation)
         try:
@@ -79,12 +101,13 @@ class ChatTemplate:
         question = texts.message("")
         messages = [
             *(texts.turn(turn, format) for turn in earlier),
-            {"role": "user", "content": question},
+            {"role": "user", "content": _PICTURE * len(told.pictures) + question},
             *(texts.turn(turn, format) for turn in told.later),
         ]
         tools = [{"type": "function", "function": texts.shielded(tool.definition)} for tool in told.tools]
+        shown = _alternating(messages) if alternating else messages
         try:
-            rendered = self._tokenizer.render(_alternating(messages) if alternating else messages, tools, thinking)
+            rendered = self._tokenizer.render(list(map(_in_parts, shown)) if self.pictures else shown, tools, thinking)
         except (TemplateError, TypeError) as error:
             raise _Unfit(f"the checkpoint's chat template refuses this conversation: {error}") from None
         if any(rendered.count(message) != 1 for message in texts.messages):
@@ -92,8 +115,12 @@ class ChatTemplate:
         if conversation.continues:
             begun = messages[-1]["content"]
             rendered = rendered[: rendered.index(begun) + len(begun)]
-        before, _, after = rendered.partition(question)
-        return texts.pieces(before), texts.pieces(after)
+        before, after = map(texts.pieces, rendered.split(question))
+        if not self.pictures:
+            return before, after
+        later = [picture for turn in told.later for picture in turn.pictures]
+        earlier_pictures = replace(told, later=()).all_pictures
+        return self.pictures.expanded(before, earlier_pictures), self.pictures.expanded(after, later)
 
     def _bare_frame(self, conversation: Conversation) -> Frame:
         told = conversation.without_tools()
@@ -120,6 +147,9 @@ class _Texts:
     def turn(self, turn: Turn, format: CallFormat | None) -> dict[str, Any]:
         if turn.role == "tool":
             return {"role": "tool", "content": self.message(turn.text), "tool_call_id": self.shielded(turn.call_id)}
+        if turn.pictures:
+            parts = [self.message(text) if text else "" for text in split_at(turn.text, turn.pictures)]
+            return {"role": turn.role, "content": _PICTURE.join(parts)}
         if not format or not turn.calls:
             return {"role": turn.role, "content": self.message(turn.text)}
         said = self.message(turn.text) if turn.text else ""
@@ -168,6 +198,12 @@ def _described(call: Call) -> dict[str, Any]:
     except (ValueError, RecursionError):
         arguments = call.arguments
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """As the template of a model that sees takes a message."""
+    parts = filter(None, re.split(f"({_PICTURE})", message["content"]))
+    return message | {"content": [{"type": "image"} if p == _PICTURE else {"type": "text", "text": p} for p in parts]}
 
 
 def _alternating(messages: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:

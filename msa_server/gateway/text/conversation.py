@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 
@@ -13,6 +13,15 @@ class Call(NamedTuple):
     arguments: str
 
 
+class Picture(NamedTuple):
+    data: bytes
+    # Upright, in pixels.
+    width: int
+    height: int
+    # So many characters of its turn's text come before it.
+    after: int = 0
+
+
 class Turn(NamedTuple):
     # system, user, assistant or tool.
     role: str
@@ -20,6 +29,7 @@ class Turn(NamedTuple):
     calls: Sequence[Call] = ()
     # Of the call that a tool's turn answers.
     call_id: str = ""
+    pictures: Sequence[Picture] = ()
 
 
 class Tool(NamedTuple):
@@ -44,6 +54,14 @@ class Conversation:
     tools: Sequence[Tool] = ()
     # The reply goes on from the last of `later`.
     continues: bool = False
+    # Those of the user's last turn.
+    pictures: Sequence[Picture] = ()
+
+    @property
+    def all_pictures(self) -> list[Picture]:
+        """In the order of the prompt."""
+        turns = (*self.history, Turn("user", "", pictures=self.pictures), *self.later)
+        return [picture for turn in turns for picture in turn.pictures]
 
     def without_tools(self) -> "Conversation":
         """The same in plain turns, for a model that has no form for tools.
@@ -54,7 +72,7 @@ class Conversation:
 
         def plain(turn: Turn) -> Turn:
             if turn.role != "tool":
-                return Turn(turn.role, turn.text)
+                return turn._replace(calls=())
             call = calls.get(turn.call_id)
             return Turn(
                 "user", f"The function{f' {call.name}({call.arguments})' if call else ''} returned: {turn.text}"
@@ -65,7 +83,8 @@ class Conversation:
         history, later = ([plain(t) for t in turns if t.text or not t.calls] for turns in (self.history, self.later))
         if self.later and self.later[-1].role == "tool" and not self.tools:
             later[-1] = Turn("user", f"{later[-1].text}\n\nAnswer my question from this result.")
-        return Conversation("\n\n".join(filter(None, [self.system, told])), history, later, continues=self.continues)
+        system = "\n\n".join(filter(None, [self.system, told]))
+        return replace(self, system=system, history=history, later=later, tools=())
 
     def flattened(self, question: str) -> str:
         """As plain text, for a model that knows one form of prompt. A lone question is itself."""

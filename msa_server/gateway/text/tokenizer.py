@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tokenizers
 
-from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint import Checkpoint, read_json
+from msa_core.checkpoint.vision import Vision
 from msa_core.errors import InvalidArgument, describe
 
 # An added token that is written as a tag, such as <think> or [TOOL_CALLS]. Others, such as runs of spaces, are text.
@@ -76,6 +77,10 @@ class Tokenizer:
         self._control_pattern = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
         self.bos = self.controls.get(str(self._wrapper.bos_token))
         self.eos = self.controls.get(str(self._wrapper.eos_token))
+        self.vision = Vision.of(checkpoint)
+        # Older checkpoints that see keep their template in the processor's file.
+        if not self._wrapper.chat_template and (path := checkpoint.folder / "chat_template.json").is_file():
+            self._wrapper.chat_template = read_json(path).get("chat_template")
         self.has_template = bool(self._wrapper.chat_template)
         # The spellings of the tokens that end a turn.
         self.endings = [self.decode([id]) for id in checkpoint.eos_token_ids.union([self.eos.id] if self.eos else [])]

@@ -1,5 +1,6 @@
 """A chat's request, with its messages and tools, as ours."""
 
+import base64
 import json
 from itertools import takewhile
 from typing import Any, Literal
@@ -28,10 +29,25 @@ def unsupported(place: str, kind: object) -> BadParameter:
     return BadParameter(place, f"{quoted(place)} has the type {quoted(str(kind))}, which isn't supported")
 
 
+class ImageUrl(BaseModel):
+    url: str
+
+
 class Part(BaseModel):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: ImageUrl | str | None = None
+
+    def image(self, place: str) -> bytes:
+        url = self.image_url.url if isinstance(self.image_url, ImageUrl) else self.image_url or ""
+        kind, _, encoded = url.partition(",")
+        if not (kind.lower().startswith("data:") and kind.lower().endswith(";base64")):
+            raise BadParameter(place, f"{quoted(place)} needs an image_url that is a base64 data URL; none is fetched")
+        try:
+            return base64.b64decode(encoded + "==")  # Some clients leave out the padding.
+        except ValueError:
+            raise BadParameter(place, f"the image_url of {quoted(place)} isn't valid base64") from None
 
 
 class Invocation(BaseModel):
@@ -57,7 +73,8 @@ class Message(BaseModel):
     tool_call_id: str | None = None
 
     def turn(self, place: str) -> api.Turn:
-        turn = api.Turn(role=_ROLES[self.role], text=self._text(place), call_id=self.tool_call_id)
+        text, images = self._content(place)
+        turn = api.Turn(role=_ROLES[self.role], text=text, images=images, call_id=self.tool_call_id)
         if turn.role in (api.ROLE_USER, api.ROLE_ASSISTANT):
             turn.name = self.name or ""
         for call in self.tool_calls or [ToolCall(function=self.function_call)] * bool(self.function_call):
@@ -69,15 +86,22 @@ class Message(BaseModel):
             )
         return turn
 
-    def _text(self, place: str) -> str:
+    def _content(self, place: str) -> tuple[str, list[api.Image]]:
         if self.content is None and self.role in ("system", "developer", "user"):
             raise BadParameter(f"{place}.content", f"'{place}.content' is required")
         parts = self.content if isinstance(self.content, list) else [Part(type="text", text=self.content or "")]
+        text = ""
+        images = []
         for index, part in enumerate(parts):
-            if part.type not in ("text", "refusal"):
+            if part.type == "image_url":
+                images.append(api.Image(data=part.image(f"{place}.content.{index}"), after_characters=len(text)))
+            elif part.type in ("text", "refusal"):
+                follows_text = index > 0 and parts[index - 1].type != "image_url"
+                text += "\n" * follows_text + (part.text or part.refusal)
+            else:
                 raise unsupported(f"{place}.content.{index}", part.type)
-        text = "\n".join(part.text or part.refusal for part in parts) or self.refusal or ""
-        return without_sources(text) if self.role == "assistant" else text
+        text = text or self.refusal or ""
+        return without_sources(text) if self.role == "assistant" else text, images
 
 
 class Function(BaseModel):
@@ -135,7 +159,9 @@ class ChatBody(Body):
     def without_memory(self, adapter: str) -> api.GenerateRequest:
         ask = self._chat(adapter, {})
         request = self._generation(ask)
-        shared = {name: getattr(ask, name) for name in ("system", "history", "later", "tools", "continue_last")}
+        shared = {
+            name: getattr(ask, name) for name in ("system", "history", "later", "tools", "continue_last", "images")
+        }
         request.chat.CopyFrom(api.Chat(message=ask.question, **shared))
         return request
 
@@ -154,17 +180,23 @@ class ChatBody(Body):
     def _conversation(self) -> api.AskRequest:
         """The question is the user's last message, or if there are only instructions, the last of those."""
         turns = [message.turn(f"messages.{index}") for index, message in enumerate(self.messages)]
-        turns = [turn for turn in turns if turn.role != api.ROLE_ASSISTANT or turn.text or turn.calls]
+        turns = [turn for turn in turns if turn.role != api.ROLE_ASSISTANT or turn.text or turn.calls or turn.images]
         opening = len(list(takewhile(lambda turn: turn.role == api.ROLE_SYSTEM, turns[:-1])))
         if len(turns) == opening + 1 and turns[-1].role == api.ROLE_SYSTEM:
             turns[-1].role = api.ROLE_USER
         if not any(turn.role == api.ROLE_USER for turn in turns):
             turns.insert(opening, api.Turn(role=api.ROLE_USER))
         last = max(index for index, turn in enumerate(turns) if turn.role == api.ROLE_USER)
+        if any(turn.images for turn in turns[:opening]):
+            raise BadParameter("messages", "only the user's messages can have images")
+        speaker = f"{turns[last].name}: " if turns[last].name else ""
+        for image in turns[last].images:
+            image.after_characters += len(speaker)
         return api.AskRequest(
             system="\n\n".join(turn.text for turn in turns[:opening]),
             history=turns[opening:last],
-            question=f"{turns[last].name}: {turns[last].text}" if turns[last].name else turns[last].text,
+            question=speaker + turns[last].text,
+            images=turns[last].images,
             later=turns[last + 1 :],
             continue_last=bool(self.continue_final_message),
         )
