@@ -1,4 +1,4 @@
-"""Tokens per second with int8 weights and no speculation, as a gRPC client sees them, against llama.cpp's Q8_0."""
+"""Tokens per second with rounded weights and no speculation, as a gRPC client sees them, against llama.cpp."""
 
 import argparse
 import asyncio
@@ -8,7 +8,7 @@ from collections import defaultdict
 from statistics import median
 
 from benchmarks import llama
-from benchmarks.serving import INT8, PROCESSES, serving
+from benchmarks.serving import PROCESSES, serving
 from benchmarks.timing import SMOL, ceilings, report
 from msa_core.checkpoint import Checkpoint
 from msa_core.proto import api
@@ -42,15 +42,17 @@ async def served(address: str, prompts: list[list[int]], new_tokens: int = NEW_T
     return sum(map(len, prompts)) / (start - began), decoded and decoded / (end - start)
 
 
-def measure(model: str, *flags: str, turns: int = 3) -> dict[str, float]:
+def measure(
+    model: str, *flags: str, weights: str = "int8", stream_counts: tuple[int, ...] = (1, 8), turns: int = 3
+) -> dict[str, float]:
     """The peer's figures are the better of its two kinds of attention. Without a peer, only ours."""
     checkout = llama.find()
-    peer = checkout and llama.Llama(checkout, Checkpoint.open(model))
+    peer = checkout and llama.Llama(checkout, Checkpoint.open(model), llama.KINDS[weights])
     rates: defaultdict[str, list[float]] = defaultdict(list)
-    with serving(model, INT8, "--no-speculation", *flags) as server:
+    with serving(model, f"--weights={weights}", "--no-speculation", *flags) as server:
         asyncio.run(served(server.address, random_prompts(2), 16))
         for _ in range(turns):
-            for streams in (1, 8):
+            for streams in stream_counts:
                 figures = {"ours": asyncio.run(served(server.address, random_prompts(streams)))}
                 for flash in (False, True) if peer else ():
                     figures[f"flash={flash}"] = peer.rates(streams, PROMPT_TOKENS, NEW_TOKENS, flash)
@@ -58,7 +60,7 @@ def measure(model: str, *flags: str, turns: int = 3) -> dict[str, float]:
                     rates[f"decode_{streams} {name}"].append(decode)
                     rates[f"prefill {name}"] += [prefill] * (streams == 1)
     results = {}
-    for job in ("decode_1", "decode_8", "prefill"):
+    for job in (*(f"decode_{streams}" for streams in stream_counts), "prefill"):
         results[f"{job}_ours"] = ours = median(rates[f"{job} ours"])
         if peer:
             results[f"{job}_llama"] = theirs = max(median(rates[f"{job} flash={flash}"]) for flash in (False, True))
@@ -70,8 +72,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--processes", action="store_true", help="a process per node")
+    parser.add_argument("--weights", choices=llama.KINDS, default="int8")
+    parser.add_argument("--streams", type=int, nargs="+", default=(1, 8))
     arguments = parser.parse_args()
-    report(**measure(arguments.model, *PROCESSES * arguments.processes), **ceilings())
+    flags = PROCESSES * arguments.processes
+    report(**measure(arguments.model, *flags, weights=arguments.weights, stream_counts=arguments.streams), **ceilings())
 
 
 if __name__ == "__main__":

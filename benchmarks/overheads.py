@@ -25,6 +25,12 @@ def gateway_cpu(server: Served, streams: int, tokens: int) -> float:
     return (sum(process.cpu_times()[:2]) - before) / (streams * tokens)
 
 
+def measure_gateway(model: str) -> dict[str, float]:
+    with serving(model, INT8, "--no-speculation", *PROCESSES) as cluster:
+        gateway_cpu(cluster, 8, 2)
+        return {f"ms_at_{n}_streams": gateway_cpu(cluster, n, 512 if n > 1 else 1024) * 1e3 for n in (1, 8)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
@@ -36,11 +42,8 @@ def main() -> None:
             turns = [(first_token(embedded), first_token(cluster)) for _ in range(TURNS + 1)][1:]
         alone, apart = map(median, zip(*turns, strict=True))
         report(embedded_ms=alone * 1e3, processes_ms=apart * 1e3, added=median(b / a for a, b in turns) - 1)
-    for together in (1, 16) if arguments.only != "handoff" else ():
-        with serving(model, *flags, *PROCESSES, f"--stream-tokens={together}") as cluster:
-            gateway_cpu(cluster, 8, 2)
-            costs = {f"ms_at_{n}_streams": gateway_cpu(cluster, n, 256 if n > 1 else 1024) * 1e3 for n in (1, 8)}
-        report(stream_tokens=together, **costs)
+    if arguments.only != "handoff":
+        report(**measure_gateway(model))
 
 
 if __name__ == "__main__":

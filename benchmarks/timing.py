@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from statistics import median
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -13,7 +13,7 @@ class NodeSettings:
     # With several ranks: the first of consecutive ones, or one for each with commas between.
     device: str = "auto"
     dtype: str = "auto"
-    # auto, int8 or full.
+    # auto, int8, int4 or full.
     weights: str = "auto"
     attention: str = "auto"
     # None: the attention backend's own.

@@ -52,8 +52,8 @@ def padded(width: int) -> int:
 
 
 def slack(width: int) -> float:
-    """For the kernel's rounding of the query to this many steps (product.h), and for the arithmetic's own."""
-    steps = min(32767, 2**31 // (16 * width))
+    """For the kernel's rounding of the query to this many steps (keys.h), and for the arithmetic's own."""
+    steps = min(127 * 256, 2**31 // (16 * width))
     return math.sqrt(width) / (2 * steps) + 1e-4
 
 

@@ -84,7 +84,7 @@ def _compiled(
     queries = (structures.Query * len(probes))(
         *(structures.Query(*s, p.mean_of_tokens, p.mean_of_chunks, p.reach) for s, p in zip(spans, probes, strict=True))
     )
-    matrix = structures.Matrix(address(keys.values), address(keys.scales), None, len(owners), keys.values.shape[1])
+    matrix = structures.Keys(address(keys.values), address(keys.scales), len(owners), keys.values.shape[1])
     scores = numpy.empty((len(probes), owners[-1] + 1), numpy.float32)
     library("scan", matrix, keys.errors, chosen, owners, rows, rows.shape[1], queries, len(probes), scores)
     return scores

@@ -1,4 +1,4 @@
-"""Attention on a CPU, where decoding reads the blocks in place through the compiled kernel."""
+"""Attention on a CPU, through the compiled kernel, which reads the blocks in place."""
 
 import torch
 from torch import Tensor
@@ -10,32 +10,21 @@ from msa_core.kernels.library import Kernels, address
 from msa_core.kernels.quantization import SCALE_BYTES
 
 HEAD_DIMS = (32, 64, 128)
-# The kernel takes one query at a time. With more than this in a run, a copy and a matrix product are faster.
-MAX_QUERIES = 16
+# With more queries in a run, PyTorch is faster in half precision, for which it has a processor's matrix unit.
+_HALF_PRECISION_QUERIES = 16
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
 
 
 class CompiledAttention(TorchAttention):
     name = "compiled"
-    _skipped_queries = MAX_QUERIES
 
     def __init__(self, kernels: Kernels, block_size: int | None = None) -> None:
         super().__init__(block_size)
         self._kernels = kernels
 
     def paged(self, q: Tensor, cache: Tensor, layer: int, metadata: PagedMetadata) -> Tensor:
-        if metadata.max_query_length <= MAX_QUERIES:
-            return self._attend_short_runs(q, cache, layer, metadata)
-        plan = self._plan(q, cache, layer, metadata)
-        if len(plan.prefills) == len(metadata.host_runs):
-            out = q.new_empty(q.shape)
-        else:
-            out = self._attend_short_runs(q, cache, layer, metadata)
-        self._attend(q, cache, plan, out)
-        return out
-
-    def _attend_short_runs(self, q: Tensor, cache: Tensor, layer: int, metadata: PagedMetadata) -> Tensor:
-        """The rows of longer runs are left unwritten."""
+        if q.dtype != torch.float32 and metadata.max_query_length > _HALF_PRECISION_QUERIES:
+            return super().paged(q, cache, layer, metadata)
         out = torch.empty(q.shape, dtype=torch.float32)
         batch = describe_batch(metadata, layer)
         self._kernels("attend", q.float().contiguous(), q.shape[1], describe_pool(cache), batch, out)
@@ -54,7 +43,6 @@ def describe_batch(metadata: PagedMetadata, layer: int) -> structures.Batch:
         address(metadata.block_tables),
         metadata.table_rows.shape[0],
         metadata.block_tables.shape[1],
-        MAX_QUERIES,
     )
 
 

@@ -43,8 +43,6 @@ class _Plan(NamedTuple):
 class TorchAttention:
     name = "torch"
     capturable = False
-    # Runs of at most this many queries are left for a subclass to attend.
-    _skipped_queries = 0
 
     def __init__(self, block_size: int | None = None) -> None:
         self.block_size = block_size or DEFAULT_BLOCK_SIZE
@@ -83,7 +81,7 @@ class TorchAttention:
             contexts = [
                 _Context(run, memory_length)
                 for run, memory_length in zip(metadata.host_runs, memory_lengths, strict=True)
-                if run.token_length and run.query_length > self._skipped_queries
+                if run.token_length
             ]
             plans[memory_lengths] = _make_plan(contexts, metadata.block_tables, cache.shape[1], q.dtype)
         return plans[memory_lengths]

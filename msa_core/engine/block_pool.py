@@ -15,6 +15,8 @@ class BlockPool:
         self.total = total
         self.block_size = block_size
         self.evictions = 0
+        # No block from this one on has ever been handed out.
+        self.high_water = 0
         # Knows a cached block by its first key, since a session may outlive the block.
         self.retention: Retention[Hashable] = Retention()
         self._references = [0] * total
@@ -138,4 +140,5 @@ class BlockPool:
             self.evictions += 1
         block = self._empty.pop()
         self._references[block] = 1
+        self.high_water = max(self.high_water, block + 1)
         return block

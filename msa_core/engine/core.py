@@ -25,6 +25,7 @@ from msa_core.engine.sequence import Status
 from msa_core.engine.speculator import Speculator
 from msa_core.engine.stats import Counters
 from msa_core.errors import Exhausted, InvalidArgument, Unavailable, trace
+from msa_core.kv.headroom import Headroom
 from msa_core.kv.keys import Selections
 from msa_core.runtime.device import is_out_of_memory
 from msa_core.sampling.params import Stopping
@@ -54,6 +55,7 @@ class EngineCore:
         self.requests: set[Request] = set()
         self.pressure = Pressure()
         self._executor = Executor(runner, scheduler.kv.config)
+        self._headroom = Headroom(runner.cache)
         self._speculator = speculator
         self._explain = explain
         self._layers = scheduler.kv.config.layers
@@ -146,6 +148,8 @@ class EngineCore:
         if not self._overlaps:
             self._finish_in_flight()
         self._count(batches, began)
+        if not busy and not self.requests:
+            self._headroom.keep(self.scheduler.pool.high_water)
         return busy
 
     def carry_out_transfers(self) -> None:

@@ -165,6 +165,6 @@ def _arithmetic(engine: Engine) -> str:
     """What may change the engine's tokens, though its fingerprint is the same."""
     model = engine.model
     dtype = model.fingerprint.dtype
-    weights = "int8" if model.int8_weights else dtype
+    weights = f"int{model.weight_bits}" if model.weight_bits else dtype
     kv = "int8" if engine.layout.int8 else dtype
     return f"{weights} weights, {kv} KV, {model.attention.name} attention kernels on {model.decoder.device.type}"

@@ -3,8 +3,10 @@
 import ctypes
 import functools
 import os
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy
@@ -16,7 +18,7 @@ from msa_core.errors import InvalidArgument, Unsupported, quoted
 # The best first, each with the features that it needs. setup.py has their compiler flags.
 _AVX2 = ("avx2", "fma3", "f16c")
 _AVX512 = (*_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
-_BUILDS = {"avx512vnni": (*_AVX512, "avx512_vnni"), "avx512": _AVX512, "avx2": _AVX2}
+_BUILDS = {"avx512vnni": (*_AVX512, "avx512_vnni"), "avx512": _AVX512, "avx2": _AVX2, "neon": ("neon", "dot")}
 
 Argument: TypeAlias = "Tensor | numpy.ndarray | int | ctypes.Structure | ctypes.Array[Any] | None"
 
@@ -24,6 +26,8 @@ Argument: TypeAlias = "Tensor | numpy.ndarray | int | ctypes.Structure | ctypes.
 class Kernels:
     def __init__(self, name: str, path: str) -> None:
         self.name = name
+        if sys.platform == "darwin":  # There they are linked to no OpenMP library, and look for one that is global.
+            ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libomp.dylib"), ctypes.RTLD_GLOBAL)
         # torch is loaded, so this shares its OpenMP threads. Calls release the interpreter's lock.
         self._library = ctypes.CDLL(path)
 

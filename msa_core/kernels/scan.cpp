@@ -1,5 +1,5 @@
 // A batch of routing queries against int8 keys, in one pass, as memory_node/search/scoring.py has it in PyTorch.
-#include "product.h"
+#include "keys.h"
 
 struct Query {
   Int first, last;  // its rows, one for each routing token
@@ -9,12 +9,12 @@ struct Query {
 
 // A passage's chunks are together, and `owners` numbers them from 0. With `chosen`, only those chunks are scored, and
 // `keys` and `owners` count only them. `scores` is [queries, passages].
-EXPORT void scan(Int threads, const Matrix* keys, const float* errors, const int32_t* chosen, const int32_t* owners,
+EXPORT void scan(Int threads, const Keys* keys, const float* errors, const int32_t* chosen, const int32_t* owners,
                  const float* vectors, Int length, const Query* queries, Int count, float* scores) {
   static thread_local Scratch<int16_t> for_codes;
   static thread_local Scratch<float> for_scales, for_chunks;
   Int rows = queries[count - 1].last, chunks = keys->rows, passages = owners[chunks - 1] + 1;
-  Rows x{for_codes.take(rows * keys->width), for_scales.take(rows), rows, keys->width};
+  QueryRows x{for_codes.take(rows * keys->width), for_scales.take(rows), rows, keys->width};
   float* by_chunk = for_chunks.take(count * chunks);
   for (Int row = 0; row < rows; row++) x.set(row, vectors + row * length, length);
 #pragma omp parallel num_threads(threads) if (rows * chunks > 512)

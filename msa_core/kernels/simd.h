@@ -1,7 +1,16 @@
-// The vector types, and the only code that differs between the builds.
+// The vector types and operations. With the headers that it picks from, it is the only code that differs by build.
+//
+// Each of those defines:
+//   DEPTH                so many products go into a lane at once
+//   Codes, load_codes    DEPTH weights of int8 for each lane, ready to be multiplied
+//   Inputs, load_inputs  DEPTH inputs of 16 bits for each lane. `spread` gives all lanes the same ones
+//   arrange              turns int16 into the form that those two read
+//   Sum, add_products    integer sums of products, which `to_floats` reads
+//   from_*               LANES numbers as floats
+//   totals               the sum of each of four vectors
+//   stream, end_streams  a copy past the caches
+//   relax                a pause in a loop that waits
 #pragma once
-
-#include <immintrin.h>
 
 #include <algorithm>
 #include <cmath>
@@ -11,17 +20,17 @@
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 using Int = int64_t;
 
-#ifdef __AVX512BW__
-constexpr int LANES = 16;
-// A tile of products fills the registers.
-constexpr int TILE_ROWS = 6, TILE_COLUMNS = 4;
+// A tile of sums fills the registers: of a layer's weights, and of a bank's keys.
+#if defined(__AVX512BW__)
+constexpr int LANES = 16, TILE_ROWS = 12, TILE_VECTORS = 2, SCAN_ROWS = 6, SCAN_KEYS = 4;
+#elif defined(__AVX2__)
+constexpr int LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2, SCAN_ROWS = 6, SCAN_KEYS = 2;
 #else
-constexpr int LANES = 8;
-constexpr int TILE_ROWS = 6, TILE_COLUMNS = 2;
+constexpr int LANES = 4, TILE_ROWS = 3, TILE_VECTORS = 4, SCAN_ROWS = 3, SCAN_KEYS = 4;
 #endif
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
@@ -29,49 +38,42 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES), aligned(1), may_alia
 typedef uint64_t Bits __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 typedef float Four __attribute__((vector_size(16), aligned(1), may_alias));
 
-// widen: 2 * LANES int8 as int16.  add_pairs: each lane gains two products of int16.
-// from_*: LANES numbers as floats.  fold: a vector's quarters, or halves, added up.
-#ifdef __AVX512BW__
-INLINE Ints widen(const void* at) { return (Ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)at)); }
-INLINE void add_pairs(Ints& sum, Ints a, Ints b) {
-#ifdef __AVX512VNNI__
-  sum = (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#ifdef __AVX2__
+#include "simd_x86.h"
 #else
-  sum += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#endif
-}
-INLINE Floats from_int8(const void* at) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)at)));
-}
-INLINE Floats from_float16(const void* at) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)at)); }
-INLINE Floats from_bfloat16(const void* at) {
-  return (Floats)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)at)), 16);
-}
-INLINE Four fold(Floats x) {
-  __m256 half = _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
-  return _mm256_castps256_ps128(half) + _mm256_extractf128_ps(half, 1);
-}
-#define SHUFFLE _mm512_shuffle_ps
-#else
-INLINE Ints widen(const void* at) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)at)); }
-INLINE void add_pairs(Ints& sum, Ints a, Ints b) { sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-INLINE Floats from_int8(const void* at) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)at)));
-}
-INLINE Floats from_float16(const void* at) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)at)); }
-INLINE Floats from_bfloat16(const void* at) {
-  return (Floats)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)at)), 16);
-}
-INLINE Four fold(Floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
-#define SHUFFLE _mm256_shuffle_ps
+#include "simd_neon.h"
 #endif
 
-INLINE Floats from_ints(Ints x) { return __builtin_convertvector(x, Floats); }
+// The largest input. Both of its bytes fit int8, as NEON needs.
+constexpr int LARGEST_INPUT = 127 * 256;
 
-// The sum of each of four vectors.
-INLINE Four totals(Floats a, Floats b, Floats c, Floats d) {
-  Floats ab = SHUFFLE(a, b, 0x44) + SHUFFLE(a, b, 0xEE), cd = SHUFFLE(c, d, 0x44) + SHUFFLE(c, d, 0xEE);
-  return fold(SHUFFLE(ab, cd, 0x88) + SHUFFLE(ab, cd, 0xDD));
+// A lane of 32 bits holds eight weights of 4. These are the DEPTH of them that are multiplied at that step.
+INLINE Codes nibbles(Ints packed, int step) { return (packed >> 4 * step) & (DEPTH == 2 ? 0x000F000F : 0x0F0F0F0F); }
+
+// The largest magnitude. It is NaN if any number isn't finite, which the products must then show.
+INLINE float largest_of(const float* x, Int length) {
+  float largest = 1e-30f, poison = 0;
+#pragma omp simd reduction(max : largest) reduction(+ : poison)
+  for (Int i = 0; i < length; i++) {
+    float size = std::fabs(x[i]);
+    largest = size > largest ? size : largest;
+    poison += x[i] * 0;
+  }
+  return largest + poison;
+}
+
+// Rounds `length` floats, times `factor`, to `width` inputs, of which the rest are zeros. Returns their sum.
+INLINE Int round_inputs(const float* x, Int length, float factor, int16_t* out, Int width) {
+  int32_t sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (Int i = 0; i < length; i++) {
+    int32_t code = __builtin_rintf(x[i] * factor);
+    out[i] = code;
+    sum += code;
+  }
+  std::fill(out + length, out + width, 0);
+  arrange(out, width);
+  return sum;
 }
 
 // Within 2e-7 of e^x, relatively, for x between -87 and 87, where it is clamped. Unlike libm's, it vectorises.

@@ -2,8 +2,12 @@
 
 from ctypes import Structure, c_double, c_int64, c_void_p
 
-# What a matrix's width is padded to.
+# What a key's width is padded to.
 WIDTH_MULTIPLE = 32
+# A matrix has whole blocks of outputs, and whole groups of inputs.
+BLOCK = GROUP = 32
+# Of one group of one block, by the weights' bits.
+GROUP_BYTES = {8: BLOCK * GROUP, 4: BLOCK * (2 + GROUP // 2)}
 
 
 def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
@@ -11,7 +15,11 @@ def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "codes scales bias"), *_fields(c_int64, "rows width"))
+    _fields_ = (*_fields(c_void_p, "codes scales bias"), *_fields(c_int64, "outputs inputs bits"))
+
+
+class Keys(Structure):
+    _fields_ = (*_fields(c_void_p, "codes scales"), *_fields(c_int64, "rows width"))
 
 
 class Layer(Structure):
@@ -30,7 +38,7 @@ class Pool(Structure):
 class Batch(Structure):
     _fields_ = (
         *_fields(c_void_p, "slots query_starts table_rows token_starts token_lengths memory_lengths block_tables"),
-        *_fields(c_int64, "runs table_width max_queries"),
+        *_fields(c_int64, "runs table_width"),
     )
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from msa_core.kernels.library import Kernels, address
-from msa_core.kernels.structures import WIDTH_MULTIPLE, Matrix
+from msa_core.kernels.structures import BLOCK, GROUP, GROUP_BYTES, Matrix
 from msa_core.runtime.pages import Arena
 
 _HAS_ONEDNN = (
@@ -21,6 +21,8 @@ _HAS_ONEDNN = (
 _TYPICAL_ROWS = 8
 # A call to oneDNN costs about 20 µs more than one to BLAS, which a smaller matrix doesn't win back.
 _LEAST_PACKED_WEIGHTS = 1 << 17
+# In the order of rounding.cpp.
+_STORED = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class FloatLinear:
@@ -45,22 +47,39 @@ class FloatLinear:
         return out.addmm_(x, self._weight.T)
 
 
-class Int8Linear:
-    def __init__(self, kernels: Kernels, arena: Arena, codes: Tensor, scales: Tensor, bias: Tensor | None) -> None:
+class RoundedLinear:
+    """Weights of 8 or 4 bits, which only the kernels can read."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        arena: Arena,
+        bits: int,
+        weight: Tensor,
+        bias: Tensor | None,
+        columns: slice = slice(None),
+    ) -> None:
+        """It takes those `columns` of the weight."""
         self._kernels = kernels
-        self._inputs = codes.shape[1]
-        codes = arena.copy(functional.pad(codes, (0, -self._inputs % WIDTH_MULTIPLE)))
-        self._tensors = (codes, arena.copy(scales), bias)
-        self.matrix = Matrix(*map(address, self._tensors), *codes.shape)
+        outputs, length = weight.shape
+        inputs = range(length)[columns]
+        blocks, groups = -(-outputs // BLOCK), -(-len(inputs) // GROUP)
+        codes = arena.empty((blocks, groups, GROUP_BYTES[bits]), torch.int8)
+        scales = arena.empty((blocks * BLOCK,), torch.float32)
+        self._tensors = (codes, scales, None if bias is None else functional.pad(bias, (0, -outputs % BLOCK)))
+        self.matrix = Matrix(*map(address, self._tensors), outputs, len(inputs), bits)
+        stored = (weight if weight.dtype in _STORED else weight.float()).contiguous()
+        kernels("round_matrix", stored, _STORED.index(stored.dtype), length, inputs.start, self.matrix)
 
     def __call__(self, x: Tensor) -> Tensor:
-        assert x.dtype == torch.float32 and x.shape[1:] == (self._inputs,)
-        out = x.new_empty(len(x), self.matrix.rows)
-        self._kernels("linear", self.matrix, x.contiguous(), *x.shape, out)
+        rows, inputs = x.shape
+        assert x.dtype == torch.float32 and inputs == self.matrix.inputs
+        out = x.new_empty(rows, self.matrix.outputs)
+        self._kernels("linear", self.matrix, x.contiguous(), rows, out)
         return out
 
     def add_to(self, out: Tensor, x: Tensor) -> Tensor:
         return out.add_(self(x))
 
 
-Linear: TypeAlias = FloatLinear | Int8Linear
+Linear: TypeAlias = FloatLinear | RoundedLinear

@@ -11,16 +11,16 @@ from msa_core.distributed.partition import Cut
 from msa_core.errors import Corrupt
 from msa_core.kernels.library import kernels
 from msa_core.kernels.quantization import round_rows
-from msa_core.layers.linear import FloatLinear, Int8Linear, Linear
+from msa_core.layers.linear import FloatLinear, Linear, RoundedLinear
 from msa_core.runtime.pages import Arena
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, int8: bool = False) -> None:
-        """`int8` rounds the weights of linear layers, and is for float32 on a CPU."""
-        self.int8 = int8
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, bits: int = 0) -> None:
+        """With `bits`, 8 or 4, linear layers are rounded to so many. That is for float32 on a CPU."""
+        self.bits = bits
         # What multiplies them.
-        self.kernels = kernels() if int8 else None
+        self.kernels = kernels() if bits else None
         self._arena = Arena()
         self.device = device
         self.dtype = dtype
@@ -43,14 +43,20 @@ class Weights:
         bias = None
         if not columns.start and any(f"{name}.bias" in self._files for name in cuts):  # A sum takes it only once.
             bias = torch.cat([self.tensor(f"{name}.bias", cut.outputs)[cut.rows] for name, cut in cuts.items()])
-        return self.linear_of(torch.cat(weights), bias, columns)
+        return self._linear(
+            weights[0] if self.bits and len(weights) == 1 else torch.cat(weights), bias, columns, self.bits
+        )
 
-    def linear_of(self, weight: Tensor, bias: Tensor | None = None, columns: slice = slice(None)) -> Linear:
-        if not self.int8:
+    def linear_of(self, weight: Tensor, bias: Tensor | None = None, is_head: bool = False) -> Linear:
+        """An output head keeps 8 bits, since its errors go straight into the logits."""
+        return self._linear(weight, bias, slice(None), 8 if self.bits and is_head else self.bits)
+
+    def _linear(self, weight: Tensor, bias: Tensor | None, columns: slice, bits: int) -> Linear:
+        if not bits:
             return FloatLinear(weight[:, columns].to(self.device, self.dtype).contiguous(), bias)
-        codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
         if self.kernels:
-            return Int8Linear(self.kernels, self._arena, codes[:, columns], scales, bias)
+            return RoundedLinear(self.kernels, self._arena, bits, weight, bias, columns)
+        codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
         return FloatLinear(codes[:, columns] * scales, bias)
 
     def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -1,4 +1,4 @@
-"""The Llama family with int8 weights, in the CPU kernels: a call for each half of a layer, or one for a decode step.
+"""The Llama family with rounded weights, in the CPU kernels: a call for each half of a layer, or one for a whole step.
 
 The kernels know no adapters, so a batch that has one takes the products one by one.
 """
@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from msa_core.attention.compiled import MAX_QUERIES, CompiledAttention, describe_batch, describe_pool
+from msa_core.attention.compiled import CompiledAttention, describe_batch, describe_pool
 from msa_core.checkpoint.config import DecoderConfig
 from msa_core.distributed.group import Group
 from msa_core.kernels import structures
 from msa_core.kernels.library import address
 from msa_core.layers.adapter import Adapter
 from msa_core.layers.attention import PagedAttention
-from msa_core.layers.linear import Int8Linear
+from msa_core.layers.linear import RoundedLinear
 from msa_core.layers.rope import Rotation
 from msa_core.layers.weights import Weights
 from msa_core.models.interface import Attention, Tokens
@@ -30,7 +30,7 @@ class CompiledLayer(LlamaLayer):
         self.kernels = weights.kernels
         linears = (product.base for product in (self.qkv, self.output, self.gate_up, self.down))
         self.structure = structures.Layer(
-            *(linear.matrix for linear in linears if isinstance(linear, Int8Linear)),
+            *(linear.matrix for linear in linears if isinstance(linear, RoundedLinear)),
             *map(address, (self.input_norm, self.mlp_norm, self.qk_norm)),
             *(config.hidden_size, config.heads, config.kv_heads, config.head_dim, config.norm_eps),
         )
@@ -72,5 +72,4 @@ class CompiledDecoder(LlamaDecoder):
 
 def _fuses(attention: PagedAttention) -> bool:
     """True if the kernel can attend by itself, and nobody waits for a layer's KV."""
-    short = attention.metadata.max_query_length <= MAX_QUERIES
-    return short and isinstance(attention.backend, CompiledAttention) and attention.on_stored is None
+    return isinstance(attention.backend, CompiledAttention) and attention.on_stored is None

@@ -31,7 +31,8 @@ class Model:
     decoder: Decoder
     attention: AttentionBackend
     group: Group
-    int8_weights: bool
+    # What the linear layers are rounded to, or 0.
+    weight_bits: int
     # The LoRA adapters' digests, by name, in the order of their ids.
     adapters: dict[str, str]
     mtp: MultiTokenPredictor | None = None
@@ -60,21 +61,21 @@ def load_model(checkpoint: Checkpoint, settings: NodeSettings, group: Group | No
     device = pick_device(settings.device)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dtype, int8 = pick_precision(settings.dtype, settings.weights, config.stored_dtype, device)
+    dtype, bits = pick_precision(settings.dtype, settings.weights, config.stored_dtype, device)
     attention = choose_attention(settings.attention, device, dtype, config.head_dim, settings.block_size)
     if config.general:
         from msa_core.models.general import GeneralDecoder  # Slow to import.
 
         if settings.adapters:
             raise Unsupported(f"{checkpoint.name} runs on the general path, which has no LoRA adapters")
-        general = GeneralDecoder(checkpoint, config, Weights(checkpoint, device, dtype, int8))
+        general = GeneralDecoder(checkpoint, config, Weights(checkpoint, device, dtype, bits))
         mtp = general if checkpoint.has_mtp else None
         vision = general if checkpoint.config["model_type"] in VISION_TYPES else None
-        return Model(checkpoint, general, GeneralBackend(attention, config.general), group, int8, {}, mtp, vision)
+        return Model(checkpoint, general, GeneralBackend(attention, config.general), group, bits, {}, mtp, vision)
     adapters = open_adapters(settings.adapters, config)
-    decoder = _decoder(config, Weights(checkpoint, device, dtype, int8), list(adapters.values()), group)
+    decoder = _decoder(config, Weights(checkpoint, device, dtype, bits), list(adapters.values()), group)
     digests = {name: adapter.digest for name, adapter in adapters.items()}
-    return Model(checkpoint, decoder, attention, group, int8, digests)
+    return Model(checkpoint, decoder, attention, group, bits, digests)
 
 
 def _decoder(config: DecoderConfig, weights: Weights, adapters: list[Adapter], group: Group) -> Decoder:

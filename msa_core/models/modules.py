@@ -31,8 +31,8 @@ def load_modules(checkpoint: Checkpoint, weights: Weights, attention: str) -> tu
     try:
         model, loaded = kind.from_pretrained(
             checkpoint.folder,
-            # Rounding to int8 starts from the stored numbers, which take half the memory.
-            dtype="auto" if weights.int8 else weights.dtype,
+            # Rounding starts from the stored numbers, which take half the memory.
+            dtype="auto" if weights.bits else weights.dtype,
             attn_implementation={"text_config": attention, "vision_config": "sdpa"} if sees else attention,
             use_safetensors=True,
             output_loading_info=True,
@@ -70,8 +70,8 @@ def _prepared(model: Any, weights: Weights) -> Any:
     model.eval().requires_grad_(False)
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
         if type(linear := model.get_submodule(name)) is nn.Linear and not name.endswith(_NEVER_CALLED):
-            model.set_submodule(name, _Linear(linear, weights))
-    return model.to(weights.device, weights.dtype) if weights.int8 else model.to(weights.device)
+            model.set_submodule(name, _Linear(linear, weights, is_head=linear is model.get_output_embeddings()))
+    return model.to(weights.device, weights.dtype) if weights.bits else model.to(weights.device)
 
 
 def _widening(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -85,10 +85,10 @@ def _widening(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 class _Linear(nn.Module):
-    def __init__(self, linear: nn.Linear, weights: Weights) -> None:
+    def __init__(self, linear: nn.Linear, weights: Weights, is_head: bool) -> None:
         super().__init__()
         bias = None if linear.bias is None else linear.bias.to(weights.device, weights.dtype)
-        self._product = weights.linear_of(linear.weight.detach(), bias)
+        self._product = weights.linear_of(linear.weight.detach(), bias, is_head)
         # Some families ask it for its dtype.
         self.weight = torch.empty(0, dtype=weights.dtype, device=weights.device)
 

@@ -111,20 +111,22 @@ def pick_dtype(name: str, stored: str, device: torch.device) -> torch.dtype:
     return DTYPES.get(stored, torch.float32) if fast else torch.float32
 
 
-def pick_precision(dtype: str, weights: str, stored: str, device: torch.device) -> tuple[torch.dtype, bool]:
-    """The dtype, and whether weights are rounded to int8.
+def pick_precision(dtype: str, weights: str, stored: str, device: torch.device) -> tuple[torch.dtype, int]:
+    """The dtype, and the bits that weights are rounded to, or 0.
 
-    Left to itself it rounds a checkpoint of 16 bits on a CPU that has the kernels and would otherwise widen it.
+    Left to itself it rounds a checkpoint of 16 bits to 8 on a CPU that has the kernels and would otherwise widen it.
     """
     picked = pick_dtype(dtype, stored, device)
-    if weights not in ("auto", "int8", "full"):
-        raise InvalidArgument(f"the weights must be auto, int8 or full, not {quoted(weights)}")
-    if weights == "int8":
+    if weights not in ("auto", "int8", "int4", "full"):
+        raise InvalidArgument(f"the weights must be auto, int8, int4 or full, not {quoted(weights)}")
+    if weights in ("int8", "int4"):
         if device.type != "cpu" or dtype not in ("auto", "float32"):
-            raise Unsupported("int8 weights need a CPU, and float32 as the dtype")
-        return torch.float32, True
+            raise Unsupported(f"{weights} weights need a CPU, and float32 as the dtype")
+        if weights == "int4" and not kernels():
+            raise Unsupported("int4 weights need the compiled CPU kernels; `msa doctor` says if they are here")
+        return torch.float32, int(weights.removeprefix("int"))
     widened = device.type == "cpu" and picked == torch.float32 and stored in ("float16", "bfloat16")
-    return picked, weights == dtype == "auto" and widened and kernels() is not None
+    return picked, 8 if weights == dtype == "auto" and widened and kernels() else 0
 
 
 def dtype_name(dtype: torch.dtype) -> str:

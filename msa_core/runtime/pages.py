@@ -1,6 +1,9 @@
 """Host memory in huge pages, which are quicker both to touch for the first time and to stream through."""
 
+import ctypes
 import math
+import mmap
+import sys
 
 import numpy
 import torch
@@ -8,6 +11,7 @@ from torch import Tensor
 
 _LINE = 64
 _SLAB_BYTES = 64 << 20
+_MADV_POPULATE_WRITE = 23
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -20,15 +24,23 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     return raw[start : start + size].view(dtype).view(shape)
 
 
+def populate(tensor: Tensor) -> None:
+    """Has Linux map its pages now, and not at their first write. Another thread may use the tensor meanwhile."""
+    if sys.platform == "linux":
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)
+
+
 class Arena:
     """Packs tensors that are smaller than a huge page, and that live as long as each other."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: Tensor) -> Tensor:
-        size = tensor.nbytes
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            self._free = empty((max(size, _SLAB_BYTES),), torch.uint8, tensor.device)
+            self._free = empty((max(size, _SLAB_BYTES),), torch.uint8, self._free.device)
         place, self._free = self._free[:size], self._free[size + -size % _LINE :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return place.view(dtype).view(shape)

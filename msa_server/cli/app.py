@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from msa_core.errors import MsaError, describe
+from msa_core.runtime.spinning import BRIEF_SPINNING
 from msa_core.telemetry import logs
 from msa_server.cli.commands import (
     ask,
@@ -131,8 +132,8 @@ def _bind_variables(group: Any) -> None:
 
 def main() -> None:
     gc.set_threshold(_GC_THRESHOLD)
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    for name, value in (BRIEF_SPINNING | {"GRPC_VERBOSITY": "NONE", "TRANSFORMERS_VERBOSITY": "error"}).items():
+        os.environ.setdefault(name, value)
     logs.configure()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that lack a document's characters.

@@ -14,6 +14,8 @@ from msa_core.errors import MsaError
 from msa_core.kernels import oracles, structures
 from msa_core.kernels.library import Kernels, address, kernels
 from msa_core.kernels.quantization import round_rows
+from msa_core.layers.linear import RoundedLinear
+from msa_core.runtime.pages import Arena
 from msa_core.selftest.attention import MEMORY_LAYER, Heads, PagedExample, RunShape, paged_example
 from msa_server.doctor.check import Check, failed, run_check
 
@@ -22,7 +24,7 @@ _HEADS = Heads(query=6, kv=2, size=64)
 _HIDDEN = 256
 _MLP = 384
 _EPS = 1e-6
-_RUNS = (RunShape(1, 200, 37), RunShape(5, 70), RunShape(1, 1, 3))
+_RUNS = (RunShape(1, 200, 37), RunShape(5, 70), RunShape(45, 110, 9), RunShape(1, 1, 3))
 # The kernels round a product's inputs to 16-bit integers.
 _PRODUCT_TOLERANCE = 2e-3
 
@@ -35,32 +37,33 @@ def check_cpu_kernels() -> Iterator[Check]:
         return
     if library is None:
         absent = "no C++ kernels are in use, so PyTorch does their work, more slowly"
-        yield Check("kernels", True, f"{absent}. Installation builds them on x86-64 Linux with a compiler")
+        yield Check("kernels", True, f"{absent}. Installation builds them on Linux and Apple silicon, with a compiler")
         return
     yield run_check("kernel: attention", partial(_check_attention, library, int8=False), _REMEDY)
     yield run_check("kernel: attention, int8 KV", partial(_check_attention, library, int8=True), _REMEDY)
     yield run_check("kernel: int8 product", partial(_check_product, library), _REMEDY)
+    yield run_check("kernel: int4 product", partial(_check_int4_product, library), _REMEDY)
     yield run_check("kernel: int8 decode step", partial(_check_step, library), _REMEDY)
 
 
 class _RandomMatrix:
-    def __init__(self, rows: int, width: int, random: torch.Generator) -> None:
-        self._codes, self._scales = round_rows(torch.randn(rows, width, generator=random) / width**0.5)
-        self.structure = structures.Matrix(address(self._codes), address(self._scales), None, rows, width)
+    def __init__(self, library: Kernels, outputs: int, inputs: int, random: torch.Generator) -> None:
+        self.weight = torch.randn(outputs, inputs, generator=random) / inputs**0.5
+        self.rounded = RoundedLinear(library, Arena(), 8, self.weight, None)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x @ (self._codes * self._scales).T
+        return x @ torch.mul(*round_rows(self.weight)).T
 
 
 class _RandomLayer:
-    def __init__(self, random: torch.Generator) -> None:
-        self._qkv = _RandomMatrix((_HEADS.query + 2 * _HEADS.kv) * _HEADS.size, _HIDDEN, random)
-        self._output = _RandomMatrix(_HIDDEN, _HEADS.query * _HEADS.size, random)
-        self._gate_up = _RandomMatrix(2 * _MLP, _HIDDEN, random)
-        self._down = _RandomMatrix(_HIDDEN, _MLP, random)
+    def __init__(self, library: Kernels, random: torch.Generator) -> None:
+        self._qkv = _RandomMatrix(library, (_HEADS.query + 2 * _HEADS.kv) * _HEADS.size, _HIDDEN, random)
+        self._output = _RandomMatrix(library, _HIDDEN, _HEADS.query * _HEADS.size, random)
+        self._gate_up = _RandomMatrix(library, 2 * _MLP, _HIDDEN, random)
+        self._down = _RandomMatrix(library, _HIDDEN, _MLP, random)
         self._input_norm, self._mlp_norm = 0.5 + torch.rand(2, _HIDDEN, generator=random)
         self._qk_norm = 0.5 + torch.rand(_HEADS.query + _HEADS.kv, _HEADS.size, generator=random)
-        matrices = (matrix.structure for matrix in (self._qkv, self._output, self._gate_up, self._down))
+        matrices = (matrix.rounded.matrix for matrix in (self._qkv, self._output, self._gate_up, self._down))
         norms = map(address, (self._input_norm, self._mlp_norm, self._qk_norm))
         self.structure = structures.Layer(*matrices, *norms, _HIDDEN, *_HEADS, _EPS)
 
@@ -84,18 +87,28 @@ def _check_attention(library: Kernels, int8: bool) -> str:
 
 def _check_product(library: Kernels) -> str:
     random = torch.Generator().manual_seed(0)
-    matrix = _RandomMatrix(_MLP, _HIDDEN, random)
+    matrix = _RandomMatrix(library, _MLP, _HIDDEN, random)
     x = torch.randn(7, _HIDDEN, generator=random)
-    product = torch.empty(len(x), _MLP)
-    library("linear", matrix.structure, x, *x.shape, product)
-    assert_close(product, matrix(x), atol=_PRODUCT_TOLERANCE, rtol=0)
+    assert_close(matrix.rounded(x), matrix(x), atol=_PRODUCT_TOLERANCE, rtol=0)
+    return _agreement(library)
+
+
+def _check_int4_product(library: Kernels) -> str:
+    """Its weights are read back through the kernel itself, and must be near those that were rounded."""
+    random = torch.Generator().manual_seed(0)
+    weight = torch.randn(_MLP, _HIDDEN, generator=random) / _HIDDEN**0.5
+    rounded = RoundedLinear(library, Arena(), 4, weight, None)
+    read_back = rounded(torch.eye(_HIDDEN))
+    assert_close(read_back, weight.T, atol=float(weight.abs().max()) / 7, rtol=0)
+    x = torch.randn(7, _HIDDEN, generator=random)
+    assert_close(rounded(x), x @ read_back, atol=_PRODUCT_TOLERANCE, rtol=0)
     return _agreement(library)
 
 
 def _check_step(library: Kernels) -> str:
     """Two layers, of which the second has memory: what they give, and the KV that they store."""
     random = torch.Generator().manual_seed(0)
-    layers = [_RandomLayer(random), _RandomLayer(random)]
+    layers = [_RandomLayer(library, random), _RandomLayer(library, random)]
     example = _example(int8=False)
     batch = example.metadata
     hidden = torch.randn(len(example.q), _HIDDEN, generator=random)

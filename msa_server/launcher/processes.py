@@ -15,6 +15,7 @@ from pathlib import Path
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
+from msa_core.runtime.spinning import BRIEF_SPINNING
 from msa_core.runtime.tasks import all_of, cancel
 from msa_core.settings import NodeSettings
 from msa_server.launcher.layout import Layout, Nodes, Span, memory_folder
@@ -24,9 +25,6 @@ log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 3
 _STEADY_SECONDS, _LONGEST_PAUSE_SECONDS = 15.0, 30.0
-# Nodes share the cores, so a compute thread with nothing to do must soon sleep. It still spins long
-# enough to bridge the gap between two operations of one forward pass.
-_BRIEF_SPINNING = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1"}
 # The gateway goes first. Made to queue for a core behind its nodes, it takes seconds to answer or refuse a call.
 _NICENESS = 8
 
@@ -156,7 +154,7 @@ class _Processes:
             f"--grpc-port={port}",
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=_BRIEF_SPINNING | inherited | node.variables() | {"MSA_NODE_SECRET": self._layout.secret},
+            env=BRIEF_SPINNING | inherited | node.variables() | {"MSA_NODE_SECRET": self._layout.secret},
             # Ctrl-C is for the launcher, which then ends them. In a session of their own, Linux would ignore niceness.
             process_group=0,
         )

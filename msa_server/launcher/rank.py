@@ -113,7 +113,7 @@ def traits(model: Model) -> list[list[str]]:
         "weights": fingerprint.weights,
         "config": fingerprint.config,
         "dtype": fingerprint.dtype,
-        "int8 weights": model.int8_weights,
+        "bits of weights": model.weight_bits,
         "kind of device": model.decoder.device.type,
         "block size": model.attention.block_size,
         "adapters": list(model.adapters.values()),

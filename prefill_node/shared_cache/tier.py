@@ -40,7 +40,7 @@ class SharedTier:
             fingerprint.config,
             fingerprint.tokenizer,
             fingerprint.dtype,
-            model.int8_weights,
+            model.weight_bits,
         )
         self.store = SharedStore(open_place(settings), repr((*weights, layout.block_size, layout.int8)))
         # In slots, over all layers.

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import platform
 from pathlib import Path
@@ -25,14 +26,16 @@ def test_an_unknown_build_is_refused_by_name(monkeypatch):
 
 def test_weights_are_rounded_unasked_only_where_that_is_faster_and_no_dtype_is_named(build, monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    assert pick_precision("auto", "auto", "bfloat16", CPU) == (torch.float32, bool(build))
-    assert pick_precision("auto", "int8", "float32", CPU) == (torch.float32, True)
+    assert pick_precision("auto", "auto", "bfloat16", CPU) == (torch.float32, 8 if build else 0)
+    assert pick_precision("auto", "int8", "float32", CPU) == (torch.float32, 8)
     for unrounded in (("auto", "auto", "float32"), ("float32", "auto", "bfloat16"), ("auto", "full", "bfloat16")):
-        assert pick_precision(*unrounded, CPU) == (torch.float32, False)
+        assert pick_precision(*unrounded, CPU) == (torch.float32, 0)
     with pytest.raises(Unsupported, match="float32"):
         pick_precision("bfloat16", "int8", "bfloat16", CPU)
-    with pytest.raises(InvalidArgument, match="'int4'"):
-        pick_precision("auto", "int4", "bfloat16", CPU)
+    with pytest.raises(InvalidArgument, match="'int2'"):
+        pick_precision("auto", "int2", "bfloat16", CPU)
+    with contextlib.nullcontext() if build else pytest.raises(Unsupported, match="compiled CPU kernels"):
+        assert pick_precision("auto", "int4", "bfloat16", CPU) == (torch.float32, 4)
 
 
 @pytest.mark.skipif("libasan" not in os.environ.get("LD_PRELOAD", ""), reason="for `make test-asan`")

@@ -100,7 +100,7 @@ def test_every_build_of_the_cpu_kernels_passes(build):
     ("function", "output", "failing"),
     [
         ("attend", -1, {"kernel: attention", "kernel: attention, int8 KV"}),
-        ("linear", -1, {"kernel: int8 product"}),
+        ("linear", -1, {"kernel: int8 product", "kernel: int4 product"}),
         ("step", 2, {"kernel: int8 decode step"}),
     ],
 )

@@ -154,7 +154,11 @@ async def test_openai_clients_send_data_urls_and_bad_ones_are_named(seeing, tmp_
         return await sdk.chat.completions.create(model=seeing[2].name, messages=messages, max_tokens=8, **more)
 
     good = picture(40, 40)
-    async with start_cluster(tmp_path, seeing[2]) as cluster, serving_http(cluster.gateway) as web, openai_client(web) as sdk:
+    async with (
+        start_cluster(tmp_path, seeing[2]) as cluster,
+        serving_http(cluster.gateway) as web,
+        openai_client(web) as sdk,
+    ):
         reply = await chat(data_url(good), temperature=0)
         last = turn(api.ROLE_USER, "What is <image>?", good)
         direct = await generate(
@@ -180,12 +184,17 @@ async def test_openai_clients_send_data_urls_and_bad_ones_are_named(seeing, tmp_
 
 async def test_a_question_with_an_image_is_answered_from_a_bank(seeing, tmp_path):
     async with start_cluster(tmp_path, seeing[2], corpus=tiny.CORPUS, gateway={"encoders": tiny.ENCODERS}) as cluster:
-        asked = {"routing": {"top_k": 2}, "stopping": {"max_tokens": 12, "ignore_eos": True}, "decoding": {"logprobs": 0}}
+        asked = {
+            "routing": {"top_k": 2},
+            "stopping": {"max_tokens": 12, "ignore_eos": True},
+            "decoding": {"logprobs": 0},
+        }
         first, second = [
             await ask(cluster.api, tiny.CORPUS[27], images=[{"data": picture(40, 40, seed)}], **asked)
             for seed in (0, 1)
         ]
-        assert first.citations[0].number == 27 and first.choices[0].tokens[0].logprob != second.choices[0].tokens[0].logprob
+        assert first.citations[0].number == 27
+        assert first.choices[0].tokens[0].logprob != second.choices[0].tokens[0].logprob
         assert (await ask(cluster.api, "", images=[{"data": picture(9, 9)}], **asked)).usage.completion_tokens == 12
 
 

@@ -23,7 +23,7 @@ model:
   servedNames: []
   # auto differs between kinds of processor, and all nodes must agree.
   dtype: float32
-  # full, or int8 on CPUs, where it decodes several times faster.
+  # full, or int8 or int4 on CPUs, where they decode several times faster.
   weights: full
   # A Secret with the key `token`, for a gated model.
   tokenSecret: ""

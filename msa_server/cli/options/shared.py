@@ -54,7 +54,9 @@ class ModelOptions:
 class NodeOptions:
     device: Annotated[str, flag("auto, cpu, cuda or cuda:N.")] = NodeSettings.device
     dtype: Annotated[str, flag("auto, float32, bfloat16 or float16.")] = NodeSettings.dtype
-    weights: Annotated[str, flag("auto, int8 (CPU only) or full. With --dtype, auto is full.")] = NodeSettings.weights
+    weights: Annotated[str, flag("auto, full, or on a CPU int8 or int4. With --dtype, auto is full.")] = (
+        NodeSettings.weights
+    )
     attention: Annotated[str, flag("auto, torch, triton or flash.")] = NodeSettings.attention
     block_size: Annotated[int | None, count("Tokens per KV block. Default: 16, or 256 with flash-attn.")] = None
     kv_tokens: Annotated[int | None, count("Tokens in each node's KV pool. Default: from the memory.")] = None

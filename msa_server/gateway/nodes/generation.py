@@ -91,7 +91,7 @@ class Generation:
         self._stream: DecodeStream | None = None
         self._finished = False
         # The first token after a prefill or a rewind waits for no others.
-        self._least_tokens = 1
+        self._awaits_first_token = True
         family.members.add(self)
 
     async def prefill(self) -> None:
@@ -120,13 +120,14 @@ class Generation:
             stream = self._stream or await self._open()
             try:
                 with self._watchdog:
-                    await stream.wait(self._least_tokens)
+                    await stream.wait(1 if self._awaits_first_token else self.family.stream_tokens)
             except RETRIED as error:
                 await self._lose(error)
                 continue
-            await self.family.pacer.turn()
+            if not self._awaits_first_token:
+                await self.family.pacer.turn()
             batch = stream.take_tokens()
-            self._least_tokens = self.family.stream_tokens
+            self._awaits_first_token = False
             self._start.token_ids.extend(batch.ids)
             self._start.stopping.max_tokens -= len(batch.ids)
             self._start.urgency.begun = True
@@ -151,7 +152,7 @@ class Generation:
         """Drops whatever was decoded past the first `keep` tokens, and goes on after `token_ids`."""
         self._start.token_ids[keep:] = token_ids
         self._start.stopping.CopyFrom(stopping.to_proto())
-        self._least_tokens = 1
+        self._awaits_first_token = True
         self._finished = len(self._start.token_ids) >= self.room
         if self._stream is None:
             return

@@ -4,6 +4,8 @@ An event costs far more than a token. A gateway that can't send events as fast a
 send one for each token: it reads one message of a feed in the time that its requests send an event each, and the
 later steps pile up unseen in gRPC's buffers. So after each turn the requests rest for as long as it took. The
 feeds are read meanwhile, and their tokens gather in the inboxes.
+
+Events also take a CPU's cores from the model. So several streams rest a little even when the gateway keeps up.
 """
 
 import asyncio
@@ -11,6 +13,9 @@ import time
 
 # A turn that was long because the process was held up is no reason for a long rest.
 _LONGEST_REST_SECONDS = 0.05
+# The least rest grows by so much for each stream but one, as far as 40 events a second, which a reader sees as smooth.
+_REST_PER_STREAM_SECONDS = 0.004
+_SMOOTH_SECONDS = 0.025
 
 
 class Pacer:
@@ -37,8 +42,9 @@ class Pacer:
         self._is_busy = len(waiting) > 1
         if self._is_busy:
             # Callbacks run in order, so this one runs when each request has handled its tokens.
-            asyncio.get_running_loop().call_soon(self._rest, time.perf_counter())
+            asyncio.get_running_loop().call_soon(self._rest, time.perf_counter(), len(waiting))
 
-    def _rest(self, turn_began: float) -> None:
+    def _rest(self, turn_began: float, streams: int) -> None:
+        least = min((streams - 1) * _REST_PER_STREAM_SECONDS, _SMOOTH_SECONDS)
         seconds = min(time.perf_counter() - turn_began, _LONGEST_REST_SECONDS)
-        asyncio.get_running_loop().call_later(seconds, self._begin_turn)
+        asyncio.get_running_loop().call_later(max(seconds, least), self._begin_turn)
