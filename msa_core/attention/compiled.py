@@ -1,5 +1,6 @@
 """Attention on a CPU, through the compiled kernel, which reads the blocks in place."""
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -31,6 +32,19 @@ class CompiledAttention(TorchAttention):
         return out.to(q.dtype)
 
 
+def attend_both_ways(kernels: Kernels, q: Tensor, queries: list[int], kv: Tensor, lengths: list[int]) -> Tensor:
+    """For an encoder: each text has so many `queries`, which see all of its `lengths` slots of `kv`. In float32."""
+    query_starts, starts = (numpy.cumsum([0, *counts], dtype=numpy.int32) for counts in (queries, lengths))
+    sizes, zeros = numpy.array(lengths, numpy.int32), numpy.zeros(len(lengths), numpy.int32)
+    # To the kernel, `kv` is a pool of one block, which is all of one block table.
+    columns = (query_starts, zeros, starts, sizes, zeros, zeros)
+    tensors = [torch.from_numpy(column) for column in columns]
+    batch = structures.Batch(None, *map(address, tensors), len(lengths), 1, causal=False)
+    out = torch.empty_like(q)
+    kernels("attend", q, q.shape[1], describe_pool(kv[None]), batch, out)
+    return out
+
+
 def describe_batch(metadata: PagedMetadata, layer: int) -> structures.Batch:
     """The batch at `layer`. It points into the metadata's tensors, so the caller must keep those."""
     return structures.Batch(
@@ -43,6 +57,7 @@ def describe_batch(metadata: PagedMetadata, layer: int) -> structures.Batch:
         address(metadata.block_tables),
         metadata.table_rows.shape[0],
         metadata.block_tables.shape[1],
+        causal=True,
     )
 
 

@@ -25,7 +25,8 @@ class EncoderFiles:
         self.folder = folder
         self.name = name
         self.config = read_json(folder / "config.json")
-        files = [*weight_files_in(folder), folder / "config.json", folder / "tokenizer.json"]
+        self.weight_files = weight_files_in(folder)
+        files = [*self.weight_files, folder / "config.json", folder / "tokenizer.json"]
         for path in files:
             if not path.is_file():
                 raise NotFound(f"the model {name} has no {path.name}")

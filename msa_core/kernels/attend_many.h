@@ -59,7 +59,8 @@ class TileAttention {
   void attend(const Pool& pool, const Batch& batch, Int run, Int first, Int kv_head, const float* all_q, Int q_stride,
               float* out, Int out_stride) {
     Int queries = std::min<Int>(QUERY_TILE, batch.queries(run) - first);
-    Int visible = batch.length(run) - batch.queries(run) + first + 1, end = visible + queries - 1;
+    Int visible = batch.length(run) - batch.causal * (batch.queries(run) - first - 1);
+    Int end = visible + batch.causal * (queries - 1);
     for (Int t = 0; t < queries; t++)
       for (int d = 0; d < D; d++) q[d][t] = all_q[(first + t) * q_stride + d] * (1 / std::sqrt((float)D));
     std::fill_n(largest, QUERY_TILE, -__FLT_MAX__);

@@ -19,7 +19,9 @@ class Attention {
   Scratch<char> scratch;
   char* partials;
 
-  static bool is_tiled(const Batch& batch, Int run) { return batch.queries(run) > FEW_QUERIES && batch.length(run); }
+  static bool is_tiled(const Batch& batch, Int run) {
+    return (batch.queries(run) > FEW_QUERIES || !batch.causal) && batch.length(run);
+  }
   static Int spans_of(const Batch& batch, Int run) { return is_tiled(batch, run) ? 0 : (batch.length(run) + SPAN - 1) / SPAN; }
   static Int tiles_of(const Batch& batch, Int run) { return is_tiled(batch, run) * ((batch.queries(run) + QUERY_TILE - 1) / QUERY_TILE); }
 

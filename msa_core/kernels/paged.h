@@ -20,6 +20,7 @@ struct Pool {
 struct Batch {
   const int32_t *slots, *query_starts, *table_rows, *token_starts, *token_lengths, *memory_lengths, *block_tables;
   Int runs, table_width;
+  Int causal;  // Or each query sees all of its run's slots, as in an encoder.
 
   Int queries(Int run) const { return query_starts[run + 1] - query_starts[run]; }
   // The slots that the run's last query sees: none if the run is padding.

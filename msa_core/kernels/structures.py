@@ -38,7 +38,7 @@ class Pool(Structure):
 class Batch(Structure):
     _fields_ = (
         *_fields(c_void_p, "slots query_starts table_rows token_starts token_lengths memory_lengths block_tables"),
-        *_fields(c_int64, "runs table_width"),
+        *_fields(c_int64, "runs table_width causal"),
     )
 
 

@@ -7,6 +7,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from msa_core.checkpoint import Checkpoint
+from msa_core.checkpoint.encoder_files import EncoderFiles
 from msa_core.distributed.partition import Cut
 from msa_core.errors import Corrupt
 from msa_core.kernels.library import kernels
@@ -16,7 +17,9 @@ from msa_core.runtime.pages import Arena
 
 
 class Weights:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, bits: int = 0) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint | EncoderFiles, device: torch.device, dtype: torch.dtype, bits: int = 0
+    ) -> None:
         """With `bits`, 8 or 4, linear layers are rounded to so many. That is for float32 on a CPU."""
         self.bits = bits
         # What multiplies them.
@@ -34,12 +37,12 @@ class Weights:
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._stored(name, shape).to(self.device, self.dtype, copy=True)
+        return self.stored(name, shape).to(self.device, self.dtype, copy=True)
 
     def linear(self, cuts: Mapping[str, Cut]) -> Linear:
         """The named projections of one input, fused into one product."""
         [columns, *_] = (cut.columns for cut in cuts.values())
-        weights = [self._stored(f"{name}.weight", (cut.outputs, cut.inputs))[cut.rows] for name, cut in cuts.items()]
+        weights = [self.stored(f"{name}.weight", (cut.outputs, cut.inputs))[cut.rows] for name, cut in cuts.items()]
         bias = None
         if not columns.start and any(f"{name}.bias" in self._files for name in cuts):  # A sum takes it only once.
             bias = torch.cat([self.tensor(f"{name}.bias", cut.outputs)[cut.rows] for name, cut in cuts.items()])
@@ -59,7 +62,11 @@ class Weights:
         codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
         return FloatLinear(codes[:, columns] * scales, bias)
 
-    def _stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def stored(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """As it lies in its file, which is mapped and not read."""
         if name not in self._files:
             raise Corrupt(f"the weights of {self._model} lack {name}")
         tensor: Tensor = self._files[name].get_tensor(name)

@@ -24,11 +24,11 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     return raw[start : start + size].view(dtype).view(shape)
 
 
-def populate(tensor: Tensor) -> None:
-    """Has Linux map its pages now, and not at their first write. Another thread may use the tensor meanwhile."""
+def populate(array: numpy.ndarray) -> None:
+    """Has Linux map its pages now, and not at their first write. Another thread may use the array meanwhile."""
     if sys.platform == "linux":
-        before = tensor.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(tensor.data_ptr() - before), ctypes.c_size_t(before + tensor.nbytes)
+        before = array.ctypes.data % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(array.ctypes.data - before), ctypes.c_size_t(before + array.nbytes)
         ctypes.CDLL(None).madvise(start, size, _MADV_POPULATE_WRITE)
 
 

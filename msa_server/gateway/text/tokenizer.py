@@ -164,7 +164,10 @@ class Tokenizer:
 
 
 def _with_special_tags(tokenizer: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A copy in which every added tag is special. Qwen3 leaves <think> and others plain."""
+    """One in which every added tag is special. Qwen3 leaves <think> and others plain."""
+    added = tokenizer.get_added_tokens_decoder().values()
+    if all(token.special for token in added if _TAG.fullmatch(token.content)):
+        return tokenizer
     description = json.loads(tokenizer.to_str())
     for token in description["added_tokens"]:
         if _TAG.fullmatch(token["content"]):
