@@ -118,7 +118,7 @@ class KeyTable:
         probe = Probe(query, torch.float64)
         start = 0
         while True:
-            most = min(len(bounds), start + query.top_k + _SPARE)
+            most = min(len(bounds), _DEPTH * start + query.top_k + _SPARE)
             end = bisect_right(bounds, -_score_to_match(hits, query), start, most, key=neg)
             if end == start:
                 return hits

@@ -28,18 +28,21 @@ struct QueryRows {
 // M rows by N keys. With FETCH it also asks for as many bytes as those have, from `ahead`.
 template <int M, int N, bool FETCH>
 INLINE void tile(const int16_t* x, const int8_t* const* w, Int width, const int8_t* ahead, float* out) {
-  Sum sums[M * N + 2] = {};
+  Sum sums[M][N];
+  clear(sums);
   for (Int k = 0; k < width; k += DEPTH * LANES) {
     UNROLL for (int at = 0; at < FETCH * N * DEPTH * LANES; at += 64) __builtin_prefetch(ahead + N * k + at, 0, 2);
     Codes codes[N];
     UNROLL for (int n = 0; n < N; n++) codes[n] = load_codes(w[n] + k);
     UNROLL for (int m = 0; m < M; m++) {
       Inputs row = load_inputs(x + m * width + k);
-      UNROLL for (int n = 0; n < N; n++) sums[m * N + n] = add_products(sums[m * N + n], row, codes[n]);
+      UNROLL for (int n = 0; n < N; n++) sums[m][n] = add_products(sums[m][n], row, codes[n]);
     }
   }
   UNROLL for (int i = 0; i < M * N; i += 4) {
-    Four four = totals(to_floats(sums[i]), to_floats(sums[i + 1]), to_floats(sums[i + 2]), to_floats(sums[i + 3]));
+    Floats lanes[4];
+    UNROLL for (int j = 0; j < 4; j++) lanes[j] = i + j < M * N ? to_floats(sums[(i + j) / N][(i + j) % N]) : Floats{};
+    Four four = totals(lanes[0], lanes[1], lanes[2], lanes[3]);
     UNROLL for (int j = 0; j < 4; j += N) memcpy(out + (i + j) / N * BLOCK, (float*)&four + j, 4 * N);
   }
 }

@@ -31,12 +31,6 @@ struct Rows {
   }
 };
 
-// One by one, or GCC would keep them in memory.
-template <int M, int N>
-INLINE void clear(Sum (&sums)[M][N]) {
-  UNROLL for (int i = 0; i < M * N; i++) sums[i / N][i % N] = Sum{};
-}
-
 // M rows by N vectors of a block's outputs, from `lane` on. It adds to `out`, which is [M][BLOCK].
 template <int M, int N>
 INLINE void tile_of_bytes(const int16_t* x, const int8_t* block, int lane, Int groups, float* out) {

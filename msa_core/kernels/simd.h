@@ -50,6 +50,12 @@ constexpr int LARGEST_INPUT = 127 * 256;
 // A lane of 32 bits holds eight weights of 4. These are the DEPTH of them that are multiplied at that step.
 INLINE Codes nibbles(Ints packed, int step) { return (packed >> 4 * step) & (DEPTH == 2 ? 0x000F000F : 0x0F0F0F0F); }
 
+// One by one, or GCC would keep them in memory.
+template <int M, int N>
+INLINE void clear(Sum (&sums)[M][N]) {
+  UNROLL for (int i = 0; i < M * N; i++) sums[i / N][i % N] = Sum{};
+}
+
 // The largest magnitude. It is NaN if any number isn't finite, which the products must then show.
 INLINE float largest_of(const float* x, Int length) {
   float largest = 1e-30f, poison = 0;

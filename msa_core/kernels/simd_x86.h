@@ -50,6 +50,17 @@ INLINE Four add_quarters(Floats x) { return _mm256_castps256_ps128(x) + _mm256_e
 #define SHUFFLE _mm256_shuffle_ps
 #endif
 
+#ifdef __AVX512VNNI__
+#define HAS_BYTE_PRODUCTS
+// Each lane gains four products, of an unsigned byte and a signed one.
+INLINE Sum add_byte_products(Sum sum, Ints unsigned_bytes, Ints signed_bytes) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+INLINE Ints magnitudes(Ints bytes) { return (Ints)_mm512_abs_epi8((__m512i)bytes); }
+INLINE float largest_lane(Floats x) { return _mm512_reduce_max_ps(x); }
+#endif
+
 INLINE Inputs load_inputs(const int16_t* at) {
   Ints inputs = *(const Ints*)at;
   asm("" : "+v"(inputs));  // Or they are loaded again for each product.

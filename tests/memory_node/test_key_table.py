@@ -41,6 +41,25 @@ def test_int8_keys_bound_every_score_from_above_and_closely(build, width):
     assert (excess >= 0).all() and (excess <= 2 * rows.norm(dim=1)[:, None] * keys.errors + 1e-30).all()
 
 
+@pytest.mark.parametrize("outlier", [1, 300])
+def test_long_queries_over_many_keys_bound_every_score_and_the_best_closely(build, outlier):
+    """Some builds first screen such a batch with coarser queries, which an outlying channel makes coarser still."""
+    torch.manual_seed(0)
+    chunks, width = 8203, 128
+    stored = torch.randn(1, chunks, 1, width) * (0.5 + torch.rand(chunks, 1, 1))
+    stored[0, 1], stored[0, 2] = 0, 1
+    keys = Keys.rounded(stored).part(0)
+    queries = [torch.randn(tokens, width) for tokens in (20, 32, 45)]
+    for rows in queries:
+        rows[:, 0] *= outlier
+    probes = [Probe(Query(rows[:, None, None], 1, 1, Reductions("mean", "max", "max"))) for rows in queries]
+    found = score_passages(keys, torch.arange(chunks, dtype=torch.int32), chunks, probes)
+    for rows, probe, bounds in zip(queries, probes, found, strict=True):
+        exact = (rows.double() @ stored[0, :, 0].double().T).amax(0)
+        best = exact.topk(16).indices
+        assert (bounds >= exact).all() and ((bounds - exact)[best] <= 1.5 * probe.reach * keys.errors[best]).all()
+
+
 @pytest.mark.parametrize("spread", [1, 1e-3, 0], ids=["apart", "closer-than-int8-can-tell", "equal"])
 def test_int8_keys_give_the_exact_top_k(build, spread):
     torch.manual_seed(0)
