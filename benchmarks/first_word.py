@@ -12,15 +12,13 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.large_bank import NOTES, OTHER_QUESTIONS
+from benchmarks.large_bank import ASKED, NOTES
 from benchmarks.serving import INT8, serving
 from benchmarks.timing import SMOL, report, seconds, side_by_side
-from examples.demo import QUESTIONS
 from msa_core.proto import api
 from msa_server.client.connection import connect
 
 HERE = Path(__file__).parent.parent
-ASKED = [*(question for question, _, _ in QUESTIONS), *OTHER_QUESTIONS]
 
 
 async def stages(address: str, question: str) -> dict[str, float]:

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import psutil
 
@@ -34,6 +34,7 @@ OTHER_QUESTIONS = [
     "Which days is it open to visitors?",
     "What is the road like in winter?",
 ]
+ASKED = [*(question for question, _, _ in QUESTIONS), *OTHER_QUESTIONS]
 
 
 def forget_pages(data: Path) -> None:
@@ -42,6 +43,18 @@ def forget_pages(data: Path) -> None:
     for path in data.rglob("*.*"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def route(address: str) -> tuple[list[set[int]], float]:
+    """The router's top 16 for each question, and the median time of a whole search that doesn't rerank."""
+    found, times = [], []
+    async with connect(address) as gateway:
+        for question in ASKED:
+            began = time.perf_counter()
+            response = await gateway.search(api.SearchRequest(question=question, limit=16, routing={"rerank": False}))
+            times.append(time.perf_counter() - began)
+            found.append({hit.number for hit in response.hits})
+    return found, median(times)
 
 
 async def exercise(address: str, began: float) -> dict[str, float]:
@@ -80,7 +93,12 @@ def measure(data: Path, sizes: list[int], flags: list[str]) -> Iterator[dict[str
         began = time.perf_counter()
         with serving(SMOL, *FLAGS, *flags, data=data) as server:
             figures = asyncio.run(exercise(server.address, began))
-        yield {"tokens": tokens, **figures}
+            exact, figures["scan_search_s"] = asyncio.run(route(server.address))
+        with serving(SMOL, *FLAGS, *flags, "--routing-index", data=data) as server:
+            asyncio.run(exercise(server.address, began))
+            indexed, figures["index_search_s"] = asyncio.run(route(server.address))
+        kept = mean(len(best & found) / len(best) for best, found in zip(exact, indexed, strict=True))
+        yield {"tokens": tokens, **figures, "top_16_kept": kept}
 
 
 def main() -> None:

@@ -10,10 +10,12 @@ from memory_node.search.changes import Addition
 from memory_node.search.key_table import KeyTable
 from memory_node.search.keys import Keys
 from memory_node.search.query import Query
+from memory_node.search.tile import TileLimit
 from msa_core.routing import Reductions
 from prefill_node.routing.router import fold
 
 KV_HEADS, GROUP, HEAD_DIM, TOKENS, TOP_K = 8, 4, 128, 32, 16
+ROUTER_LAYERS = 18
 PASSAGE_CHUNKS = 4
 SLICE_CHUNKS = 16384
 
@@ -34,7 +36,9 @@ def published(q: Tensor, keys: Tensor, owners: Tensor, routing_mask: Tensor) -> 
 def table_of(keys: Tensor, passage_chunks: int, indexed: bool = False) -> KeyTable:
     """In int8, rescoring from `keys` [chunks, heads, head size]."""
     passages = keys.split(passage_chunks)
-    table = KeyTable(torch.device("cpu"), lambda _, numbers: [passages[number] for number in numbers], indexed)
+    # A tile is as long as it would be with all of the model's router layers.
+    tile_chunks = TileLimit(indexed=True).chunks_of(Keys.rounded(keys[:1].expand(ROUTER_LAYERS, 1, -1, -1)))
+    table = KeyTable(torch.device("cpu"), lambda _, numbers: [passages[n] for n in numbers], indexed, tile_chunks)
     for first in range(0, len(passages), 1024):
         part = passages[first : first + 1024]
         additions = [Addition(first + i, 1, passage_chunks) for i in range(len(part))]

@@ -21,9 +21,8 @@ _GROUP = 16
 # The shares of the dimensions, from the largest down, that get a first and a second vote.
 _VOTES = (0.4, 0.16)
 # Narrower keys still get the votes of this width.
-_NARROW = 140
-# A query's shortlist has so many chunks for each of its top-k, and at least this share of the tile. Many
-# tokens get a few times that.
+_NARROW = 110
+# A query's shortlist has so many chunks for each of its top-k, and at least this share of the tile.
 _PER_HIT, _SHARE = 32, 1 / 384
 
 
@@ -48,7 +47,7 @@ class SignIndex:
 
     def shortlist(self, layer: int, votes: ndarray, allowed: ndarray, top_k: int) -> ndarray:
         """The chunks worth scoring, in order. `votes` are from `votes_of`, and `allowed` from `mask_of`."""
-        wanted = int(max(_PER_HIT * top_k, _SHARE * self._chunks) * len(votes) ** 0.25)
+        wanted = int(max(_PER_HIT * top_k, _SHARE * self._chunks))
         return (compiled if kernels() else in_numpy)(self._planes[layer, : allowed.shape[0]], votes, allowed, wanted)
 
 
@@ -91,6 +90,6 @@ def votes_of(rows: ndarray) -> ndarray:
 @functools.lru_cache(256)
 def _ranks(tokens: int, width: int) -> ndarray:
     """Of the dimension that casts each vote. The best of many tokens stands further out, so each needs fewer."""
-    counts = (int(share * max(width / tokens**0.5, _NARROW)) for share in _VOTES)
+    counts = (int(share * max(width / tokens**0.65, _NARROW)) for share in _VOTES)
     ranks = numpy.concatenate([numpy.arange(min(count, width)) for count in counts])
     return numpy.resize(ranks, len(ranks) + -len(ranks) % _GROUP)
