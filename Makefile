@@ -9,11 +9,19 @@ ASAN := .cache/asan
 KERNEL_TESTS := \
 	tests/msa_core/test_kernels.py \
 	tests/msa_core/test_linear.py \
+	tests/msa_core/test_bert.py \
 	tests/msa_core/test_attention.py \
 	tests/memory_node/test_key_table.py \
 	tests/memory_node/test_sign_index.py \
 	tests/msa_core/test_transports.py \
 	tests/reference/test_transformers.py
+ARM_TESTS := \
+	tests/msa_core/test_linear.py \
+	tests/msa_core/test_attention.py \
+	tests/msa_core/test_transports.py \
+	tests/memory_node/test_key_table.py \
+	tests/memory_node/test_sign_index.py::test_the_kernel_shortlists_what_numpy_does \
+	tests/msa_server/test_doctor.py
 # A little of each thing that leans on a dependency.
 LOWEST_TESTS := \
 	tests/reference/test_reference.py::test_transcripts_answers_citations_and_selections_match[embedded-True] \
@@ -31,7 +39,7 @@ LOWEST_TESTS := \
 # Where .ci/run puts buf.
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 
-.PHONY: demo test test-long test-stand-in test-asan test-gpu test-lowest lint format proto
+.PHONY: demo test test-long test-stand-in test-asan test-arm test-gpu test-lowest lint format proto
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -54,6 +62,10 @@ test-asan: .venv/installed-dev
 	cd $(ASAN) && ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(CURDIR)/$(BIN)/python -m pytest --capture=sys -m "not long and not gpu" -k "not nixl" $(KERNEL_TESTS)
+
+# The NEON kernels against the same oracles. It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv/installed-dev
+	$(BIN)/pytest --numprocesses=2 --emulate-arm -m "not long" -k "emulated" $(ARM_TESTS)
 
 # It installs nothing, and uses whichever Python is active.
 test-gpu:

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from msa_core.checkpoint import Checkpoint
 from msa_core.errors import Unavailable
+from msa_core.kernels import library
 from msa_core.kernels.library import kernels, usable_builds
 from msa_server.gateway.maintenance import keeper
 from msa_server.gateway.text.tokenizer import Tokenizer
@@ -16,6 +17,7 @@ from prefill_node.encoding import ingest
 from tests import stand_in
 from tests.support import tiny
 from tests.support.cluster import start_cluster
+from tests.support.emulated import EmulatedKernels, build_for_arm
 from tests.support.web import http_client, serving_http
 
 settings.register_profile(
@@ -25,6 +27,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
+    parser.addoption("--emulate-arm", action="store_true", help="test the NEON kernels, under qemu-user")
     parser.addoption("--stand-in", action="store_true", help="run the `gpu` and `stand_in` tests on a stand-in device")
     parser.addoption("--require-gpu", action="store_true", help="fail without a CUDA device, rather than skip")
 
@@ -104,10 +107,26 @@ def private_environment(tmp_path_factory):
         yield
 
 
-@pytest.fixture(params=[*usable_builds(), "none"])
+@pytest.fixture(scope="session")
+def arm_build(tmp_path_factory):
+    build_for_arm(folder := tmp_path_factory.mktemp("arm"))
+    return folder
+
+
+def pytest_generate_tests(metafunc):
+    if "build" in metafunc.fixturenames:
+        builds = ["emulated"] if metafunc.config.getoption("--emulate-arm") else [*usable_builds(), "none"]
+        metafunc.parametrize("build", builds, indirect=True)
+
+
+@pytest.fixture
 def build(request, monkeypatch):
-    """Each build of the kernels that runs here, and then none."""
-    monkeypatch.setenv("MSA_KERNELS", request.param)
+    """Each build of the kernels that runs here, and then none. With --emulate-arm, only Arm's."""
+    if request.param == "emulated":
+        emulated = EmulatedKernels(request.getfixturevalue("arm_build"), monkeypatch)
+        monkeypatch.setattr(library, "usable_builds", lambda: {"neon": ""})
+        monkeypatch.setattr(library, "Kernels", lambda *_: emulated)
+    monkeypatch.setenv("MSA_KERNELS", "neon" if request.param == "emulated" else request.param)
     kernels.cache_clear()
     yield kernels()
     kernels.cache_clear()

@@ -1,6 +1,7 @@
 """Reads tensors by name from one or many safetensors files."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +15,10 @@ from msa_core.kernels.library import kernels
 from msa_core.kernels.quantization import round_rows
 from msa_core.layers.linear import FloatLinear, Linear, RoundedLinear
 from msa_core.runtime.pages import Arena
+
+HEAD = "lm_head"
+_DOWN = "down_proj.weight"
+_DELICATE_SHARE = 1 / 8
 
 
 class Weights:
@@ -46,21 +51,32 @@ class Weights:
         bias = None
         if not columns.start and any(f"{name}.bias" in self._files for name in cuts):  # A sum takes it only once.
             bias = torch.cat([self.tensor(f"{name}.bias", cut.outputs)[cut.rows] for name, cut in cuts.items()])
-        return self._linear(
-            weights[0] if self.bits and len(weights) == 1 else torch.cat(weights), bias, columns, self.bits
-        )
+        fused = weights[0] if self.bits and len(weights) == 1 else torch.cat(weights)
+        return self.linear_of(next(iter(cuts)), fused, bias, columns)
 
-    def linear_of(self, weight: Tensor, bias: Tensor | None = None, is_head: bool = False) -> Linear:
-        """An output head keeps 8 bits, since its errors go straight into the logits."""
-        return self._linear(weight, bias, slice(None), 8 if self.bits and is_head else self.bits)
-
-    def _linear(self, weight: Tensor, bias: Tensor | None, columns: slice, bits: int) -> Linear:
+    def linear_of(self, name: str, weight: Tensor, bias: Tensor | None = None, columns: slice = slice(None)) -> Linear:
+        bits = 8 if self.bits == 4 and name.startswith(self._delicate) else self.bits
         if not bits:
             return FloatLinear(weight[:, columns].to(self.device, self.dtype).contiguous(), bias)
         if self.kernels:
             return RoundedLinear(self.kernels, self._arena, bits, weight, bias, columns)
         codes, scales = round_rows(weight)  # Whole rows, so that ranks round as one would.
         return FloatLinear(codes[:, columns] * scales, bias)
+
+    @cached_property
+    def _delicate(self) -> tuple[str, ...]:
+        """The parts that keep 8 bits among weights of 4: the head, and the MLPs with the most outlying weights.
+
+        Those few MLPs make and cancel the huge activations of a text's first tokens. In SmolLM2-1.7B, rounding
+        three of them to 4 bits does half of the harm of rounding everything.
+        """
+
+        def peak(name: str) -> float:
+            weight = self._files[name].get_tensor(name).float()
+            return float(weight.abs().max() / weight.square().mean().sqrt())
+
+        downs = sorted((name for name in self._files if name.endswith(f".mlp.{_DOWN}")), key=peak, reverse=True)
+        return HEAD, *(name.removesuffix(_DOWN) for name in downs[: round(_DELICATE_SHARE * len(downs))])
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

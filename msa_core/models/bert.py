@@ -96,7 +96,7 @@ class _Parts:
         """Several are fused."""
         weight = torch.cat([self._weights.stored(f"{self._prefix}{name}.weight", (outputs, inputs)) for name in names])
         bias = torch.cat([self._weights.tensor(f"{self._prefix}{name}.bias", outputs) for name in names])
-        return self._weights.linear_of(weight, bias)
+        return self._weights.linear_of(names[0], weight, bias)
 
 
 class _Layer:

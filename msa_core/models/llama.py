@@ -12,7 +12,7 @@ from msa_core.kernels import ops
 from msa_core.layers.adapter import Adapter
 from msa_core.layers.lora import LoraLinear
 from msa_core.layers.rope import Rope, Rotation
-from msa_core.layers.weights import Weights
+from msa_core.layers.weights import HEAD, Weights
 from msa_core.models.interface import Attention, Tokens
 
 
@@ -74,7 +74,7 @@ class LlamaDecoder:
             self.embeddings = weights.tensor("model.embed_tokens.weight", *shape)
             self._norm = weights.tensor("model.norm.weight", config.hidden_size)
             head = self.embeddings if config.tied_embeddings else weights.tensor("lm_head.weight", *shape)
-            self._head = weights.linear_of(head, is_head=True)
+            self._head = weights.linear_of(HEAD, head)
             # The routers are here, whichever stage has their layers.
             names = (f"model.layers.{index}.input_layernorm.weight" for index in range(config.depth))
             self._input_norms = [weights.tensor(name, config.hidden_size) for name in names]

@@ -14,7 +14,7 @@ from transformers.quantizers.auto import AutoHfQuantizer
 from msa_core.checkpoint import Checkpoint
 from msa_core.checkpoint.families import VISION_TYPES
 from msa_core.errors import Corrupt, Unsupported, describe
-from msa_core.layers.weights import Weights
+from msa_core.layers.weights import HEAD, Weights
 
 # Latent attention reads this one's weights, and doesn't call it.
 _NEVER_CALLED = "kv_b_proj"
@@ -70,7 +70,9 @@ def _prepared(model: Any, weights: Weights) -> Any:
     model.eval().requires_grad_(False)
     for name in [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]:
         if type(linear := model.get_submodule(name)) is nn.Linear and not name.endswith(_NEVER_CALLED):
-            model.set_submodule(name, _Linear(linear, weights, is_head=linear is model.get_output_embeddings()))
+            model.set_submodule(
+                name, _Linear(HEAD if linear is model.get_output_embeddings() else name, linear, weights)
+            )
     return model.to(weights.device, weights.dtype) if weights.bits else model.to(weights.device)
 
 
@@ -85,10 +87,10 @@ def _widening(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 class _Linear(nn.Module):
-    def __init__(self, linear: nn.Linear, weights: Weights, is_head: bool) -> None:
+    def __init__(self, name: str, linear: nn.Linear, weights: Weights) -> None:
         super().__init__()
         bias = None if linear.bias is None else linear.bias.to(weights.device, weights.dtype)
-        self._product = weights.linear_of(linear.weight.detach(), bias, is_head)
+        self._product = weights.linear_of(name, linear.weight.detach(), bias)
         # Some families ask it for its dtype.
         self.weight = torch.empty(0, dtype=weights.dtype, device=weights.device)
 

@@ -149,12 +149,12 @@ def test_kv_is_stored_in_its_slots_and_padding_nowhere(backend, slots, int8):
 def test_the_compiled_kernel_reads_every_kind_of_cache(build, dtype, head_dim):
     attention = choose.choose_attention("auto", CPU, torch.float32, head_dim, 7)
     assert attention.name == ("compiled" if build else "torch")
-    runs = [RunShape(1, 130, 10), RunShape(4, 66), RunShape(16, 20, 11)]
+    runs = [RunShape(1, 130, 10), RunShape(4, 66), RunShape(16, 20, 11), RunShape(70, 101, 50), RunShape(33, 33)]
     int8 = dtype == torch.int8
     example = paged_example(runs, Heads(6, 3, head_dim), 7, torch.float32 if int8 else dtype, int8, CPU)
     q = 3 * example.q.float()
     actual = attention.paged(q, example.cache, MEMORY_LAYER, example.metadata)
-    assert_close(actual, by_definition(q, [1, 4, 16], example.contexts), atol=2e-5, rtol=0)
+    assert_close(actual, by_definition(q, [1, 4, 16, 70, 33], example.contexts), atol=2e-5, rtol=0)
 
 
 def test_a_gpu_gets_triton_even_where_flash_is_installed(stand_in, monkeypatch):

@@ -92,7 +92,7 @@ def test_weights_that_do_not_fit_are_named():
 def test_every_build_of_the_cpu_kernels_passes(build):
     checks = list(check_cpu_kernels())
     assert [check for check in checks if not check.ok] == []
-    assert len(checks) == (4 if build else 1)
+    assert len(checks) == (5 if build else 1)
 
 
 @pytest.mark.skipif(not kernels(), reason="needs the CPU kernels")

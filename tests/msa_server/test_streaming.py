@@ -179,6 +179,17 @@ async def test_several_streams_rest_together_for_as_long_as_their_turn_took():
     assert taken == [0, 0, 1, 1]
 
 
+async def test_more_streams_rest_longer_but_never_so_long_that_a_reader_notices():
+    rested = []
+    for streams in (2, 4, 100):
+        pacer = Pacer()
+        with noting_rests() as rests:
+            await asyncio.gather(*(pacer.turn() for _ in range(streams)))
+            await let_the_loop_run()
+        rested += [seconds for seconds, _ in rests]
+    assert 0.004 <= rested[0] <= 0.05 and 0.012 <= rested[1] <= 0.05 and 0.025 <= rested[2] <= 0.05
+
+
 async def test_a_watchdog_limits_each_wait_and_not_their_sum():
     loop, expiries = asyncio.get_running_loop(), []
     with contextlib.closing(Watchdog(0.1, lambda: expiries.append(loop.time()))) as watchdog:

@@ -10,10 +10,13 @@ from torch.testing import assert_close
 
 from msa_core.checkpoint import Architecture, Checkpoint
 from msa_core.checkpoint.config import DecoderConfig
+from msa_core.kernels.library import kernels
 from msa_core.kernels.quantization import round_rows
+from msa_core.layers.linear import RoundedLinear
 from msa_core.models import packed
 from msa_core.models.loader import load_model
 from msa_core.proto import api
+from msa_core.runtime.pages import Arena
 from msa_core.settings import NodeSettings
 from msa_server.gateway.nodes.requests import Prompt
 from msa_server.gateway.text.tokenizer import Tokenizer
@@ -73,6 +76,25 @@ async def test_int8_weights_give_the_logits_of_the_rounded_model(name, build, tm
         with torch.no_grad():
             expected = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
         assert_close(logits, expected, atol=3e-3 if build else 1e-3, rtol=0)  # The kernel rounds inputs to 16 bits.
+
+
+@pytest.mark.skipif(not kernels(), reason="only the kernels have int4")
+@pytest.mark.parametrize("family", ["llama", "mistral"], ids=["tuned", "general"])
+async def test_int4_weights_give_the_logits_of_the_rounded_model(family, tmp_path):
+    """The head keeps 8 bits, and so does the MLP with the most outlying weight."""
+    model = random_model(tmp_path / "model", family, {"num_hidden_layers": 8, "head_dim": 32})
+    model.model.layers[5].mlp.down_proj.weight.data[3, 7] = 4
+    model.save_pretrained(tmp_path / "model", max_shard_size="100KB")
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear):
+            bits = 8 if name.startswith(("lm_head", "model.layers.5.mlp")) else 4
+            rounded = RoundedLinear(kernels(), Arena(), bits, module.weight.data, None)
+            module.weight.data = rounded(torch.eye(module.in_features)).T
+    checkpoint, prompt = Checkpoint.open(str(tmp_path / "model")), torch.randint(590, (110,)).tolist()
+    async with start_cluster(tmp_path, checkpoint, grpc=False, weights="int4", kv_tokens=4096) as cluster:
+        ids, logits = await greedy(cluster.gateway, Prompt(prompt), 20)
+    with torch.no_grad():
+        assert_close(logits, model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1], atol=3e-3, rtol=0)
 
 
 @pytest.mark.long
