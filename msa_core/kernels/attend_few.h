@@ -41,7 +41,8 @@ struct SpanAttention {
     each_stride(0, [&](Int s, Int offset, Int t, Int head) {
       score(q + t * stride + head * D, halves + s, offset, weights[t * heads + head] + s);
     });
-    for (Int at = 0; at < queries * heads; at++) softmax(weights[at], std::clamp<Int>(visible + at / heads, 0, SPAN), out[at]);
+    for (Int at = 0; at < queries * heads; at++)
+      softmax(weights[at], std::clamp<Int>(visible + at / heads, 0, SPAN), out[at]);
     each_stride(padded, [&](Int s, Int offset, Int t, Int head) {
       int seen = std::clamp<Int>(visible + t - s, 0, STRIDE);
       add_values(weights[t * heads + head] + s, halves + padded + s, offset, seen, out[t * heads + head]);

@@ -40,7 +40,8 @@ class TileAttention {
     std::copy_n(largest, QUERY_TILE, before);
     for (int s = 0; s < count; s++)
 #pragma omp simd
-      for (int t = 0; t < QUERY_TILE; t++) largest[t] = (s < visible + t) & (weights[s][t] > largest[t]) ? weights[s][t] : largest[t];
+      for (int t = 0; t < QUERY_TILE; t++)
+        largest[t] = (s < visible + t) & (weights[s][t] > largest[t]) ? weights[s][t] : largest[t];
 #pragma omp simd
     for (int t = 0; t < QUERY_TILE; t++) total[t] *= before[t] = exponential(before[t] - largest[t]);
     for (int d = 0; d < D; d++)
@@ -68,7 +69,8 @@ class TileAttention {
     for (Int start = 0; start < end; start += STRETCH) {
       int count = std::min<Int>(STRETCH, end - start), padded = (count + ROWS - 1) / ROWS * ROWS;
       for (int s = 0; s < padded; s++) {
-        const char* key = pool.slot(batch.slot(run, start + std::min(s, count - 1), pool.block_size)) + kv_head * R::BYTES;
+        Int slot = batch.slot(run, start + std::min(s, count - 1), pool.block_size);
+        const char* key = pool.slot(slot) + kv_head * R::BYTES;
         UNROLL for (int i = 0; i < D / LANES; i++) {
           ((Floats*)keys[s])[i] = R::load(key, i);
           ((Floats*)values[s])[i] = R::load(key + pool.kv_heads * R::BYTES, i);
@@ -77,7 +79,8 @@ class TileAttention {
       std::fill_n(weights[0], padded * QUERY_TILE, 0);
       for (int s = 0; s < padded; s += ROWS) add_rows([&](int r, Int d) { return keys[s + r][d]; }, q, D, weights + s);
       softmax(count, visible - start);
-      for (int d = 0; d < D; d += ROWS) add_rows([&](int r, Int s) { return values[s][d + r]; }, weights, count, attended + d);
+      for (int d = 0; d < D; d += ROWS)
+        add_rows([&](int r, Int s) { return values[s][d + r]; }, weights, count, attended + d);
     }
     for (Int t = 0; t < queries; t++)
       for (int d = 0; d < D; d++) out[(first + t) * out_stride + d] = attended[d][t] / total[t];

@@ -22,8 +22,12 @@ class Attention {
   static bool is_tiled(const Batch& batch, Int run) {
     return (batch.queries(run) > FEW_QUERIES || !batch.causal) && batch.length(run);
   }
-  static Int spans_of(const Batch& batch, Int run) { return is_tiled(batch, run) ? 0 : (batch.length(run) + SPAN - 1) / SPAN; }
-  static Int tiles_of(const Batch& batch, Int run) { return is_tiled(batch, run) * ((batch.queries(run) + QUERY_TILE - 1) / QUERY_TILE); }
+  static Int spans_of(const Batch& batch, Int run) {
+    return is_tiled(batch, run) ? 0 : (batch.length(run) + SPAN - 1) / SPAN;
+  }
+  static Int tiles_of(const Batch& batch, Int run) {
+    return is_tiled(batch, run) ? (batch.queries(run) + QUERY_TILE - 1) / QUERY_TILE : 0;
+  }
 
   void plan(const Batch& batch, Int heads, Int partial_bytes) {
     tasks.clear(), first_partials.clear();
@@ -39,7 +43,8 @@ class Attention {
   }
 
   template <int FORMAT, int D>
-  void attend_as(Member& member, const float* q, Int stride, Int heads, const Pool& pool, const Batch& batch, float* out) {
+  void attend_as(Member& member, const float* q, Int stride, Int heads, const Pool& pool, const Batch& batch,
+                 float* out) {
     member.share(1, [&](Int) { plan(batch, heads, sizeof(Partial<D>)); });
     Int count = 0;
     for (Int run = 0; run < batch.runs; run++) count += spans_of(batch, run) + heads * tiles_of(batch, run);

@@ -161,7 +161,9 @@ EXPORT void finish(Int threads, const Layer* layer, float* hidden, const float* 
 
 EXPORT void attend(Int threads, const float* q, Int heads, const Pool* pool, const Batch* batch, float* out) {
   Attention& shared = attention;
-  Team::run(threads, [&](Member& member) { shared.attend(member, q, heads * pool->head_dim, heads, *pool, *batch, out); });
+  Team::run(threads, [&](Member& member) {
+    shared.attend(member, q, heads * pool->head_dim, heads, *pool, *batch, out);
+  });
 }
 
 // A step through `depth` consecutive layers. The pool and the batch are the first one's.

@@ -71,7 +71,8 @@ INLINE void multiply(const QueryRows& x, const Keys& keys, Int first, Sink sink,
   }
   for (Int row = 0; row < x.count; row += SCAN_ROWS) {
     int rows = std::min<Int>(SCAN_ROWS, x.count - row);
-    (row || chosen ? tiles<false> : tiles<true>)(rows, x.codes + row * x.width, w, x.width, w[0] + BLOCK * x.width, out[0]);
+    auto run = row || chosen ? tiles<false> : tiles<true>;
+    run(rows, x.codes + row * x.width, w, x.width, w[0] + BLOCK * x.width, out[0]);
     for (int m = 0; m < rows; m++) {
       for (int n = 0; n < BLOCK; n++) out[m][n] *= scales[n] * x.scales[row + m];
       sink(row + m, out[m], count);

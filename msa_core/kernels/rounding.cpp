@@ -48,7 +48,10 @@ struct Grid {
   }
 
   // Beside an outlier most weights are small, and are served best by a value of exactly zero.
-  Grid through_zero() const { return {step, (nearest(MIDDLE_CODE + shift * SHIFT_UNIT, 0, 15) - MIDDLE_CODE) / SHIFT_UNIT}; }
+  Grid through_zero() const {
+    Floats code_of_zero = nearest(MIDDLE_CODE + shift * SHIFT_UNIT, 0, 15);
+    return {step, (code_of_zero - MIDDLE_CODE) / SHIFT_UNIT};
+  }
 
   void choose(const Floats* weights, Floats* codes) const {
     Floats inverse = 1 / step, zero = MIDDLE_CODE + shift * SHIFT_UNIT;
@@ -61,7 +64,12 @@ struct Grid {
   Grid refitted(const Floats* weights) const {
     Floats codes[GROUP], c = {}, w = {}, cc = {}, cw = {};
     choose(weights, codes);
-    for (int i = 0; i < GROUP; i++) c += codes[i], w += weights[i], cc += codes[i] * codes[i], cw += codes[i] * weights[i];
+    for (int i = 0; i < GROUP; i++) {
+      c += codes[i];
+      w += weights[i];
+      cc += codes[i] * codes[i];
+      cw += codes[i] * weights[i];
+    }
     Floats variance = GROUP * cc - c * c;  // None if all weights are alike.
     Floats slope = variance > 0 ? nearest((GROUP * cw - c * w) / variance, 1, 127) : step;
     return around((w - slope * c) / GROUP + slope * MIDDLE_CODE, slope);
@@ -94,7 +102,8 @@ static Grid best_grid(const Floats* weights) {
 // LANES outputs from `first` on, whose `rows` are `stride` apart.
 static void round_to_nibbles(const Matrix& matrix, Int first, const float* rows, Int stride) {
   Floats scales;
-  for (int lane = 0; lane < LANES; lane++) scales[lane] = largest_of(rows + lane * stride, matrix.inputs) / MIDDLE_CODE / 127;
+  for (int lane = 0; lane < LANES; lane++)
+    scales[lane] = largest_of(rows + lane * stride, matrix.inputs) / MIDDLE_CODE / 127;
   *(Floats*)(matrix.scales + first) = scales;
   for (Int index = 0; index < matrix.groups(); index++) {
     Floats weights[GROUP], codes[GROUP];
@@ -120,7 +129,8 @@ static void round_to_nibbles(const Matrix& matrix, Int first, const float* rows,
 }
 
 // `weights` is [outputs, length], of which the matrix takes the columns from `first_input` on.
-EXPORT void round_matrix(Int threads, const char* weights, Int stored, Int length, Int first_input, const Matrix* matrix) {
+EXPORT void round_matrix(Int threads, const char* weights, Int stored, Int length, Int first_input,
+                         const Matrix* matrix) {
   Int stride = length + GROUP, row_bytes = length * (stored == FLOAT32 ? 4 : 2);
 #pragma omp parallel num_threads(threads)
   {

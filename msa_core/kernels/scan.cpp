@@ -24,7 +24,8 @@ constexpr Int TASK = 8 * BLOCK;
 
 // Calls sink(query, scores, how many) for each query, with the block of keys from `first` on.
 template <class Sink>
-static void score_block(const QueryRows& x, const Query* query, const Keys& keys, Int first, const int32_t* chosen, Sink sink) {
+static void score_block(const QueryRows& x, const Query* query, const Keys& keys, Int first, const int32_t* chosen,
+                        Sink sink) {
   Int first_row = query->first;
   float reduced[BLOCK];
   auto reduce = [&](Int row, const float* products, int n) {
@@ -46,7 +47,7 @@ static void score_all(Int threads, const Scan& scan, const int32_t* chosen) {
   Team::run(threads, [&](Member& member) {
     member.share((chunks + TASK - 1) / TASK, [&](Int task) {
       for (Int first = task * TASK; first < std::min(chunks, (task + 1) * TASK); first += BLOCK)
-        score_block(scan.x, scan.queries, scan.keys, first, chosen, [&](const Query* query, const float* scores, int n) {
+        score_block(scan.x, scan.queries, scan.keys, first, chosen, [&](auto* query, float* scores, int n) {
           float *out = scan.by_chunk + (query - scan.queries) * chunks + first, reach = query->reach;
           for (int i = 0; i < n; i++) out[i] = scores[i] + reach * scan.errors[chosen ? chosen[first + i] : first + i];
         });
@@ -57,14 +58,18 @@ static void score_all(Int threads, const Scan& scan, const int32_t* chosen) {
 #ifdef HAS_BYTE_PRODUCTS
 // Screening pays for a query that fills most of a screen's lanes, over many keys.
 constexpr Int SCREENED_ROWS = 20, SCREENED_CHUNKS = 8192;
-// A key is scored finely if it may beat the best estimate of that many tasks, which is about as many chunks.
+// int32 holds the sum of so many products of bytes.
+constexpr Int SCREENED_WIDTH = 1 << 15;
+// A key is scored finely unless so many tasks each have a key whose estimate is beyond its bound.
 constexpr Int RIVALS = 64;
 
 static bool is_worth_screening(const Scan& scan) {
   auto suits = [](const Query& query) {
-    return query.last - query.first >= SCREENED_ROWS && !query.mean_of_tokens && !query.mean_of_chunks && std::isfinite(query.reach);
+    bool takes_best = !query.mean_of_tokens && !query.mean_of_chunks;
+    return takes_best && query.last - query.first >= SCREENED_ROWS && std::isfinite(query.reach);
   };
-  bool keys_suit = scan.keys.rows >= SCREENED_CHUNKS && scan.keys.width % (4 * LANES) == 0 && scan.keys.width <= 1 << 15;
+  const Keys& keys = scan.keys;
+  bool keys_suit = keys.rows >= SCREENED_CHUNKS && keys.width % (4 * LANES) == 0 && keys.width <= SCREENED_WIDTH;
   return keys_suit && std::all_of(scan.queries, scan.queries + scan.count, suits);
 }
 
@@ -74,7 +79,8 @@ static void refine(const Scan& scan, const Query& query, Int first, Int last, fl
   for (Int chunk = first; chunk < last; chunk++)
     if (bounds[chunk] - (float)query.reach * scan.errors[chunk] >= bar) chosen.push_back(chunk);
   Keys keys{scan.keys.codes, scan.keys.scales, (Int)chosen.size(), scan.keys.width};
-  QueryRows x{scan.x.codes + query.first * keys.width, scan.x.scales + query.first, query.last - query.first, keys.width};
+  Int row = query.first;
+  QueryRows x{scan.x.codes + row * keys.width, scan.x.scales + row, query.last - row, keys.width};
   for (Int at = 0; at < keys.rows; at += BLOCK)
     score_block(x, &query, keys, at, chosen.data(), [&](const Query*, const float* scores, int n) {
       for (int i = 0; i < n; i++) bounds[chosen[at + i]] = scores[i] + (float)query.reach * scan.errors[chosen[at + i]];
@@ -97,7 +103,8 @@ static void screen_all(Int threads, const Scan& scan, const float* vectors, Int 
           screens[q].estimate(block, estimates);
           best[q * tasks + task] = std::max(best[q * tasks + task], *std::max_element(estimates, estimates + BLOCK));
           for (Int i = 0; i < std::min<Int>(BLOCK, chunks - first); i++)
-            scan.by_chunk[q * chunks + first + i] = estimates[i] + screens[q].error * block.lengths[i] + reach * scan.errors[first + i];
+            scan.by_chunk[q * chunks + first + i] =
+                estimates[i] + screens[q].error * block.lengths[i] + reach * scan.errors[first + i];
         }
       }
     });

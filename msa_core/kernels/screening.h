@@ -79,13 +79,15 @@ class Screen {
           __builtin_prefetch(ahead + KEYS * k, 0, 2);
           UNROLL for (int n = 0; n < KEYS; n++) {
             Ints key = spread((const int16_t*)(block.codes[first + n] + k));
-            UNROLL for (int v = 0; v < VECTORS; v++) sums[n][v] = add_byte_products(sums[n][v], ((const Ints*)step)[v], key);
+            UNROLL for (int v = 0; v < VECTORS; v++)
+              sums[n][v] = add_byte_products(sums[n][v], ((const Ints*)step)[v], key);
           }
         }
         UNROLL for (int n = 0; n < KEYS; n++) {
           Floats best = Floats{} - INFINITY;
           UNROLL for (int v = 0; v < VECTORS; v++) {
-            Floats products = to_floats(sums[n][v] - OFFSET * (int32_t)block.sums[first + n]) * ((const Floats*)&scales[row])[v];
+            Sum without_offset = sums[n][v] - OFFSET * (int32_t)block.sums[first + n];
+            Floats products = to_floats(without_offset) * ((const Floats*)&scales[row])[v];
             best = products > best ? products : best;
           }
           out[first + n] = std::max(out[first + n], largest_lane(best) * block.scales[first + n]);

@@ -28,7 +28,8 @@ class Team {
       for (Int seen = cursor.load(std::memory_order_relaxed);;) {
         Int taken = std::max(seen, list << 32) - (list << 32);
         if (taken >= own) return -1;
-        if (cursor.compare_exchange_weak(seen, (list << 32) + taken + 1, std::memory_order_relaxed)) return first + taken;
+        if (cursor.compare_exchange_weak(seen, (list << 32) + taken + 1, std::memory_order_relaxed))
+          return first + taken;
       }
     }
 

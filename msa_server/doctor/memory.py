@@ -16,11 +16,11 @@ _LEAST_KV_TOKENS = 4096
 
 
 def check_memory(config: DecoderConfig, device: torch.device) -> str:
-    dtype, int8 = pick_precision("auto", "auto", config.stored_dtype, device)
-    weights = config.parameters * (1 if int8 else dtype.itemsize)
+    dtype, bits = pick_precision("auto", "auto", config.stored_dtype, device)
+    weights = config.parameters * (1 if bits else dtype.itemsize)
     token_bytes = config.depth * math.prod(config.slot_shape) * dtype.itemsize
     free = _free_bytes(device)
-    precision = "int8" if int8 else dtype_name(dtype)
+    precision = "int8" if bits else dtype_name(dtype)
     found = f"{device} has {free / 1e9:,.1f} GB free, and the weights take {weights / 1e9:,.2f} GB in {precision}"
     tokens = (free - weights) // token_bytes
     if tokens < _LEAST_KV_TOKENS:

@@ -35,7 +35,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Set if the model sees.
-        self.pictures = tokenizer.vision and PictureTokens(tokenizer, tokenizer.vision)
+        self.pictures = PictureTokens(tokenizer, tokenizer.vision) if tokenizer.vision else None
 
     def chat(self, text: str, conversation: Conversation, thinking: bool) -> list[Piece]:
         """The whole prompt, with the last turn's pictures each at its place in the text."""
