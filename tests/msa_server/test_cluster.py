@@ -46,9 +46,13 @@ async def test_a_mismatched_node_is_refused_by_name(changes, difference, tmp_pat
 
 
 async def test_each_request_goes_to_the_least_loaded_decode_node(tmp_path):
-    request = api.GenerateRequest(text="Once", stopping=api.Stopping(max_tokens=9000, ignore_eos=True))
-    async with start_cluster(tmp_path, prefill=2, decode=3) as cluster, contextlib.AsyncExitStack() as streams:
-        for _ in range(6):
+    """Load is counted in tokens, so no answer may grow to outweigh a prompt."""
+    stopping = api.Stopping(max_tokens=100, ignore_eos=True)
+    # Without a socket's buffers, a stream that isn't read stays open.
+    starting = start_cluster(tmp_path, prefill=2, decode=3, grpc=False)
+    async with starting as cluster, contextlib.AsyncExitStack() as streams:
+        for token in range(10, 16):
+            request = api.GenerateRequest(token_ids={"ids": [token] * 600}, stopping=stopping)
             await anext(await streams.enter_async_context(contextlib.aclosing(cluster.api.generate(request))))
         assert [len(decode.engine.core.scheduler.admitted) for decode in cluster.decode] == [2, 2, 2]
 

@@ -71,9 +71,12 @@ async def test_a_query_that_a_shard_refuses_fails_no_other_of_its_batch(loaded, 
         require(shard, queries)
 
     monkeypatch.setattr(Shard, "require_answerable", refusing)
-    culprits = [ask(loaded.api, case["question"], routing={"top_k": 3}, cache_salt="new") for case in CASES]
-    assert all("purged version" in str(error) for error in await beside_innocents(loaded.api, *culprits))
-    assert any(3 in batch and len(set(batch)) > 1 for batch in batches)
+    for attempt in range(20):  # Whether the two kinds meet in one batch is a matter of timing.
+        culprits = [ask(loaded.api, case["question"], routing={"top_k": 3}, cache_salt=str(attempt)) for case in CASES]
+        assert all("purged version" in str(error) for error in await beside_innocents(loaded.api, *culprits))
+        if any(3 in batch and len(set(batch)) > 1 for batch in batches):
+            return
+    pytest.fail("no refused query ever shared a batch with another")
 
 
 async def test_a_request_that_breaks_a_step_fails_no_other_in_it(tmp_path, monkeypatch):
